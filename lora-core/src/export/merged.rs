@@ -1,0 +1,1 @@
+//! Merged folders.

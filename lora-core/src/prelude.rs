@@ -1,0 +1,1 @@
+//! What a program that annotates and trains a model needs.
