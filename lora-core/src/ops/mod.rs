@@ -1,1 +1,47 @@
-//! The `ops` module.
+//! Differentiable tensor operations.
+//!
+//! Several of candle's own operations drop their gradient, or get it wrong, without an error. These do not.
+//! On f32 CPU tensors each is one fused, threaded and vectorised kernel. On other devices and types each falls
+//! back on its twin in [`plain`], which is written in candle operations.
+//!
+//! # Weights
+//!
+//! The weight of a linear operation is `[out, in]`, in any float type whatever the input's, or the result of
+//! [`quantize`]. The kernels widen it a tile at a time, so it is never copied whole.
+//!
+//! # Environment
+//!
+//! `RAYON_NUM_THREADS` sets the number of threads, as it does for candle. `LORA_KERNELS=portable` avoids
+//! AVX instructions, and `LORA_KERNELS=plain` uses the twins throughout.
+
+mod activation;
+mod adamw;
+mod attention;
+mod conv;
+mod cpu;
+mod dropout;
+mod graph;
+mod linear;
+mod loss;
+mod norm;
+pub mod plain;
+mod recompute;
+mod rope;
+mod softmax;
+mod weight;
+
+pub use activation::{activate, gated};
+pub(crate) use adamw::{AdamWStep, adamw_update, sum_of_squares};
+pub use attention::{Attention, KvCache, Packing, Rope};
+pub use conv::{conv1d, conv2d};
+pub(crate) use cpu::keep_freed_memory;
+pub use dropout::{Dropout, dropout};
+pub(crate) use graph::grad_enabled;
+pub use graph::no_grad;
+pub use linear::{LowRank, linear, lora_linear};
+pub use loss::{cross_entropy, linear_cross_entropy};
+pub use norm::{layer_norm, rms_norm};
+pub(crate) use recompute::recompute;
+pub use rope::{rope, rope_i, rope_thd};
+pub use softmax::{sdpa, softmax_last_dim};
+pub use weight::{Quantization, dense, quantize, weight_dims};

@@ -1,0 +1,146 @@
+//! Activation functions, alone and as the gate of a feed-forward block.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use candle_core::{Module, Result, Tensor};
+use candle_nn::Activation;
+
+use super::cpu::math::exp;
+use super::cpu::{self, Floats, pool, vectorized};
+use super::graph::{Node, if_tracked};
+
+/// `activation(x)`. SiLU, ReLU and both GELUs are fused.
+pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
+    let Some(curve) = Curve::of(activation).filter(|_| cpu::fusable(&[x])) else {
+        return plain_activate(x, activation);
+    };
+    let [output] = curve.map([x], |[_], value, _| [value])?;
+    x.apply_op1(Node::new("activation", (output, x.shape()), move |[x], _, grad| {
+        let [x_grad] = curve.map([x, grad], |[_, grad], _, slope| [grad * slope])?;
+        Ok([if_tracked(x, || x_grad)?])
+    }))
+}
+
+/// `activation(gate) · up`, as in SwiGLU, without keeping the activated gate.
+pub fn gated(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
+    let Some(curve) = Curve::of(activation).filter(|_| cpu::fusable(&[gate, up]) && gate.shape() == up.shape()) else {
+        return plain_gated(gate, up, activation);
+    };
+    let [output] = curve.map([gate, up], |[_, up], value, _| [value * up])?;
+    let node = Node::new("gated-activation", (output, gate.shape()), move |[gate, up], _, grad| {
+        let [gate_grad, up_grad] =
+            curve.map([gate, up, grad], |[_, up, grad], value, slope| [grad * up * slope, grad * value])?;
+        Ok([if_tracked(gate, || gate_grad)?, if_tracked(up, || up_grad)?])
+    });
+    gate.apply_op2(up, node)
+}
+
+/// The twin of [`activate`](super::activate).
+pub fn plain_activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
+    activation.forward(x)
+}
+
+/// The twin of [`gated`](super::gated).
+pub fn plain_gated(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
+    activation.forward(gate)? * up
+}
+
+#[derive(Clone, Copy)]
+enum Curve {
+    Silu,
+    Gelu,
+    GeluTanh,
+    Relu,
+}
+
+impl Curve {
+    fn of(activation: Activation) -> Option<Self> {
+        match activation {
+            Activation::Silu | Activation::Swish => Some(Self::Silu),
+            Activation::Gelu => Some(Self::Gelu),
+            Activation::NewGelu | Activation::GeluPytorchTanh => Some(Self::GeluTanh),
+            Activation::Relu => Some(Self::Relu),
+            _ => None,
+        }
+    }
+
+    /// Maps the elements of `inputs`, with the curve's value and slope at the first of them, to `M` outputs.
+    fn map<const N: usize, const M: usize>(
+        self,
+        inputs: [&Tensor; N],
+        combine: impl Fn([f32; N], f32, f32) -> [f32; M] + Sync,
+    ) -> Result<[Vec<f32>; M]> {
+        let borrowed = inputs.into_iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
+        let inputs: [&[f32]; N] = std::array::from_fn(|index| borrowed[index].as_slice());
+        Ok(pool::build(inputs[0].len(), 1, |range, outputs| {
+            let inputs = inputs.map(|input| &input[range.clone()]);
+            vectorized(
+                #[inline(always)]
+                || match self {
+                    Self::Silu => apply(inputs, outputs, silu, &combine),
+                    Self::Gelu => apply(inputs, outputs, gelu, &combine),
+                    Self::GeluTanh => apply(inputs, outputs, gelu_tanh, &combine),
+                    Self::Relu => apply(inputs, outputs, relu, &combine),
+                },
+            );
+        }))
+    }
+}
+
+#[inline(always)]
+fn apply<const N: usize, const M: usize>(
+    inputs: [&[f32]; N],
+    mut outputs: [&mut [f32]; M],
+    curve: impl Fn(f32) -> (f32, f32),
+    combine: impl Fn([f32; N], f32, f32) -> [f32; M],
+) {
+    let len = inputs[0].len();
+    // Lets the compiler drop the bounds checks, and so vectorise the loop.
+    assert!(inputs.iter().all(|input| input.len() == len) && outputs.iter().all(|output| output.len() == len));
+    for index in 0..len {
+        let mut elements = [0.0; N];
+        for (element, input) in elements.iter_mut().zip(inputs) {
+            *element = input[index];
+        }
+        let (value, slope) = curve(elements[0]);
+        for (output, result) in outputs.iter_mut().zip(combine(elements, value, slope)) {
+            output[index] = result;
+        }
+    }
+}
+
+/// The value and slope of `x · sigmoid(inner)`.
+#[inline(always)]
+fn self_gated(x: f32, inner: f32, inner_slope: f32) -> (f32, f32) {
+    let sigmoid = 1.0 / (1.0 + exp(-inner));
+    (x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid) * inner_slope)
+}
+
+#[inline(always)]
+fn silu(x: f32) -> (f32, f32) {
+    self_gated(x, x, 1.0)
+}
+
+/// `(1 + tanh z) / 2` is `sigmoid(2z)`.
+#[inline(always)]
+fn gelu_tanh(x: f32) -> (f32, f32) {
+    const GAIN: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    const CUBIC: f32 = 0.044715;
+    self_gated(x, GAIN * x * (1.0 + CUBIC * x * x), GAIN * (1.0 + 3.0 * CUBIC * x * x))
+}
+
+/// `x Φ(x)`, with erf by Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
+#[inline(always)]
+fn gelu(x: f32) -> (f32, f32) {
+    let bell = exp(-0.5 * x * x);
+    let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs());
+    let series = t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
+    let tail = 0.5 * series * bell;
+    let below = if x < 0.0 { tail } else { 1.0 - tail };
+    (x * below, below + x * bell * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
+}
+
+#[inline(always)]
+fn relu(x: f32) -> (f32, f32) {
+    if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) }
+}

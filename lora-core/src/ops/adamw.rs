@@ -1,0 +1,131 @@
+//! The tail of a training step: the gradient's norm, then clipping and AdamW in one pass.
+
+use std::cell::RefCell;
+
+use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Result, Tensor, Var, bail};
+
+use super::cpu::{Floats, math, pool, vectorized};
+
+const BETA_1: f64 = 0.9;
+const BETA_2: f64 = 0.999;
+const EPSILON: f32 = 1e-8;
+
+/// The settings of one update.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AdamWStep {
+    pub(crate) lr: f64,
+    pub(crate) weight_decay: f64,
+    /// Counted from 1.
+    pub(crate) step: usize,
+    /// Multiplies the gradient first, which is how it is clipped.
+    pub(crate) gradient_scale: f64,
+}
+
+pub(crate) fn sum_of_squares(values: &[f32]) -> f64 {
+    let parts: Vec<&[f32]> = values.chunks(pool::CHUNK).collect();
+    let square = |index: usize| {
+        vectorized(
+            #[inline(always)]
+            || f64::from(math::dot(parts[index], parts[index])),
+        )
+    };
+    pool::map(parts.len(), square).iter().sum()
+}
+
+/// Updates `var` and its two moments as PyTorch's AdamW does.
+pub(crate) fn adamw_update(
+    var: &Var,
+    gradient: &[f32],
+    first: &mut [f32],
+    second: &mut [f32],
+    step: &AdamWStep,
+) -> Result<()> {
+    if [gradient.len(), first.len(), second.len()] != [var.elem_count(); 3] {
+        bail!("the optimiser's state does not fit a variable of {:?}", var.dims());
+    }
+    let update = Update { gradient, moments: RefCell::new((first, second)), step };
+    if var.device().is_cpu() && var.dtype() == DType::F32 {
+        return var.inplace_op1(&update);
+    }
+    let mut weights = Floats::of(var)?.as_slice().to_vec();
+    update.apply(&mut weights);
+    var.set(&Tensor::from_vec(weights, var.shape(), var.device())?.to_dtype(var.dtype())?)
+}
+
+struct Update<'a> {
+    gradient: &'a [f32],
+    moments: RefCell<(&'a mut [f32], &'a mut [f32])>,
+    step: &'a AdamWStep,
+}
+
+impl Update<'_> {
+    fn apply(&self, weights: &mut [f32]) {
+        let &AdamWStep { lr, weight_decay, step, gradient_scale } = self.step;
+        let kept = (1.0 - lr * weight_decay) as f32;
+        let step_size = (lr / (1.0 - BETA_1.powf(step as f64))) as f32;
+        let unbias = (1.0 - BETA_2.powf(step as f64)).sqrt().recip() as f32;
+
+        let (first, second) = &mut *self.moments.borrow_mut();
+        let moments = first.chunks_mut(pool::CHUNK).zip(second.chunks_mut(pool::CHUNK));
+        let tasks = weights.chunks_mut(pool::CHUNK).zip(self.gradient.chunks(pool::CHUNK)).zip(moments);
+        pool::for_each(tasks, |((weights, gradient), (first, second))| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (((weight, gradient), first), second) in weights.iter_mut().zip(gradient).zip(first).zip(second)
+                    {
+                        let gradient = gradient * gradient_scale as f32;
+                        *first += (gradient - *first) * (1.0 - BETA_1) as f32;
+                        *second = *second * BETA_2 as f32 + gradient * gradient * (1.0 - BETA_2) as f32;
+                        *weight = *weight * kept - step_size * *first / (second.sqrt() * unbias + EPSILON);
+                    }
+                },
+            );
+        });
+    }
+}
+
+impl InplaceOp1 for Update<'_> {
+    fn name(&self) -> &'static str {
+        "adamw"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+        let (CpuStorage::F32(values), Some((start, end))) = (storage, layout.contiguous_offsets()) else {
+            bail!("AdamW needs a contiguous f32 variable");
+        };
+        self.apply(&mut values[start..end]);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Device;
+    use candle_nn::{AdamW, Optimizer, ParamsAdamW};
+
+    use super::*;
+
+    #[test]
+    fn follows_candles_adamw_on_a_scaled_gradient() -> Result<()> {
+        for len in [1, 37, 2 * pool::CHUNK + 5] {
+            let start = Tensor::from_iter((0..len).map(|i| (i as f32 + 0.5).sin()), &Device::Cpu)?;
+            let (ours, theirs) = (Var::from_tensor(&start)?, Var::from_tensor(&start)?);
+            let settings = ParamsAdamW { lr: 0.01, weight_decay: 0.1, ..Default::default() };
+            let mut optimizer = AdamW::new(vec![theirs.clone()], settings)?;
+            let (mut first, mut second) = (vec![0.0; len], vec![0.0; len]);
+            for step in 1..=5 {
+                let gradient: Vec<f32> = (0..len).map(|i| ((i * step) as f32).cos()).collect();
+                let squares: f64 = gradient.iter().map(|&value| f64::from(value).powi(2)).sum();
+                assert!((sum_of_squares(&gradient) / squares - 1.0).abs() < 1e-6);
+
+                let settings = AdamWStep { lr: 0.01, weight_decay: 0.1, step, gradient_scale: 1.0 / step as f64 };
+                adamw_update(&ours, &gradient, &mut first, &mut second, &settings)?;
+                let scaled = (Tensor::new(gradient, &Device::Cpu)? * settings.gradient_scale)?;
+                optimizer.backward_step(&(theirs.as_tensor() * scaled)?.sum_all()?)?;
+            }
+            assert!((ours.as_tensor() - theirs.as_tensor())?.abs()?.max_all()?.to_scalar::<f32>()? < 1e-6);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! The backward kernel, which computes each tile of weights again from the saved normalisers.
+
+use std::ops::Range;
+
+use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, load_queries, masked};
+use super::{Angles, Attention, Packing};
+use crate::ops::cpu::{Block, Left, Packed, Panels, Start, math, pool, sweep, vectorized};
+
+/// The gradients of `q`, `k` and `v`.
+pub(super) fn gradients(
+    attention: &Attention,
+    angles: &Angles,
+    [q, k, v, output, grad]: [&[f32]; 5],
+    normalisers: &[f32],
+    packing: &Packing,
+) -> [Vec<f32>; 3] {
+    let (heads, kv_heads, dim) = (attention.heads, attention.kv_heads, attention.dim);
+    let pages = Pages::of_batch(attention, angles, [k, v], packing, true);
+    let sequences: Vec<_> = packing.ranges().collect();
+    let by_head = pool::map(sequences.len() * heads, |index| {
+        let (sequence, head) = (index / heads, index % heads);
+        let first = (sequences[sequence].start * heads + head).min(normalisers.len());
+        let head = Head {
+            attention,
+            angles,
+            pages: &pages[attention.kv_index(sequence, head)],
+            q: &q[first * dim..],
+            output: &output[first * dim..],
+            grad: &grad[first * dim..],
+            normalisers: &normalisers[first..],
+        };
+        vectorized(
+            #[inline(always)]
+            || head.gradients(),
+        )
+    });
+
+    // Heads that share keys are summed afterwards, in order, so that threads cannot change the rounding.
+    let gather = |part: usize, width: usize| {
+        let (group, is_rotated) = (heads / width, part < 2);
+        pool::build_rows(packing.tokens() * width * dim, width * dim, |range, row| {
+            let token = range.start / (width * dim);
+            let sequence = sequences.partition_point(|rows| rows.end <= token);
+            let position = token - sequences[sequence].start;
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (sum, shares) in row.chunks_exact_mut(dim).zip(by_head[sequence * heads..].chunks(group)) {
+                        for share in shares {
+                            for (sum, value) in sum.iter_mut().zip(&share[part][position * dim..]) {
+                                *sum += value;
+                            }
+                        }
+                        if is_rotated {
+                            angles.rotate(sum, position, -1.0);
+                        }
+                    }
+                },
+            );
+        })
+    };
+    [gather(0, heads), gather(1, kv_heads), gather(2, kv_heads)]
+}
+
+/// One query head of one sequence. Each slice starts at its first token.
+struct Head<'a> {
+    attention: &'a Attention,
+    angles: &'a Angles,
+    pages: &'a Pages,
+    q: &'a [f32],
+    output: &'a [f32],
+    grad: &'a [f32],
+    normalisers: &'a [f32],
+}
+
+impl Head<'_> {
+    /// This head's share of the gradients of its queries, keys and values, each `[length, dim]` and still rotated.
+    #[inline(always)]
+    fn gradients(&self) -> [Vec<f32>; 3] {
+        let (attention, len) = (self.attention, self.pages.len());
+        let (dim, width) = (attention.dim, attention.heads * attention.dim);
+        let [mut q_grad, mut k_grad, mut v_grad] = [(); 3].map(|()| vec![0.0; len * dim]);
+        let [mut weights, mut score_grads] = [(); 2].map(|()| vec![0.0; TILE_QUERIES * TILE_STRIDE]);
+        let [mut packed_queries, mut packed_grad] = [(); 2].map(|()| Packed::zeros(TILE_QUERIES, dim));
+        let mut queries = vec![0.0; TILE_QUERIES * dim];
+        let mut expected = [0.0; TILE_QUERIES];
+        let add_to = |sums: &mut [f32], rows: &Range<usize>, left: Left<'_>, right: Panels<'_>| {
+            sweep(&mut Block::new(&mut sums[rows.start * dim..], rows.len(), dim, dim), Start::Output, &[left], right);
+        };
+
+        for first in (0..len).step_by(TILE_QUERIES) {
+            let positions = first..len.min(first + TILE_QUERIES);
+            let rows = positions.len();
+            load_queries(attention, self.angles, &self.q[first * width..], &positions, &mut queries);
+            for (row, position) in positions.clone().enumerate() {
+                let grad = &self.grad[position * width..][..dim];
+                expected[row] = math::dot(grad, &self.output[position * width..][..dim]);
+                packed_grad.set_row(row, grad);
+                packed_queries.set_row(row, &queries[row * dim..][..dim]);
+            }
+            let queries = Left::strided(&queries, rows, dim, dim);
+            let grad = Left::strided(&self.grad[first * width..], rows, dim, width);
+
+            for (page, keys) in self.pages.tiles(attention, &positions) {
+                let slot = keys.start % PAGE_KEYS;
+                let Some(value_columns) = &page.value_columns else { unreachable!("the pages are a backward pass's") };
+                for (tile, left, right) in
+                    [(&mut weights, queries, &page.key_columns), (&mut score_grads, grad, value_columns)]
+                {
+                    sweep(
+                        &mut Block::new(tile, rows, keys.len(), TILE_STRIDE),
+                        Start::Zero,
+                        &[left],
+                        right.from(0, slot),
+                    );
+                }
+                let tile_rows = weights.chunks_mut(TILE_STRIDE).zip(score_grads.chunks_mut(TILE_STRIDE));
+                for ((position, (scores, grads)), expected) in positions.clone().zip(tile_rows).zip(expected) {
+                    let normaliser = self.normalisers[position * attention.heads];
+                    for (score, grad) in masked(scores, &keys, attention.visible(position, len)).iter_mut().zip(grads) {
+                        *score = math::exp(*score - normaliser);
+                        *grad = *score * (*grad - expected);
+                    }
+                }
+                let [weights, score_grads] =
+                    [&weights, &score_grads].map(|tile| Left::strided(tile, rows, keys.len(), TILE_STRIDE));
+                add_to(&mut v_grad, &keys, weights.t(), packed_grad.from(0, 0));
+                add_to(&mut k_grad, &keys, score_grads.t(), packed_queries.from(0, 0));
+                add_to(&mut q_grad, &positions, score_grads, page.rows.from(slot, 0));
+            }
+        }
+        math::scale(&mut q_grad, attention.scale);
+        [q_grad, k_grad, v_grad]
+    }
+}

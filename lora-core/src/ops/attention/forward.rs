@@ -1,0 +1,95 @@
+//! The forward kernel: a running softmax over tiles of scores.
+
+use std::ops::Range;
+
+use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, load_queries, masked};
+use super::{Angles, Attention, Packing};
+use crate::ops::cpu::{Block, Left, Start, math, pool, sweep, vectorized};
+
+/// The output, and the logarithm of each query's softmax normaliser as `[tokens, heads]`.
+///
+/// The queries of each sequence are the last tokens of its `pages`.
+pub(super) fn attend(
+    attention: &Attention,
+    angles: &Angles,
+    q: &[f32],
+    pages: &[Pages],
+    packing: &Packing,
+) -> (Vec<f32>, Vec<f32>) {
+    let (tokens, heads, dim) = (packing.tokens(), attention.heads, attention.dim);
+    let [mut output] = pool::build(q.len(), 1, |_, _| {});
+    let mut normalisers = vec![0.0; tokens * heads];
+
+    let mut output_left = Block::new(&mut output, tokens, heads * dim, heads * dim);
+    let mut normalisers_left = Block::new(&mut normalisers, tokens, heads, heads);
+    let mut tasks = Vec::new();
+    for (sequence, rows) in packing.ranges().enumerate() {
+        let (mut output, mut normalisers) = (output_left.take_rows(rows.len()), normalisers_left.take_rows(rows.len()));
+        for head in 0..heads {
+            let (mut output, mut normalisers) = (output.take_columns(dim), normalisers.take_columns(1));
+            let pages = &pages[attention.kv_index(sequence, head)];
+            tasks.extend(rows.clone().step_by(TILE_QUERIES).map(|row| {
+                let (output, first) = (output.take_rows(TILE_QUERIES), pages.len() - (rows.end - row));
+                Strip {
+                    q: &q[(row * heads + head) * dim..],
+                    pages,
+                    positions: first..first + output.rows(),
+                    output,
+                    normalisers: normalisers.take_rows(TILE_QUERIES),
+                }
+            }));
+        }
+    }
+    // Late queries see the most keys, so they start first and the threads finish together.
+    pool::for_each(tasks.into_iter().rev(), |strip| {
+        vectorized(
+            #[inline(always)]
+            || strip.attend(attention, angles),
+        );
+    });
+    (output, normalisers)
+}
+
+/// Up to a tile's height of queries, of one head.
+struct Strip<'a> {
+    q: &'a [f32],
+    pages: &'a Pages,
+    positions: Range<usize>,
+    output: Block<'a>,
+    normalisers: Block<'a>,
+}
+
+impl Strip<'_> {
+    #[inline(always)]
+    fn attend(mut self, attention: &Attention, angles: &Angles) {
+        let (rows, dim) = (self.positions.len(), attention.dim);
+        let mut scratch = vec![0.0; rows * (dim + TILE_STRIDE)];
+        let (queries, scores) = scratch.split_at_mut(rows * dim);
+        load_queries(attention, angles, self.q, &self.positions, queries);
+        // The highest score so far, and the sum of weights relative to it. A finite start avoids ∞ - ∞.
+        let mut running = [(f32::MIN, 0f32); TILE_QUERIES];
+
+        for (page, keys) in self.pages.tiles(attention, &self.positions) {
+            let slot = keys.start % PAGE_KEYS;
+            let mut tile = Block::new(scores, rows, keys.len(), TILE_STRIDE);
+            sweep(&mut tile, Start::Zero, &[Left::new(queries, dim)], page.key_columns.from(0, slot));
+            for (row, (scores, (highest, total))) in scores.chunks_mut(TILE_STRIDE).zip(&mut running).enumerate() {
+                let scores = masked(scores, &keys, attention.visible(self.positions.start + row, self.pages.len()));
+                let most = math::max(scores);
+                if most > *highest {
+                    let shrink = math::exp(*highest - most);
+                    math::scale(self.output.row(row), shrink);
+                    (*highest, *total) = (most, *total * shrink);
+                }
+                math::exp_shifted(scores, *highest);
+                *total += math::sum(scores);
+            }
+            let weights = Left::strided(scores, rows, keys.len(), TILE_STRIDE);
+            sweep(&mut self.output, Start::Output, &[weights], page.rows.from(slot, 0));
+        }
+        for (row, (highest, total)) in running[..rows].iter().enumerate() {
+            math::scale(self.output.row(row), total.recip());
+            self.normalisers.row(row)[0] = highest + total.ln();
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Attention over packed sequences, a tile of scores at a time.
+
+mod backward;
+mod forward;
+mod packing;
+mod pages;
+mod plain;
+mod rotary;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor, bail};
+
+pub use packing::Packing;
+use pages::Pages;
+pub use plain::plain_attention;
+use rotary::Angles;
+pub use rotary::Rope;
+
+use super::cpu::{self, Floats};
+use super::graph::{Node, if_tracked};
+
+/// Multi-head attention, `softmax(q kᵀ · scale) v`, with memory that grows with the length and not its square.
+///
+/// It takes the projections as the linear layers give them, `[tokens, heads · dim]`, so nothing is transposed.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use lora_core::ops::{Attention, Packing};
+///
+/// // Two sequences, of two tokens and of one. Equal scores make each token the mean of those that it sees.
+/// let zeros = Tensor::new(&[[0f32], [0.], [0.]], &Device::Cpu)?;
+/// let values = Tensor::new(&[[2f32], [4.], [9.]], &Device::Cpu)?;
+/// let mixed = Attention::new(1, 1, 1).causal().forward(&zeros, &zeros, &values, &Packing::new([2, 1]))?;
+/// assert_eq!(mixed.to_vec2::<f32>()?, [[2.], [3.], [9.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Attention {
+    heads: usize,
+    kv_heads: usize,
+    dim: usize,
+    scale: f32,
+    causal: bool,
+    window: usize,
+    rope: Option<Rope>,
+}
+
+impl Attention {
+    /// Attention in which every token sees its whole sequence, scaled by `1 / √head_dim`.
+    ///
+    /// With fewer `kv_heads` than `heads`, consecutive query heads share their keys and values.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        let scale = (head_dim as f64).sqrt().recip() as f32;
+        Self { heads, kv_heads, dim: head_dim, scale, causal: false, window: usize::MAX, rope: None }
+    }
+
+    /// Hides later tokens.
+    #[must_use]
+    pub fn causal(self) -> Self {
+        Self { causal: true, ..self }
+    }
+
+    /// Hides tokens that are `window` or more positions away.
+    #[must_use]
+    pub fn window(self, window: usize) -> Self {
+        Self { window, ..self }
+    }
+
+    /// Replaces the factor on the scores.
+    #[must_use]
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: scale as f32, ..self }
+    }
+
+    /// Rotates queries and keys by their position in their sequence.
+    #[must_use]
+    pub fn rope(self, rope: Rope) -> Self {
+        Self { rope: Some(rope), ..self }
+    }
+
+    /// Attends within each sequence of `packing`.
+    ///
+    /// `q` and the result are `[tokens, heads · dim]`; `k` and `v` are `[tokens, kv_heads · dim]`.
+    pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor, packing: &Packing) -> Result<Tensor> {
+        if !cpu::fusable(&[q, k, v]) {
+            return plain_attention(self, q, k, v, packing);
+        }
+        self.check(q, k, v, packing.tokens())?;
+        let angles = self.angles(packing.ranges().map(|range| range.len()).max().unwrap_or(0));
+        let (output, normalisers) = {
+            let (q, k, v) = (Floats::of(q)?, Floats::of(k)?, Floats::of(v)?);
+            let pages = Pages::of_batch(self, &angles, [k.as_slice(), v.as_slice()], packing, false);
+            forward::attend(self, &angles, q.as_slice(), &pages, packing)
+        };
+        let (attention, packing) = (self.clone(), packing.clone());
+        let node = Node::new("attention", (output, q.shape()), move |[q, k, v], output, grad| {
+            let floats = [q, k, v, output, grad].into_iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
+            let tensors = std::array::from_fn(|index| floats[index].as_slice());
+            let [q_grad, k_grad, v_grad] = backward::gradients(&attention, &angles, tensors, &normalisers, &packing);
+            Ok([if_tracked(q, || q_grad)?, if_tracked(k, || k_grad)?, if_tracked(v, || v_grad)?])
+        });
+        q.apply_op3(k, v, node)
+    }
+
+    /// Continues one sequence: adds the new keys and values to `cache`, then attends over all of it.
+    ///
+    /// This is for generation. The cache holds no graph, so no gradient reaches earlier calls.
+    pub fn append(&self, q: &Tensor, k: &Tensor, v: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        let tokens = q.dim(0)?;
+        self.check(q, k, v, tokens)?;
+        let positions = cache.len..cache.len + tokens;
+        if cache.len == 0 {
+            cache.heads = (self.kv_heads, self.dim);
+            cache.entries = match cpu::fusable(&[q, k, v]) {
+                true => Entries::Paged((0..self.kv_heads).map(|_| Pages::growing(self.dim)).collect()),
+                false => Entries::Plain(None),
+            };
+        }
+        if cache.heads != (self.kv_heads, self.dim) {
+            bail!("this cache belongs to a layer with other heads; give each layer a cache of its own");
+        }
+        let output = match &mut cache.entries {
+            Entries::Plain(earlier) => plain::append(self, [q, k, v], positions.clone(), earlier)?,
+            Entries::Paged(pages) => {
+                let (angles, shape) = (self.angles(positions.end), q.shape());
+                let (q, k, v) = (Floats::of(q)?, Floats::of(k)?, Floats::of(v)?);
+                for (head, pages) in pages.iter_mut().enumerate() {
+                    pages.extend(self, &angles, [k.as_slice(), v.as_slice()], 0..tokens, head);
+                }
+                cpu::tensor(forward::attend(self, &angles, q.as_slice(), pages, &Packing::new([tokens])).0, shape)?
+            }
+        };
+        cache.len = positions.end;
+        Ok(output)
+    }
+
+    fn check(&self, q: &Tensor, k: &Tensor, v: &Tensor, tokens: usize) -> Result<()> {
+        let &Self { heads, kv_heads, dim, .. } = self;
+        if heads == 0 || dim == 0 || self.window == 0 || tokens == 0 {
+            bail!("attention needs at least one head, dimension, token and position in its window");
+        }
+        if !heads.is_multiple_of(kv_heads) {
+            bail!("{heads} query heads cannot share {kv_heads} key heads evenly");
+        }
+        if let Some(rope) = self.rope.as_ref().filter(|rope| rope.dim() != dim) {
+            bail!("a rotary embedding of {} dimensions does not fit heads of {dim}", rope.dim());
+        }
+        for (name, tensor, heads) in [("q", q, heads), ("k", k, kv_heads), ("v", v, kv_heads)] {
+            if tensor.dims() != [tokens, heads.saturating_mul(dim)] {
+                bail!("attention: {name} is {:?}, not {tokens} tokens of {heads} heads × {dim}", tensor.dims());
+            }
+        }
+        Ok(())
+    }
+
+    fn angles(&self, positions: usize) -> Arc<Angles> {
+        self.rope.as_ref().map_or_else(Arc::default, |rope| rope.angles(positions))
+    }
+
+    /// The keys, out of `len`, that the query at `position` sees.
+    #[inline(always)]
+    fn visible(&self, position: usize, len: usize) -> Range<usize> {
+        let end = if self.causal { position + 1 } else { position.saturating_add(self.window).min(len) };
+        (position + 1).saturating_sub(self.window)..end
+    }
+
+    /// The index of a query head's keys and values, among those of all sequences.
+    fn kv_index(&self, sequence: usize, head: usize) -> usize {
+        sequence * self.kv_heads + head / (self.heads / self.kv_heads)
+    }
+}
+
+/// The keys and values that one attention layer has seen of one sequence. On the CPU it grows without copying.
+#[derive(Clone, Default)]
+pub struct KvCache {
+    len: usize,
+    /// How many heads there are, and their size.
+    heads: (usize, usize),
+    entries: Entries,
+}
+
+#[derive(Clone)]
+enum Entries {
+    Paged(Vec<Pages>),
+    Plain(Option<[Tensor; 2]>),
+}
+
+impl Default for Entries {
+    fn default() -> Self {
+        Self::Plain(None)
+    }
+}
+
+impl KvCache {
+    /// The number of tokens seen.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no token has been seen.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+impl fmt::Debug for KvCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KvCache").field("len", &self.len).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,73 @@
+//! The angles of the rotary embedding that attention applies.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::{Device, Result, Tensor};
+
+use crate::ops::rope::rotate_halves;
+
+/// A rotary embedding that pairs element `i` of a head with element `i + dim / 2`, as Llama's does.
+///
+/// Clones share one table of angles, which grows with the longest sequence seen.
+#[derive(Clone)]
+pub struct Rope {
+    frequencies: Arc<[f32]>,
+    table: Arc<Mutex<Arc<Angles>>>,
+}
+
+impl Rope {
+    /// An embedding that turns each pair by its own number of radians a position.
+    pub fn new(inverse_frequencies: Vec<f32>) -> Self {
+        Self { frequencies: inverse_frequencies.into(), table: Arc::default() }
+    }
+
+    pub(super) fn dim(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// A table of at least `positions` rows.
+    pub(super) fn angles(&self, positions: usize) -> Arc<Angles> {
+        let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
+        let pairs = self.frequencies.len();
+        if table.cos.len() < positions * pairs {
+            // The product is rounded to f32, as it was when the models were trained.
+            let row = |position: usize| self.frequencies.iter().map(move |frequency| position as f32 * frequency);
+            let (sin, cos) = (0..positions.next_power_of_two()).flat_map(row).map(f32::sin_cos).unzip();
+            *table = Arc::new(Angles { pairs, cos, sin });
+        }
+        table.clone()
+    }
+}
+
+impl fmt::Debug for Rope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rope").field("dim", &self.dim()).finish_non_exhaustive()
+    }
+}
+
+/// Cosines and sines by position. The default turns nothing.
+#[derive(Default)]
+pub(super) struct Angles {
+    pairs: usize,
+    cos: Vec<f32>,
+    sin: Vec<f32>,
+}
+
+impl Angles {
+    /// Turns one head to `position`, or back from it if `direction` is -1.
+    #[inline(always)]
+    pub(super) fn rotate(&self, head: &mut [f32], position: usize, direction: f32) {
+        let row = position * self.pairs..(position + 1) * self.pairs;
+        rotate_halves(head, &self.cos[row.clone()], &self.sin[row], direction);
+    }
+
+    pub(super) fn tensors(&self, positions: Range<usize>, device: &Device) -> Result<(Tensor, Tensor)> {
+        let rows = |table: &[f32]| {
+            let rows = &table[positions.start * self.pairs..positions.end * self.pairs];
+            Tensor::from_slice(rows, (positions.len(), self.pairs), device)
+        };
+        Ok((rows(&self.cos)?, rows(&self.sin)?))
+    }
+}

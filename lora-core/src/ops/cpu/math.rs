@@ -1,0 +1,128 @@
+//! Scalar functions and reductions, written without branches or calls so that they vectorise.
+
+use super::LANES;
+
+/// `e^x` to about two units in the last place. Results below 1e-30 are zero, since subnormals are slow.
+#[inline(always)]
+pub(in crate::ops) fn exp(x: f32) -> f32 {
+    // Adding this pushes the fraction out of the mantissa, and leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    // ln 2 in two parts, of which the first multiplies exactly.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
+    let bounded = if x > 88.0 { 88.0 } else { x };
+    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let power = shifted - ROUNDER;
+    let r = bounded - power * LN_2_HIGH - power * LN_2_LOW;
+    let r2 = r * r;
+    let tail = (0.5 + r * (1.0 / 6.0)) + r2 * ((1.0 / 24.0 + r * (1.0 / 120.0)) + r2 * (1.0 / 720.0));
+    let value = (1.0 + (r + r2 * tail)) * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -69.0 { 0.0 } else { value }
+}
+
+/// Folds `term(left[i], right[i])` with `combine`, in a fixed order that suits vector registers.
+#[inline(always)]
+fn reduce(
+    left: &[f32],
+    right: &[f32],
+    identity: f32,
+    term: impl Fn(f32, f32) -> f32,
+    combine: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    const WIDTH: usize = 2 * LANES;
+    let (left_lines, left_rest) = left.as_chunks::<WIDTH>();
+    let (right_lines, right_rest) = right.as_chunks::<WIDTH>();
+    let mut lanes = [identity; WIDTH];
+    for (left, right) in left_lines.iter().zip(right_lines) {
+        for lane in 0..WIDTH {
+            lanes[lane] = combine(lanes[lane], term(left[lane], right[lane]));
+        }
+    }
+    let mut eight = [identity; 8];
+    for lane in 0..8 {
+        eight[lane] = combine(combine(lanes[lane], lanes[lane + 8]), combine(lanes[lane + 16], lanes[lane + 24]));
+    }
+    let (left_eights, left_rest) = left_rest.as_chunks::<8>();
+    let (right_eights, right_rest) = right_rest.as_chunks::<8>();
+    for (left, right) in left_eights.iter().zip(right_eights) {
+        for lane in 0..8 {
+            eight[lane] = combine(eight[lane], term(left[lane], right[lane]));
+        }
+    }
+    let mut total = identity;
+    for value in eight {
+        total = combine(total, value);
+    }
+    for (&left, &right) in left_rest.iter().zip(right_rest) {
+        total = combine(total, term(left, right));
+    }
+    total
+}
+
+/// The sum of `term(left[i], right[i])` over two slices of one length.
+#[inline(always)]
+pub(in crate::ops) fn sum_of(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
+    reduce(left, right, 0.0, term, |total, value| total + value)
+}
+
+#[inline(always)]
+pub(in crate::ops) fn dot(left: &[f32], right: &[f32]) -> f32 {
+    sum_of(left, right, |left, right| left * right)
+}
+
+#[inline(always)]
+pub(in crate::ops) fn sum(values: &[f32]) -> f32 {
+    sum_of(values, values, |value, _| value)
+}
+
+#[inline(always)]
+pub(in crate::ops) fn max(values: &[f32]) -> f32 {
+    reduce(values, values, f32::NEG_INFINITY, |value, _| value, |most, value| if value > most { value } else { most })
+}
+
+#[inline(always)]
+pub(in crate::ops) fn scale(values: &mut [f32], factor: f32) {
+    for value in values {
+        *value *= factor;
+    }
+}
+
+/// Replaces each value with `e^(value - shift)`.
+#[inline(always)]
+pub(in crate::ops) fn exp_shifted(values: &mut [f32], shift: f32) {
+    for value in values {
+        *value = exp(*value - shift);
+    }
+}
+
+/// Replaces logits with probabilities, and returns the logarithm of their normaliser.
+#[inline(always)]
+pub(in crate::ops) fn softmax(values: &mut [f32]) -> f64 {
+    let most = max(values);
+    exp_shifted(values, most);
+    // Partial sums keep the rounding error of a large vocabulary down.
+    let mut total = 0.0;
+    for part in values.chunks(1024) {
+        total += f64::from(sum(part));
+    }
+    scale(values, total.recip() as f32);
+    f64::from(most) + total.ln()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::exp;
+
+    #[test]
+    fn exp_is_accurate_over_its_whole_range() {
+        for step in -69_000..88_000 {
+            let x = step as f32 / 1000.0;
+            let error = (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs();
+            assert!(error < 3e-7, "exp({x}) is off by {error}");
+        }
+        assert_eq!(exp(f32::NEG_INFINITY), 0.0);
+        assert_eq!(exp(0.0), 1.0);
+        assert!(exp(f32::NAN).is_nan());
+    }
+}

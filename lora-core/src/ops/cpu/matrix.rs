@@ -1,0 +1,138 @@
+//! The two operands of a matrix product.
+
+use std::ops::Range;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::simd;
+use crate::ops::weight::{BLOCK, Quantization};
+
+/// The left operand: f32 with any strides, read where it lies.
+#[derive(Clone, Copy)]
+pub(in crate::ops) struct Left<'a> {
+    pub(super) data: &'a [f32],
+    pub(super) rows: usize,
+    pub(super) depth: usize,
+    pub(super) row_stride: usize,
+    pub(super) depth_stride: usize,
+}
+
+impl<'a> Left<'a> {
+    /// A row-major matrix that fills `data`.
+    pub(in crate::ops) fn new(data: &'a [f32], width: usize) -> Self {
+        Self::strided(data, data.len() / width, width, width)
+    }
+
+    pub(in crate::ops) fn strided(data: &'a [f32], rows: usize, depth: usize, row_stride: usize) -> Self {
+        Self { data, rows, depth, row_stride, depth_stride: 1 }
+    }
+
+    pub(in crate::ops) fn t(self) -> Self {
+        let Self { data, rows, depth, row_stride, depth_stride } = self;
+        Self { data, rows: depth, depth: rows, row_stride: depth_stride, depth_stride: row_stride }
+    }
+
+    pub(super) fn part(self, rows: &Range<usize>, depth: &Range<usize>) -> Self {
+        let data = &self.data[rows.start * self.row_stride + depth.start * self.depth_stride..];
+        Self { data, rows: rows.len(), depth: depth.len(), ..self }
+    }
+
+    pub(super) fn is_in_bounds(&self) -> bool {
+        self.rows == 0
+            || self.depth == 0
+            || (self.rows - 1) * self.row_stride + (self.depth - 1) * self.depth_stride < self.data.len()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Elements<'a> {
+    F32(&'a [f32]),
+    F16(&'a [f16]),
+    BF16(&'a [bf16]),
+    Quantized(&'a [u8], Quantization),
+}
+
+/// The right operand, in the type that it is stored in: `runs` contiguous runs of `width` elements.
+/// They are its rows, or its columns if it is transposed.
+#[derive(Clone, Copy)]
+pub(in crate::ops) struct Right<'a> {
+    pub(super) elements: Elements<'a>,
+    pub(super) runs: usize,
+    pub(super) width: usize,
+    pub(super) transposed: bool,
+}
+
+impl<'a> Right<'a> {
+    /// A row-major matrix that fills `data`.
+    pub(in crate::ops) fn new(data: &'a [f32], width: usize) -> Self {
+        Self { elements: Elements::F32(data), runs: data.len() / width, width, transposed: false }
+    }
+
+    pub(in crate::ops) fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    pub(super) fn depth(&self) -> usize {
+        if self.transposed { self.width } else { self.runs }
+    }
+
+    pub(super) fn columns(&self) -> usize {
+        if self.transposed { self.runs } else { self.width }
+    }
+
+    /// A part of one run as f32: in place if it is stored so, else widened into `buffer`.
+    #[inline(always)]
+    pub(super) fn widen<'b>(&self, run: usize, part: &Range<usize>, buffer: &'b mut [f32]) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        let range = run * self.width + part.start..run * self.width + part.end;
+        if let Elements::F32(data) = self.elements {
+            return &data[range];
+        }
+        let buffer = &mut buffer[..part.len()];
+        match self.elements {
+            Elements::F32(_) => {}
+            Elements::F16(data) => data[range].convert_to_f32_slice(buffer),
+            Elements::BF16(data) => {
+                for (wide, narrow) in buffer.iter_mut().zip(&data[range]) {
+                    *wide = f32::from_bits(u32::from(narrow.to_bits()) << 16);
+                }
+            }
+            Elements::Quantized(data, format) => dequantize(data, format, range, buffer),
+        }
+        buffer
+    }
+
+    /// Starts fetching a part of one run, if there is such a run.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, run: usize, part: &Range<usize>) {
+        if run >= self.runs {
+            return;
+        }
+        let range = run * self.width + part.start..run * self.width + part.end;
+        simd::prefetch(match self.elements {
+            Elements::F32(data) => bytemuck::cast_slice(&data[range]),
+            Elements::F16(data) => bytemuck::cast_slice(&data[range]),
+            Elements::BF16(data) => bytemuck::cast_slice(&data[range]),
+            Elements::Quantized(data, format) => {
+                &data[range.start / BLOCK * format.block_bytes()..range.end.div_ceil(BLOCK) * format.block_bytes()]
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn dequantize(data: &[u8], format: Quantization, range: Range<usize>, out: &mut [f32]) {
+    for index in range.start / BLOCK..range.end.div_ceil(BLOCK) {
+        let values = format.decode(&data[index * format.block_bytes()..]);
+        let first = index * BLOCK;
+        if range.start <= first && first + BLOCK <= range.end {
+            out[first - range.start..][..BLOCK].copy_from_slice(&values);
+        } else {
+            let (from, to) = (first.max(range.start), (first + BLOCK).min(range.end));
+            out[from - range.start..to - range.start].copy_from_slice(&values[from - first..to - first]);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! What the CPU kernels are built from: threads, vector instructions and the matrix product.
+//!
+//! All of the kernels' `unsafe` is in this module, behind interfaces that check their bounds.
+
+mod allocator;
+mod block;
+mod gemm;
+pub(super) mod math;
+mod matrix;
+mod pack;
+pub(super) mod pool;
+mod simd;
+mod tile;
+mod view;
+
+pub(crate) use allocator::keep_freed_memory;
+pub(super) use block::Block;
+pub(super) use gemm::{multiply, product};
+pub(super) use matrix::{Left, Right};
+pub(super) use pack::{Packed, Panels};
+pub(super) use simd::{LANES, vectorized};
+pub(super) use tile::{Start, sweep};
+pub(super) use view::{Floats, WeightView, fusable, tensor};

@@ -1,0 +1,170 @@
+//! Vector instructions, chosen when the program runs.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+use std::sync::LazyLock;
+
+/// Floats in a cache line, which is the width that the kernels work in on every processor.
+pub(in crate::ops) const LANES: usize = 16;
+
+pub(super) type Line = [f32; LANES];
+
+/// The instructions in use. A variant other than `Portable` exists only if the processor has its features.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Isa {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+pub(super) fn kernels_are(choice: &str) -> bool {
+    std::env::var_os("LORA_KERNELS").is_some_and(|value| value == choice)
+}
+
+pub(super) static ISA: LazyLock<Isa> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    if !kernels_are("portable") && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        return if is_x86_feature_detected!("avx512f") { Isa::Avx512 } else { Isa::Avx2 };
+    }
+    Isa::Portable
+});
+
+/// Runs `kernel` compiled for the processor's vector instructions.
+///
+/// Only what is inlined here is compiled so: mark the closure, and what it calls, `#[inline(always)]`.
+#[inline(always)]
+pub(in crate::ops) fn vectorized<R>(kernel: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if *ISA != Isa::Portable {
+        #[target_feature(enable = "avx2,fma")]
+        fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: both of the other variants imply AVX2 and FMA.
+        return unsafe { with_avx2(kernel) };
+    }
+    kernel()
+}
+
+/// Hints that `data` is about to be read.
+#[inline(always)]
+pub(super) fn prefetch(data: &[u8]) {
+    for line in data.chunks(size_of::<Line>()) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: SSE is part of x86-64, and a prefetch changes nothing that the program can see.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast())
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
+}
+
+/// A [`Line`] held in registers.
+///
+/// # Safety
+///
+/// Each method needs the processor to have the instructions of the implementing type.
+pub(super) trait Lanes: Copy {
+    unsafe fn splat(value: f32) -> Self;
+    /// `self + left * right`.
+    unsafe fn add_product(self, left: Self, right: Self) -> Self;
+    fn load(line: Line) -> Self;
+    fn store(self) -> Line;
+}
+
+impl Lanes for Line {
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    unsafe fn add_product(mut self, left: Self, right: Self) -> Self {
+        for lane in 0..LANES {
+            // Without an instruction for it, `mul_add` is a slow library call.
+            self[lane] = if cfg!(target_arch = "aarch64") {
+                left[lane].mul_add(right[lane], self[lane])
+            } else {
+                self[lane] + left[lane] * right[lane]
+            };
+        }
+        self
+    }
+
+    #[inline(always)]
+    fn load(line: Line) -> Self {
+        line
+    }
+
+    #[inline(always)]
+    fn store(self) -> Line {
+        self
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! x86_lanes {
+    ($registers:ty, [$($index:literal),+], $splat:ident, $fused:ident) => {
+        impl Lanes for $registers {
+            #[inline(always)]
+            unsafe fn splat(value: f32) -> Self {
+                // SAFETY: the caller has checked for the instruction.
+                [unsafe { $splat(value) }; _]
+            }
+
+            #[inline(always)]
+            unsafe fn add_product(self, left: Self, right: Self) -> Self {
+                // SAFETY: the caller has checked for the instruction.
+                unsafe { [$($fused(left[$index], right[$index], self[$index])),+] }
+            }
+
+            #[inline(always)]
+            fn load(line: Line) -> Self {
+                // SAFETY: both types are sixteen floats, and any bits are valid in either.
+                unsafe { std::mem::transmute::<Line, Self>(line) }
+            }
+
+            #[inline(always)]
+            fn store(self) -> Line {
+                // SAFETY: as for `load`.
+                unsafe { std::mem::transmute::<Self, Line>(self) }
+            }
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+x86_lanes!([__m256; 2], [0, 1], _mm256_set1_ps, _mm256_fmadd_ps);
+#[cfg(target_arch = "x86_64")]
+x86_lanes!([__m512; 1], [0], _mm512_set1_ps, _mm512_fmadd_ps);
+
+/// Transposes an 8 × 8 square.
+#[inline(always)]
+pub(super) fn transpose(isa: Isa, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
+    #[cfg(target_arch = "x86_64")]
+    if isa != Isa::Portable {
+        // SAFETY: both of the other variants imply AVX, and each load reads one whole array.
+        return unsafe {
+            let mut mixed = [_mm256_setzero_ps(); 8];
+            for half in 0..2 {
+                // Rows `i` and `i + 4` share a register, which leaves a 4 × 4 transpose in each of its halves.
+                let mut pairs = [_mm256_setzero_ps(); 4];
+                for i in 0..4 {
+                    pairs[i] = _mm256_loadu2_m128(rows[i + 4].as_ptr().add(4 * half), rows[i].as_ptr().add(4 * half));
+                }
+                let low = [_mm256_unpacklo_ps(pairs[0], pairs[1]), _mm256_unpacklo_ps(pairs[2], pairs[3])];
+                let high = [_mm256_unpackhi_ps(pairs[0], pairs[1]), _mm256_unpackhi_ps(pairs[2], pairs[3])];
+                mixed[4 * half] = _mm256_shuffle_ps::<0x44>(low[0], low[1]);
+                mixed[4 * half + 1] = _mm256_shuffle_ps::<0xEE>(low[0], low[1]);
+                mixed[4 * half + 2] = _mm256_shuffle_ps::<0x44>(high[0], high[1]);
+                mixed[4 * half + 3] = _mm256_shuffle_ps::<0xEE>(high[0], high[1]);
+            }
+            std::mem::transmute::<[__m256; 8], [[f32; 8]; 8]>(mixed)
+        };
+    }
+    let _ = isa;
+    std::array::from_fn(|column| rows.map(|row| row[column]))
+}

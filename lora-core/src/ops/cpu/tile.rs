@@ -1,0 +1,208 @@
+//! The innermost loop of the matrix product: up to six rows by one or two panels, held in registers.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{__m256, __m512};
+
+use super::block::Block;
+use super::matrix::Left;
+use super::pack::Panels;
+use super::simd::{ISA, Isa, LANES, Lanes, Line};
+
+/// Rows in a tile. Twelve accumulators hide the latency of AVX2's multiply-add and leave registers for its operands.
+pub(super) const TILE_ROWS: usize = 6;
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(in crate::ops) enum Start<'a> {
+    Zero,
+    /// One value for each column.
+    Bias(&'a [f32]),
+    /// What the output holds already.
+    Output,
+}
+
+/// Sets `out` to `start + lefts · right` on this thread. The `lefts` stand side by side, along the depth.
+pub(in crate::ops) fn sweep(out: &mut Block<'_>, start: Start<'_>, lefts: &[Left<'_>], right: Panels<'_>) {
+    let Some(job) = Job::checked(out, start, lefts, right) else { return };
+    // SAFETY: the job's bounds are checked, and `ISA` names only instructions that the processor has.
+    unsafe {
+        match *ISA {
+            Isa::Portable => job.run::<Line, 1>(),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => job.run_avx2(),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => job.run_avx512(),
+        }
+    }
+}
+
+/// A product whose operands are known to cover its output. Its methods need the instructions of `V`, and a
+/// tile that starts inside the output and has no row or whole panel outside it.
+struct Job<'a> {
+    out: *mut f32,
+    rows: usize,
+    columns: usize,
+    stride: usize,
+    /// The values to add to, and the distance between their rows.
+    addend: Option<(*const f32, usize)>,
+    lefts: &'a [Left<'a>],
+    right: Panels<'a>,
+}
+
+impl<'a> Job<'a> {
+    fn checked(out: &'a mut Block<'_>, start: Start<'a>, lefts: &'a [Left<'a>], right: Panels<'a>) -> Option<Self> {
+        let (rows, columns, stride) = (out.rows(), out.columns(), out.stride());
+        if rows == 0 || columns == 0 {
+            return None;
+        }
+        let depth: usize = lefts.iter().map(|left| left.depth).sum();
+        assert!(lefts.iter().all(|left| left.rows == rows && left.is_in_bounds()));
+        assert!((columns.div_ceil(LANES) - 1) * right.stride + depth <= right.lines.len());
+        let out = out.as_mut_ptr();
+        let addend = match start {
+            Start::Zero => None,
+            Start::Bias(bias) => Some((bias[..columns].as_ptr(), 0)),
+            Start::Output => Some((out.cast_const(), stride)),
+        };
+        Some(Self { out, rows, columns, stride, addend, lefts, right })
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,fma")]
+    fn run_avx2(&self) {
+        // SAFETY: this function has the instructions.
+        unsafe { self.run::<[__m256; 2], 1>() }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f")]
+    fn run_avx512(&self) {
+        // SAFETY: this function has the instructions.
+        unsafe { self.run::<[__m512; 1], 2>() }
+    }
+
+    #[inline(always)]
+    unsafe fn run<V: Lanes, const PANELS: usize>(&self) {
+        for row in (0..self.rows).step_by(TILE_ROWS) {
+            // SAFETY: each arm takes no more rows than are left.
+            unsafe {
+                match self.rows - row {
+                    1 => self.strip::<V, 1, PANELS>(row),
+                    2 => self.strip::<V, 2, PANELS>(row),
+                    3 => self.strip::<V, 3, PANELS>(row),
+                    4 => self.strip::<V, 4, PANELS>(row),
+                    5 => self.strip::<V, 5, PANELS>(row),
+                    _ => self.strip::<V, TILE_ROWS, PANELS>(row),
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn strip<V: Lanes, const ROWS: usize, const PANELS: usize>(&self, row: usize) {
+        let panels = self.columns.div_ceil(LANES);
+        let grouped = panels - panels % PANELS;
+        for panel in (0..grouped).step_by(PANELS) {
+            // SAFETY: the group ends at or before the last panel.
+            unsafe { self.tile::<V, ROWS, PANELS>(row, panel) };
+        }
+        for panel in grouped..panels {
+            // SAFETY: the panel exists.
+            unsafe { self.tile::<V, ROWS, 1>(row, panel) };
+        }
+    }
+
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant ranges unroll, which keeps the sums in registers")]
+    unsafe fn tile<V: Lanes, const ROWS: usize, const PANELS: usize>(&self, row: usize, panel: usize) {
+        // SAFETY: `checked` showed that every row and depth of each left, and every line of each panel, is in bounds.
+        unsafe {
+            let mut sums = [[V::splat(0.0); PANELS]; ROWS];
+            let mut line = self.right.lines.as_ptr().add(panel * self.right.stride);
+            for left in self.lefts {
+                let mut factor = left.data.as_ptr().wrapping_add(row * left.row_stride);
+                for _ in 0..left.depth {
+                    let mut lines = [V::splat(0.0); PANELS];
+                    for p in 0..PANELS {
+                        lines[p] = V::load((*line.add(p * self.right.stride)).0);
+                    }
+                    for r in 0..ROWS {
+                        let factor = V::splat(*factor.add(r * left.row_stride));
+                        for p in 0..PANELS {
+                            sums[r][p] = sums[r][p].add_product(factor, lines[p]);
+                        }
+                    }
+                    line = line.add(1);
+                    factor = factor.wrapping_add(left.depth_stride);
+                }
+            }
+            for p in 0..PANELS {
+                let column = (panel + p) * LANES;
+                if column + LANES <= self.columns {
+                    for r in 0..ROWS {
+                        self.store_line(row + r, column, sums[r][p]);
+                    }
+                } else {
+                    let mut lines = [[0.0; LANES]; ROWS];
+                    for r in 0..ROWS {
+                        lines[r] = sums[r][p].store();
+                    }
+                    self.store_edge(row, column, &lines);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_line<V: Lanes>(&self, row: usize, column: usize, mut sum: V) {
+        // SAFETY: the caller's line lies inside the output, and the addend is as wide.
+        unsafe {
+            if let Some((addend, stride)) = self.addend {
+                sum = sum.add_product(V::splat(1.0), V::load(*addend.add(row * stride + column).cast::<Line>()));
+            }
+            self.out.add(row * self.stride + column).cast::<Line>().write(sum.store());
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn store_edge(&self, row: usize, column: usize, lines: &[Line]) {
+        for (row, line) in (row..).zip(lines) {
+            for (column, sum) in (column..self.columns).zip(line) {
+                // SAFETY: the caller's rows lie inside the output, and the loop stops at its last column.
+                unsafe {
+                    let addend = self.addend.map_or(0.0, |(addend, stride)| *addend.add(row * stride + column));
+                    self.out.add(row * self.stride + column).write(sum + addend);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::cpu::Packed;
+
+    /// AVX-512 takes two panels at once. This runs that shape on any processor.
+    #[test]
+    fn two_panels_at_once_give_the_exact_product() {
+        for (rows, depth, columns) in [(1, 1, 1), (7, 5, 32), (11, 9, 45), (6, 3, 81)] {
+            let left: Vec<f32> = (0..rows * depth).map(|i| (i % 7) as f32 - 3.0).collect();
+            let right: Vec<f32> = (0..depth * columns).map(|i| (i % 11) as f32 - 5.0).collect();
+            let mut packed = Packed::zeros(depth, columns);
+            right.chunks(columns).enumerate().for_each(|(row, values)| packed.set_row(row, values));
+
+            let mut out = vec![1.0; rows * columns];
+            let (mut block, lefts) = (Block::new(&mut out, rows, columns, columns), [Left::new(&left, depth)]);
+            let job = Job::checked(&mut block, Start::Output, &lefts, packed.from(0, 0)).unwrap();
+            // SAFETY: the job is checked, and `Line` needs no particular instructions.
+            unsafe { job.run::<Line, 2>() };
+
+            for (index, value) in out.iter().enumerate() {
+                let terms =
+                    (0..depth).map(|k| left[index / columns * depth + k] * right[k * columns + index % columns]);
+                assert_eq!(*value, 1.0 + terms.sum::<f32>());
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Borrowing a CPU tensor's elements without a copy.
+
+use std::ops::{Deref, Range};
+use std::sync::LazyLock;
+
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, bail};
+
+use super::matrix::{Elements, Right};
+use super::simd::kernels_are;
+use crate::ops::weight::{Quantization, weight_dims};
+
+/// Whether the fused kernels take these tensors.
+pub(in crate::ops) fn fusable(tensors: &[&Tensor]) -> bool {
+    static PLAIN: LazyLock<bool> = LazyLock::new(|| kernels_are("plain"));
+    !*PLAIN && tensors.iter().all(|x| x.device().is_cpu() && x.dtype() == DType::F32 && x.elem_count() > 0)
+}
+
+pub(in crate::ops) fn tensor(values: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
+    Tensor::from_vec(values, shape.into(), &Device::Cpu)
+}
+
+/// candle does not export the type of its read guard.
+type Guard<'a> = Box<dyn Deref<Target = Storage> + 'a>;
+
+/// The elements of an f32 CPU tensor in row-major order: borrowed if they lie so, else copied.
+pub(in crate::ops) enum Floats<'a> {
+    Borrowed(Guard<'a>, Range<usize>),
+    Copied(Vec<f32>),
+}
+
+impl<'a> Floats<'a> {
+    pub(in crate::ops) fn of(tensor: &'a Tensor) -> Result<Self> {
+        match tensor.layout().contiguous_offsets() {
+            Some((start, end)) if tensor.dtype() == DType::F32 && tensor.device().is_cpu() => {
+                Ok(Self::Borrowed(Box::new(tensor.storage_and_layout().0), start..end))
+            }
+            _ => tensor.detach().to_dtype(DType::F32)?.flatten_all()?.to_vec1().map(Self::Copied),
+        }
+    }
+
+    pub(in crate::ops) fn as_slice(&self) -> &[f32] {
+        match self {
+            Self::Borrowed(guard, range) => match &***guard {
+                Storage::Cpu(CpuStorage::F32(values)) => &values[range.clone()],
+                _ => unreachable!("`of` borrows f32 CPU tensors only"),
+            },
+            Self::Copied(values) => values,
+        }
+    }
+}
+
+/// A weight that the matrix product can read as it is stored.
+pub(in crate::ops) struct WeightView<'a> {
+    guard: Guard<'a>,
+    weight: &'a Tensor,
+}
+
+impl<'a> WeightView<'a> {
+    pub(in crate::ops) fn takes(weight: &Tensor) -> bool {
+        let is_float = matches!(weight.dtype(), DType::F32 | DType::F16 | DType::BF16);
+        let is_laid_out = weight.is_contiguous() || (is_float && weight.is_fortran_contiguous());
+        let is_known = is_float || Quantization::of(weight).is_some();
+        weight.device().is_cpu() && weight.elem_count() > 0 && is_known && is_laid_out
+    }
+
+    pub(in crate::ops) fn of(weight: &'a Tensor) -> Self {
+        Self { guard: Box::new(weight.storage_and_layout().0), weight }
+    }
+
+    /// The `[out, in]` matrix.
+    pub(in crate::ops) fn matrix(&self) -> Result<Right<'_>> {
+        let start = self.weight.layout().start_offset();
+        let elements = match (&**self.guard, Quantization::of(self.weight)) {
+            (Storage::Cpu(CpuStorage::F32(data)), _) => Elements::F32(&data[start..]),
+            (Storage::Cpu(CpuStorage::F16(data)), _) => Elements::F16(&data[start..]),
+            (Storage::Cpu(CpuStorage::BF16(data)), _) => Elements::BF16(&data[start..]),
+            (Storage::Cpu(CpuStorage::U8(data)), Some(format)) => Elements::Quantized(&data[start..], format),
+            _ => bail!("the CPU kernels cannot read a {:?} weight", self.weight.dtype()),
+        };
+        let (outputs, inputs) = weight_dims(self.weight)?;
+        let transposed = !self.weight.is_contiguous();
+        let (runs, width) = if transposed { (inputs, outputs) } else { (outputs, inputs) };
+        Ok(Right { elements, runs, width, transposed })
+    }
+}

@@ -1,0 +1,76 @@
+//! Dropout whose mask is a function of a key, so that it can be seeded and need not be stored.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::cpu::{self, Floats, pool, vectorized};
+use super::graph::{Node, if_tracked};
+
+/// One dropout mask, for a tensor of any size.
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout {
+    probability: f64,
+    key: u64,
+}
+
+impl Dropout {
+    /// Drops each element with `probability`. Equal keys drop the same elements, on every device.
+    pub fn new(probability: f64, key: u64) -> Self {
+        Self { probability, key }
+    }
+
+    pub(super) fn check(self) -> Result<()> {
+        if !(0.0..1.0).contains(&self.probability) {
+            bail!("dropout must be at least 0 and below 1, not {}", self.probability);
+        }
+        Ok(())
+    }
+
+    pub(super) fn apply(self, values: &[f32]) -> Vec<f32> {
+        let threshold = (self.probability * 2f64.powi(32)) as u32;
+        let gain = (1.0 - self.probability).recip() as f32;
+        // Scrambled first, so that consecutive keys give unrelated masks.
+        let outer = scramble(self.key as u32 ^ scramble((self.key >> 32) as u32 ^ 0x9e37_79b9));
+        let inner = scramble(outer.wrapping_add((self.key >> 32) as u32));
+        let [output] = pool::build(values.len(), 1, |range, [output]| {
+            let (first, values) = (range.start as u32, &values[range]);
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (offset, (output, value)) in output.iter_mut().zip(values).enumerate() {
+                        let draw = scramble(scramble(first.wrapping_add(offset as u32) ^ inner).wrapping_add(outer));
+                        *output = value * if draw < threshold { 0.0 } else { gain };
+                    }
+                },
+            );
+        });
+        output
+    }
+}
+
+/// A bijection in which each input bit affects every output bit. The constants are MurmurHash3's.
+#[inline(always)]
+fn scramble(bits: u32) -> u32 {
+    let bits = (bits ^ (bits >> 16)).wrapping_mul(0x85eb_ca6b);
+    let bits = (bits ^ (bits >> 13)).wrapping_mul(0xc2b2_ae35);
+    bits ^ (bits >> 16)
+}
+
+/// Zeroes the elements that `mask` drops, and scales the rest to keep the mean.
+pub fn dropout(x: &Tensor, mask: Dropout) -> Result<Tensor> {
+    if !cpu::fusable(&[x]) {
+        return plain_dropout(x, mask);
+    }
+    mask.check()?;
+    let output = mask.apply(Floats::of(x)?.as_slice());
+    x.apply_op1(Node::new("dropout", (output, x.shape()), move |[x], _, grad| {
+        let grad = Floats::of(grad)?;
+        Ok([if_tracked(x, || mask.apply(grad.as_slice()))?])
+    }))
+}
+
+/// The twin of [`dropout`](super::dropout()).
+pub fn plain_dropout(x: &Tensor, mask: Dropout) -> Result<Tensor> {
+    mask.check()?;
+    let factors = mask.apply(&vec![1.0; x.elem_count()]);
+    x * Tensor::from_vec(factors, x.shape(), x.device())?.to_dtype(x.dtype())?
+}

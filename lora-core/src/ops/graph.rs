@@ -1,0 +1,135 @@
+//! Puts results that were computed outside candle into its graph.
+
+use std::cell::Cell;
+use std::sync::{Mutex, PoisonError};
+
+use candle_core::{
+    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Error, Layout, MetalStorage, Result, Shape, Storage,
+    Tensor, bail,
+};
+
+thread_local!(static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) });
+
+/// Runs `work` with this thread's adapters treated as constants, so that no graph keeps activations alive.
+///
+/// Wrap evaluation and generation in it.
+pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
+    with_grad(false, work)
+}
+
+pub(crate) fn grad_enabled() -> bool {
+    GRAD_ENABLED.get()
+}
+
+pub(super) fn with_grad<R>(enabled: bool, work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            GRAD_ENABLED.set(self.0);
+        }
+    }
+    let _restore = Restore(GRAD_ENABLED.replace(enabled));
+    work()
+}
+
+/// The gradient of each input. One that is tracked and is not a variable must have one, or candle panics.
+pub(super) type Gradients<const N: usize> = Result<[Option<Tensor>; N]>;
+
+/// From an operation's inputs, its output and the output's gradient.
+type Backward<const N: usize> = Box<dyn Fn([&Tensor; N], &Tensor, &Tensor) -> Gradients<N> + Send + Sync>;
+
+/// An operation on `N` tensors whose result is already known.
+pub(super) struct Node<const N: usize> {
+    name: &'static str,
+    output: Mutex<Option<(Storage, Shape)>>,
+    backward: Backward<N>,
+}
+
+impl<const N: usize> Node<N> {
+    pub(super) fn new(
+        name: &'static str,
+        output: impl Into<Output>,
+        backward: impl Fn([&Tensor; N], &Tensor, &Tensor) -> Gradients<N> + Send + Sync + 'static,
+    ) -> Self {
+        let Output(storage, shape) = output.into();
+        Self { name, output: Mutex::new(Some((storage, shape))), backward: Box::new(backward) }
+    }
+
+    fn take(&self) -> Result<(Storage, Shape)> {
+        let output = self.output.lock().unwrap_or_else(PoisonError::into_inner).take();
+        output.ok_or_else(|| Error::msg(format!("{} was applied twice", self.name)))
+    }
+}
+
+/// The elements and shape of a node's result.
+pub(super) struct Output(Storage, Shape);
+
+impl Output {
+    /// A copy of a tensor on any device.
+    pub(super) fn copy_of(tensor: &Tensor) -> Result<Self> {
+        let compact = tensor.detach().force_contiguous()?;
+        let (storage, layout) = compact.storage_and_layout();
+        Ok(Self(storage.try_clone(layout)?, tensor.shape().clone()))
+    }
+}
+
+impl<S: Into<Shape>> From<(Vec<f32>, S)> for Output {
+    fn from((values, shape): (Vec<f32>, S)) -> Self {
+        Self(Storage::Cpu(CpuStorage::F32(values)), shape.into())
+    }
+}
+
+macro_rules! hand_over {
+    ($($input:ident),+) => {
+        fn name(&self) -> &'static str {
+            self.name
+        }
+        hand_over!(@on cpu_fwd, Cpu, CpuStorage, $($input),+);
+        hand_over!(@on cuda_fwd, Cuda, CudaStorage, $($input),+);
+        hand_over!(@on metal_fwd, Metal, MetalStorage, $($input),+);
+    };
+    (@on $method:ident, $device:ident, $storage:ty, $($input:ident),+) => {
+        fn $method(&self, $($input: &$storage, _: &Layout),+) -> Result<($storage, Shape)> {
+            match self.take()? {
+                (Storage::$device(storage), shape) => Ok((storage, shape)),
+                _ => bail!("the result of {} is not on the device of its inputs", self.name),
+            }
+        }
+    };
+}
+
+impl CustomOp1 for Node<1> {
+    hand_over!(_a);
+
+    fn bwd(&self, a: &Tensor, output: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+        (self.backward)([a], output, grad).map(|[a]| a)
+    }
+}
+
+impl CustomOp2 for Node<2> {
+    hand_over!(_a, _b);
+
+    fn bwd(&self, a: &Tensor, b: &Tensor, output: &Tensor, grad: &Tensor) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        (self.backward)([a, b], output, grad).map(Into::into)
+    }
+}
+
+impl CustomOp3 for Node<3> {
+    hand_over!(_a, _b, _c);
+
+    fn bwd(
+        &self,
+        a: &Tensor,
+        b: &Tensor,
+        c: &Tensor,
+        output: &Tensor,
+        grad: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        (self.backward)([a, b, c], output, grad).map(Into::into)
+    }
+}
+
+/// The gradient that `compute` gives, in the shape of `input`, if anything needs it.
+pub(super) fn if_tracked(input: &Tensor, compute: impl FnOnce() -> Vec<f32>) -> Result<Option<Tensor>> {
+    input.track_op().then(|| super::cpu::tensor(compute(), input.shape())).transpose()
+}

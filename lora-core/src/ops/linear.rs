@@ -1,0 +1,182 @@
+//! The linear layer, with and without a low-rank update.
+
+use candle_core::{Result, Shape, Tensor, bail};
+
+use super::cpu::{self, Block, Floats, Left, Right, Start, WeightView, math, multiply, product};
+use super::dropout::{Dropout, plain_dropout};
+use super::graph::{Gradients, Node, if_tracked};
+use super::weight::{dense, weight_dims};
+
+/// The update `scale · B A` of a linear layer.
+#[derive(Clone, Copy, Debug)]
+pub struct LowRank<'a> {
+    a: &'a Tensor,
+    b: &'a Tensor,
+    scale: f64,
+    dropout: Option<Dropout>,
+}
+
+impl<'a> LowRank<'a> {
+    /// An update from `a`, of `[rank, in]`, and `b`, of `[out, rank]`.
+    pub fn new(a: &'a Tensor, b: &'a Tensor, scale: f64) -> Self {
+        Self { a, b, scale, dropout: None }
+    }
+
+    /// Applies dropout to the update's input. The base's input stays whole.
+    #[must_use]
+    pub fn dropout(self, dropout: Option<Dropout>) -> Self {
+        Self { dropout, ..self }
+    }
+}
+
+/// `x Wᵀ + bias`, for `x` of `[.., in]`. The result has the type of `x`.
+///
+/// Only tracked arguments have their gradient computed, so a frozen weight costs nothing in the backward pass.
+pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    if !is_fusable(x, weight) || (weight.track_op() && !cpu::fusable(&[weight])) {
+        return plain_linear(x, weight, bias);
+    }
+    let (outputs, inputs, shape) = sizes(x, weight, bias)?;
+    let output = {
+        let (x, weight, bias) = (Floats::of(x)?, WeightView::of(weight), frozen(bias)?);
+        product(&[(Left::new(x.as_slice(), inputs), weight.matrix()?.t())], bias.as_ref().map(Floats::as_slice))
+    };
+    let node = Node::new("linear", (output, shape), move |[x, weight], _, grad| {
+        let (grad, input, stored) = (Floats::of(grad)?, Floats::of(x)?, WeightView::of(weight));
+        let (grad, matrix) = (grad.as_slice(), stored.matrix()?);
+        Ok([
+            if_tracked(x, || product(&[(Left::new(grad, outputs), matrix)], None))?,
+            if_tracked(weight, || outer_products(grad, outputs, input.as_slice(), inputs))?,
+        ])
+    });
+    add_trained(x.apply_op2(weight, node)?, bias)
+}
+
+/// `x Wᵀ + bias + scale · dropout(x) Aᵀ Bᵀ`, as one operation.
+pub fn lora_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update: &LowRank<'_>) -> Result<Tensor> {
+    let LowRank { a, b, scale, dropout } = *update;
+    if !is_fusable(x, weight) || weight.track_op() || !cpu::fusable(&[a, b]) {
+        return plain_lora_linear(x, weight, bias, update);
+    }
+    let (outputs, inputs, shape) = sizes(x, weight, bias)?;
+    let rank = a.dim(0)?;
+    if a.dims() != [rank, inputs] || b.dims() != [outputs, rank] {
+        bail!("factors of {:?} and {:?} do not fit a weight of [{outputs}, {inputs}]", a.dims(), b.dims());
+    }
+    dropout.map(Dropout::check).transpose()?;
+
+    let (output, hidden) = {
+        let (x, a, b) = (Floats::of(x)?, Floats::of(a)?, Floats::of(b)?);
+        let (weight, bias) = (WeightView::of(weight), frozen(bias)?);
+        let dropped = dropout.map(|mask| mask.apply(x.as_slice()));
+        let input = Left::new(dropped.as_deref().unwrap_or(x.as_slice()), inputs);
+        let mut hidden = product(&[(input, Right::new(a.as_slice(), inputs).t())], None);
+        math::scale(&mut hidden, scale as f32);
+        let base = (Left::new(x.as_slice(), inputs), weight.matrix()?.t());
+        let update = (Left::new(&hidden, rank), Right::new(b.as_slice(), rank).t());
+        (product(&[base, update], bias.as_ref().map(Floats::as_slice)), hidden)
+    };
+    let saved = Saved { weight: weight.clone(), hidden, scale: scale as f32, dropout };
+    let node = Node::new("lora-linear", (output, shape), move |inputs, _, grad| saved.backward(inputs, grad));
+    add_trained(x.apply_op3(a, b, node)?, bias)
+}
+
+/// What the backward pass of [`lora_linear`] needs beside its inputs.
+struct Saved {
+    weight: Tensor,
+    /// `scale · dropout(x) Aᵀ`.
+    hidden: Vec<f32>,
+    scale: f32,
+    dropout: Option<Dropout>,
+}
+
+impl Saved {
+    fn backward(&self, [x, a, b]: [&Tensor; 3], grad: &Tensor) -> Gradients<3> {
+        let ((rank, inputs), outputs) = (a.dims2()?, b.dim(0)?);
+        let (grad, input, down, up) = (Floats::of(grad)?, Floats::of(x)?, Floats::of(a)?, Floats::of(b)?);
+        let (grad, input, weight) = (grad.as_slice(), input.as_slice(), WeightView::of(&self.weight));
+
+        let mut hidden_grad = product(&[(Left::new(grad, outputs), Right::new(up.as_slice(), rank))], None);
+        math::scale(&mut hidden_grad, self.scale);
+        let b_grad = if_tracked(b, || outer_products(grad, outputs, &self.hidden, rank))?;
+        let a_grad = if_tracked(a, || {
+            let dropped = self.dropout.map(|mask| mask.apply(input));
+            outer_products(&hidden_grad, rank, dropped.as_deref().unwrap_or(input), inputs)
+        })?;
+
+        let base = (Left::new(grad, outputs), weight.matrix()?);
+        let update = (Left::new(&hidden_grad, rank), Right::new(down.as_slice(), inputs));
+        let x_grad = if_tracked(x, || match self.dropout {
+            None => product(&[base, update], None),
+            Some(mask) => {
+                let mut x_grad = mask.apply(&product(&[update], None));
+                multiply(Block::new(&mut x_grad, input.len() / inputs, inputs, inputs), Start::Output, &[base]);
+                x_grad
+            }
+        })?;
+        Ok([x_grad, a_grad, b_grad])
+    }
+}
+
+/// `leftᵀ · right`, for row-major matrices with as many rows.
+fn outer_products(left: &[f32], left_width: usize, right: &[f32], right_width: usize) -> Vec<f32> {
+    if left_width <= right_width {
+        return product(&[(Left::new(left, left_width).t(), Right::new(right, right_width))], None);
+    }
+    // The left operand is read down its columns, which only suits the cache when it is the narrow one.
+    let transposed = outer_products(right, right_width, left, left_width);
+    let mut output = vec![0.0; transposed.len()];
+    for (index, row) in output.chunks_exact_mut(right_width).enumerate() {
+        row.iter_mut().zip(transposed.chunks_exact(left_width)).for_each(|(out, column)| *out = column[index]);
+    }
+    output
+}
+
+pub(super) fn is_fusable(x: &Tensor, weight: &Tensor) -> bool {
+    cpu::fusable(&[x]) && WeightView::takes(weight)
+}
+
+/// The layer's outputs and inputs, and the shape of its result.
+pub(super) fn sizes(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<(usize, usize, Shape)> {
+    let (outputs, inputs) = weight_dims(weight)?;
+    let Some((_, batch)) = x.dims().split_last().filter(|(width, _)| **width == inputs) else {
+        bail!("a linear layer with {inputs} inputs was given a tensor of {:?}", x.dims());
+    };
+    if let Some(bias) = bias.filter(|bias| bias.elem_count() != outputs) {
+        bail!("a linear layer with {outputs} outputs has a bias of {:?}", bias.dims());
+    }
+    Ok((outputs, inputs, Shape::from([batch, &[outputs]].concat())))
+}
+
+/// A bias that the product can start from, because it needs no gradient.
+pub(super) fn frozen(bias: Option<&Tensor>) -> Result<Option<Floats<'_>>> {
+    bias.filter(|bias| !bias.track_op()).map(Floats::of).transpose()
+}
+
+fn add_trained(output: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    add_bias(output, bias.filter(|bias| bias.track_op()))
+}
+
+fn add_bias(output: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    match bias {
+        Some(bias) => output.broadcast_add(&bias.to_dtype(output.dtype())?),
+        None => Ok(output),
+    }
+}
+
+/// The twin of [`linear`](super::linear()).
+pub fn plain_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let (_, inputs, shape) = sizes(x, weight, bias)?;
+    let rows = x.dims()[..x.rank() - 1].iter().product::<usize>();
+    let weight = dense(weight, x.dtype())?.contiguous()?;
+    add_bias(x.reshape((rows, inputs))?.contiguous()?.matmul(&weight.t()?)?.reshape(shape)?, bias)
+}
+
+/// The twin of [`lora_linear`](super::lora_linear). The update is computed in the type of its factors.
+pub fn plain_lora_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update: &LowRank<'_>) -> Result<Tensor> {
+    let LowRank { a, b, scale, dropout } = *update;
+    let input = x.to_dtype(a.dtype())?;
+    let input = dropout.map_or_else(|| Ok(input.clone()), |mask| plain_dropout(&input, mask))?;
+    let update = plain_linear(&(plain_linear(&input, a, None)? * scale)?, b, None)?;
+    (plain_linear(x, weight, bias)?.to_dtype(a.dtype())? + update)?.to_dtype(x.dtype())
+}

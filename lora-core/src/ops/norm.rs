@@ -1,0 +1,119 @@
+//! RMS and layer normalisation over the last dimension.
+
+use candle_core::{D, DType, Result, Tensor, bail};
+
+use super::cpu::{self, Floats, math, pool, vectorized};
+use super::graph::{Node, if_tracked};
+
+/// `x / √(mean(x²) + eps) · weight`. It stands in for `candle_nn::ops::rms_norm`, which drops the gradient.
+pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
+    Norm { centred: false, eps }.fused(x, weight, None)
+}
+
+/// `(x - mean) / √(variance + eps) · weight + bias`. It stands in for `candle_nn::ops::layer_norm`, which drops
+/// the gradient.
+pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f32) -> Result<Tensor> {
+    Norm { centred: true, eps }.fused(x, weight, Some(bias))
+}
+
+/// The twin of [`rms_norm`](super::rms_norm).
+pub fn plain_rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
+    Norm { centred: false, eps }.plain(x, weight, None)
+}
+
+/// The twin of [`layer_norm`](super::layer_norm).
+pub fn plain_layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f32) -> Result<Tensor> {
+    Norm { centred: true, eps }.plain(x, weight, Some(bias))
+}
+
+/// The type that statistics of `x` are computed in: half precision is too coarse for a sum.
+pub(super) fn wide_dtype(x: &Tensor) -> DType {
+    if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
+}
+
+#[derive(Clone, Copy)]
+struct Norm {
+    centred: bool,
+    eps: f32,
+}
+
+impl Norm {
+    fn plain(self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let mut wide = x.to_dtype(wide_dtype(x))?;
+        if self.centred {
+            wide = wide.broadcast_sub(&wide.mean_keepdim(D::Minus1)?)?;
+        }
+        let deviation = (wide.sqr()?.mean_keepdim(D::Minus1)? + f64::from(self.eps))?.sqrt()?;
+        let mut output = wide.broadcast_div(&deviation)?.broadcast_mul(&weight.to_dtype(wide.dtype())?)?;
+        if let Some(bias) = bias {
+            output = output.broadcast_add(&bias.to_dtype(wide.dtype())?)?;
+        }
+        output.to_dtype(x.dtype())
+    }
+
+    fn fused(self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let width = x.dim(D::Minus1)?;
+        let parameters = || std::iter::once(weight).chain(bias);
+        if let Some(misfit) = parameters().find(|parameter| parameter.elem_count() != width) {
+            bail!("a norm of size {:?} was given a tensor of {:?}", misfit.dims(), x.dims());
+        }
+        if !cpu::fusable(&[x]) || parameters().any(Tensor::track_op) {
+            return self.plain(x, weight, bias);
+        }
+        let output = {
+            let (x, weight, bias) = (Floats::of(x)?, Floats::of(weight)?, bias.map(Floats::of).transpose()?);
+            let (x, weight, bias) = (x.as_slice(), weight.as_slice(), bias.as_ref().map(Floats::as_slice));
+            pool::build_rows(x.len(), width, |row, output| {
+                vectorized(
+                    #[inline(always)]
+                    || self.forward(&x[row], weight, bias, output),
+                );
+            })
+        };
+        let weight = weight.clone();
+        x.apply_op1(Node::new("norm", (output, x.shape()), move |[x], _, grad| {
+            let (input, weight, grad) = (Floats::of(x)?, Floats::of(&weight)?, Floats::of(grad)?);
+            let (input, weight, grad) = (input.as_slice(), weight.as_slice(), grad.as_slice());
+            let backward = |row: std::ops::Range<usize>, output: &mut [f32]| {
+                vectorized(
+                    #[inline(always)]
+                    || self.backward(&input[row.clone()], weight, &grad[row], output),
+                );
+            };
+            Ok([if_tracked(x, || pool::build_rows(input.len(), width, backward))?])
+        }))
+    }
+
+    /// A row's centre, and one over its deviation from it.
+    #[inline(always)]
+    fn statistics(self, x: &[f32]) -> (f32, f32) {
+        let mean = if self.centred { math::sum(x) / x.len() as f32 } else { 0.0 };
+        let variance = math::sum_of(x, x, |x, _| (x - mean) * (x - mean)) / x.len() as f32;
+        (mean, (variance + self.eps).sqrt().recip())
+    }
+
+    #[inline(always)]
+    fn forward(self, x: &[f32], weight: &[f32], bias: Option<&[f32]>, output: &mut [f32]) {
+        let (mean, gain) = self.statistics(x);
+        for ((output, x), weight) in output.iter_mut().zip(x).zip(weight) {
+            *output = (x - mean) * gain * weight;
+        }
+        for (output, bias) in output.iter_mut().zip(bias.unwrap_or_default()) {
+            *output += bias;
+        }
+    }
+
+    #[inline(always)]
+    fn backward(self, x: &[f32], weight: &[f32], grad: &[f32], output: &mut [f32]) {
+        let (mean, gain) = self.statistics(x);
+        for ((output, grad), weight) in output.iter_mut().zip(grad).zip(weight) {
+            *output = grad * weight;
+        }
+        // Normalising hides any change along the row itself, and centring any change of its mean.
+        let along_mean = if self.centred { math::sum(output) / x.len() as f32 } else { 0.0 };
+        let along_row = math::sum_of(output, x, |grad, x| grad * (x - mean)) * gain * gain / x.len() as f32;
+        for (output, x) in output.iter_mut().zip(x) {
+            *output = (*output - along_mean - (x - mean) * along_row) * gain;
+        }
+    }
+}

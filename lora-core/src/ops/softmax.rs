@@ -1,0 +1,93 @@
+//! Softmax, and attention over padded batches with a mask of the caller's.
+
+use candle_core::{D, Result, Tensor, bail};
+
+use super::cpu::{self, Floats, math, pool, vectorized};
+use super::graph::{Node, if_tracked};
+use super::norm::wide_dtype;
+
+/// Softmax over the last dimension. It stands in for `candle_nn::ops::softmax_last_dim`, which drops the gradient.
+pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
+    if !cpu::fusable(&[x]) {
+        return plain_softmax_last_dim(x);
+    }
+    let width = x.dim(D::Minus1)?;
+    let output = {
+        let logits = Floats::of(x)?;
+        let logits = logits.as_slice();
+        pool::build_rows(logits.len(), width, |row, output| {
+            output.copy_from_slice(&logits[row]);
+            vectorized(
+                #[inline(always)]
+                || math::softmax(output),
+            );
+        })
+    };
+    x.apply_op1(Node::new("softmax", (output, x.shape()), move |[x], probabilities, grad| {
+        let (probabilities, grad) = (Floats::of(probabilities)?, Floats::of(grad)?);
+        let (probabilities, grad) = (probabilities.as_slice(), grad.as_slice());
+        let x_grad = pool::build_rows(grad.len(), width, |row, output| {
+            let (probabilities, grad) = (&probabilities[row.clone()], &grad[row]);
+            vectorized(
+                #[inline(always)]
+                || {
+                    let expected = math::dot(probabilities, grad);
+                    for ((output, probability), grad) in output.iter_mut().zip(probabilities).zip(grad) {
+                        *output = probability * (grad - expected);
+                    }
+                },
+            );
+        });
+        Ok([if_tracked(x, || x_grad)?])
+    }))
+}
+
+/// The twin of [`softmax_last_dim`](super::softmax_last_dim).
+pub fn plain_softmax_last_dim(x: &Tensor) -> Result<Tensor> {
+    let wide = x.to_dtype(wide_dtype(x))?;
+    let weights = wide.broadcast_sub(&wide.detach().max_keepdim(D::Minus1)?)?.exp()?;
+    weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)?.to_dtype(x.dtype())
+}
+
+/// `softmax(q kᵀ · scale + mask) v` over `[batch, heads, length, dim]`, with fewer key heads if they are shared.
+///
+/// It stands in for `candle_nn::ops::sdpa`, which drops the gradient. A `softcapping` other than 1 bounds the
+/// scores with `tanh`. This holds all the scores at once; [`Attention`](super::Attention) does not.
+pub fn sdpa(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    do_causal: bool,
+    scale: f32,
+    softcapping: f32,
+) -> Result<Tensor> {
+    let ((batch, heads, queries, dim), (_, kv_heads, keys, _)) = (q.dims4()?, k.dims4()?);
+    if kv_heads == 0 || !heads.is_multiple_of(kv_heads) {
+        bail!("{heads} query heads cannot share {kv_heads} key heads evenly");
+    }
+    // The queries of the heads that share a key head form one tall matrix, so keys need no repeating.
+    let tall = heads / kv_heads * queries;
+    let scores = q.reshape((batch, kv_heads, tall, dim))?.matmul(&k.contiguous()?.t()?)?;
+    let mut scores = (scores.reshape((batch, heads, queries, keys))?.to_dtype(wide_dtype(q))? * f64::from(scale))?;
+    if softcapping != 1.0 {
+        scores = ((scores / f64::from(softcapping))?.tanh()? * f64::from(softcapping))?;
+    }
+    let causal = do_causal.then(|| additive_mask(queries, keys, q, |query, key| key + queries <= query + keys));
+    for mask in mask.into_iter().chain(&causal.transpose()?) {
+        scores = scores.broadcast_add(&mask.to_dtype(scores.dtype())?)?;
+    }
+    let weights = softmax_last_dim(&scores)?.to_dtype(v.dtype())?.reshape((batch, kv_heads, tall, keys))?;
+    weights.matmul(&v.contiguous()?)?.reshape((batch, heads, queries, v.dim(3)?))
+}
+
+/// Zero where a query sees a key and minus infinity elsewhere, on the device of `like`.
+pub(super) fn additive_mask(
+    queries: usize,
+    keys: usize,
+    like: &Tensor,
+    sees: impl Fn(usize, usize) -> bool,
+) -> Result<Tensor> {
+    let entries = (0..queries * keys).map(|at| if sees(at / keys, at % keys) { 0.0 } else { f32::NEG_INFINITY });
+    Tensor::from_vec(entries.collect(), (queries, keys), like.device())
+}
