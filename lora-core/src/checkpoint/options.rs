@@ -1,0 +1,58 @@
+//! How a checkpoint is turned into a model.
+
+use candle_core::{DType, Device};
+
+use crate::ops::Quantization;
+
+/// Where and in what precision a model is loaded. The default is f32 arithmetic on the CPU.
+#[derive(Debug, Clone)]
+pub struct LoadOptions {
+    pub(crate) device: Device,
+    pub(crate) dtype: DType,
+    pub(crate) quantization: Option<Quantization>,
+    pub(crate) labels: Option<Vec<String>>,
+    pub(crate) seed: u64,
+    /// Hands out tensors that have a shape but take no memory, to list a model's layers.
+    pub(crate) shapes_only: bool,
+}
+
+impl Default for LoadOptions {
+    fn default() -> Self {
+        Self { device: Device::Cpu, dtype: DType::F32, quantization: None, labels: None, seed: 0, shapes_only: false }
+    }
+}
+
+impl LoadOptions {
+    /// The device that holds the weights.
+    #[must_use]
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// The type of the base model's arithmetic. Under f32 on the CPU, 16-bit weights stay 16 bits wide in memory.
+    #[must_use]
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// Quantises each linear layer as it is read, except the output head and those whose input size is not a multiple
+    /// of 32.
+    #[must_use]
+    pub fn quantization(self, quantization: impl Into<Option<Quantization>>) -> Self {
+        Self { quantization: quantization.into(), ..self }
+    }
+
+    /// The classes that a classifier is to tell apart, in the order of its logits.
+    ///
+    /// The checkpoint's head is kept if it has these classes, or as many. Otherwise the model gets a new one.
+    #[must_use]
+    pub fn labels(self, labels: impl Into<Option<Vec<String>>>) -> Self {
+        Self { labels: labels.into(), ..self }
+    }
+
+    /// Fixes the first weights of a new head.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+}
