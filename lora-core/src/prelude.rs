@@ -1,1 +1,7 @@
 //! What a program that annotates and trains a model needs.
+//!
+//! It holds no `Result`, `Error` or layer of candle's name, so it can be imported beside candle's own.
+
+pub use lora_derive::{LoraModel, architecture, capture, replace_layer_fields, shapes};
+
+pub use crate::capture::{Captured, Reinit, reinit};

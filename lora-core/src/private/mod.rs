@@ -1,1 +1,18 @@
-//! The `private` module.
+//! What the macros' output calls. None of this is public API.
+//!
+//! A macro sees only syntax, so several types here leave a choice to the compiler. Each has a method that exists only
+//! for some type parameters, and derefs to a fallback with a method of the same name. Method lookup takes the first
+//! that applies.
+
+mod capture;
+mod fields;
+mod ops;
+mod shapes;
+
+pub use {candle_nn, inventory};
+
+pub use self::capture::{Failure, Keep, OwnWay, Shown, captured};
+pub use self::fields::{Field, Owner, boxed, each, norm, shared};
+pub use self::ops::{Differentiable, Op};
+pub use self::shapes::{Fallible, Indexed, check_shapes};
+pub use crate::shapes::rules::Size;
