@@ -1,1 +1,9 @@
-//! The `config` module.
+//! What an adapter is: its settings, the layers that they select, and PEFT's spelling of them.
+
+mod json;
+mod select;
+mod settings;
+
+pub(crate) use select::{Selector, names_module};
+pub(crate) use settings::Names;
+pub use settings::{BiasMode, LoraConfig, LoraInit};
