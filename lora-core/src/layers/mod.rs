@@ -1,1 +1,21 @@
-//! The `layers` module.
+//! Layers that can carry adapters. One [`Layer`] holds the logic; the public types are typed faces on it.
+
+mod adapted;
+mod custom;
+mod forward;
+mod kind;
+mod layer;
+mod like;
+mod merge;
+mod norm;
+mod part;
+mod random;
+
+pub use adapted::{Adapted, BaseLayer};
+pub use custom::OpaqueLinear;
+pub(crate) use kind::Kind;
+pub(crate) use layer::{Layer, Weights};
+pub use like::{Conv1dLayerLike, Conv2dLayerLike, EmbeddingLayerLike, LinearLayerLike, Saveable};
+pub use norm::{LayerNorm, RmsNorm};
+pub(crate) use part::{Adapter, Part, Role, Slot};
+pub(crate) use random::{Draws, salt};

@@ -1,0 +1,200 @@
+//! The type that an annotated struct's layers become.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use candle_core::{DType, Module, Result, Tensor};
+use candle_nn::{Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, Embedding, Linear};
+
+use super::custom::Custom;
+use super::{Conv1dLayerLike, Conv2dLayerLike, EmbeddingLayerLike, Kind, Layer, LinearLayerLike, OpaqueLinear};
+
+/// A linear, convolution or embedding layer that can carry adapters. Without any it computes what its base does.
+///
+/// The base's weights are frozen and shared between clones. There is no `Deref` to the base, because a function that
+/// takes `&Linear` would then skip the adapter unnoticed.
+pub struct Adapted<L> {
+    base: Arc<L>,
+    pub(crate) layer: Layer,
+}
+
+/// A layer that [`Adapted`] can wrap: any that implements [`LinearLayerLike`], [`Conv1dLayerLike`],
+/// [`Conv2dLayerLike`], [`EmbeddingLayerLike`] or [`OpaqueLinear`]. The parameter says which, and is inferred.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a layer that can be adapted",
+    note = "implement `LinearLayerLike`, `Conv1dLayerLike`, `Conv2dLayerLike`, `EmbeddingLayerLike` or `OpaqueLinear` for it",
+    note = "a wrapper that only shares a layer's name takes `#[lora(nested)]`"
+)]
+pub trait BaseLayer<K>: Sized {
+    #[doc(hidden)]
+    fn layer(base: &Arc<Self>) -> Layer;
+}
+
+/// Describes a layer with a dense weight. candle's own run on this crate's ops; any other keeps its forward.
+fn dense<L>(base: &Arc<L>, kind: Kind, weight: &Tensor, bias: Option<&Tensor>) -> Layer
+where
+    L: Module + Send + Sync + 'static,
+{
+    let mut layer = Layer::new(kind, weight, bias);
+    let any: &dyn Any = &**base;
+    if !(any.is::<Linear>() || any.is::<Conv1d>() || any.is::<Conv2d>() || any.is::<Embedding>()) {
+        let tracked = weight.track_op() || bias.is_some_and(Tensor::track_op);
+        layer.custom = Some(if tracked { Custom::Variable(base.clone()) } else { Custom::Constant(base.clone()) });
+    }
+    layer
+}
+
+#[diagnostic::do_not_recommend]
+impl<L: LinearLayerLike + 'static> BaseLayer<Linear> for L {
+    fn layer(base: &Arc<Self>) -> Layer {
+        dense(base, Kind::Linear, base.weight(), base.bias())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<L: Conv1dLayerLike + 'static> BaseLayer<Conv1d> for L {
+    fn layer(base: &Arc<Self>) -> Layer {
+        dense(base, Kind::Conv1d(*base.config()), base.weight(), base.bias())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<L: Conv2dLayerLike + 'static> BaseLayer<Conv2d> for L {
+    fn layer(base: &Arc<Self>) -> Layer {
+        dense(base, Kind::Conv2d(*base.config()), base.weight(), base.bias())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<L: EmbeddingLayerLike + 'static> BaseLayer<Embedding> for L {
+    fn layer(base: &Arc<Self>) -> Layer {
+        dense(base, Kind::Embedding, base.embeddings(), None)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<L: OpaqueLinear + 'static> BaseLayer<()> for L {
+    fn layer(base: &Arc<Self>) -> Layer {
+        // An empty tensor stands for the weight and remembers the device. A device that cannot hold even that fails at
+        // the first forward pass, where there is a result to say so in.
+        let empty = |device| Tensor::zeros((0, 0), DType::F32, device);
+        let weight = empty(&base.device()).or_else(|_| empty(&candle_core::Device::Cpu));
+        let mut layer = Layer::new(Kind::Linear, &weight.expect("the CPU can hold an empty tensor"), base.bias());
+        layer.custom = Some(Custom::Opaque(base.clone()));
+        layer
+    }
+}
+
+impl<L> Adapted<L> {
+    /// Wraps a layer, with no adapter yet.
+    pub fn new<K>(base: L) -> Self
+    where
+        L: BaseLayer<K>,
+    {
+        let base = Arc::new(base);
+        Self { layer: L::layer(&base), base }
+    }
+
+    /// The layer as it was given. Calling it skips every adapter.
+    pub fn base(&self) -> &L {
+        &self.base
+    }
+
+    /// The weight in effect: the merged one, an adapter's saved copy, or the base's.
+    ///
+    /// An unmerged low-rank update is not in it. For an [`OpaqueLinear`] it is empty.
+    pub fn weight(&self) -> &Tensor {
+        self.layer.weight()
+    }
+
+    /// The bias in effect, chosen as for [`weight`](Self::weight).
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.layer.bias()
+    }
+}
+
+impl<L: LinearLayerLike> Adapted<L> {
+    /// The mean cross-entropy of this head's logits for `hidden`, `[rows, inputs]`, against u32 `targets`, `[rows]`.
+    ///
+    /// It works in chunks, so the logits of a large vocabulary are never all in memory.
+    pub fn cross_entropy(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        self.layer.cross_entropy(hidden, targets)
+    }
+}
+
+impl Adapted<Conv1d> {
+    /// Stride, padding, dilation and groups.
+    pub fn config(&self) -> &Conv1dConfig {
+        self.base.config()
+    }
+}
+
+impl Adapted<Conv2d> {
+    /// Stride, padding, dilation and groups.
+    pub fn config(&self) -> &Conv2dConfig {
+        self.base.config()
+    }
+}
+
+impl<L: EmbeddingLayerLike> Adapted<L> {
+    /// The table in effect, chosen as for [`weight`](Self::weight).
+    pub fn embeddings(&self) -> &Tensor {
+        self.layer.weight()
+    }
+
+    /// The length of each vector.
+    pub fn hidden_size(&self) -> usize {
+        self.base.hidden_size()
+    }
+
+    /// Returns vectors of this type whatever the table's, so that a bf16 table can feed f32 arithmetic.
+    #[must_use]
+    pub fn with_output_dtype(mut self, dtype: DType) -> Self {
+        self.layer.set_output_dtype(dtype);
+        self
+    }
+}
+
+impl<L: LinearLayerLike + 'static> From<L> for Adapted<L> {
+    fn from(base: L) -> Self {
+        Self::new::<Linear>(base)
+    }
+}
+
+macro_rules! from_candle {
+    ($($layer:ty),*) => {$(
+        impl From<$layer> for Adapted<$layer> {
+            fn from(base: $layer) -> Self {
+                Self::new(base)
+            }
+        }
+    )*};
+}
+
+from_candle!(Conv1d, Conv2d, Embedding);
+
+impl<L> Module for Adapted<L> {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.layer.forward(x)
+    }
+}
+
+impl<L> Clone for Adapted<L> {
+    fn clone(&self) -> Self {
+        Self { base: Arc::clone(&self.base), layer: self.layer.clone() }
+    }
+}
+
+impl<L> fmt::Debug for Adapted<L> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let adapters: Vec<_> = self.layer.parts().map(|part| &part.adapter.name).collect();
+        formatter
+            .debug_struct("Adapted")
+            .field("kind", &format_args!("{}", self.layer.kind))
+            .field("shape", &self.layer.dims())
+            .field("adapters", &adapters)
+            .field("merged", &self.layer.is_merged())
+            .finish()
+    }
+}

@@ -1,0 +1,124 @@
+//! What an adapted layer computes.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::part::{Dora, Update};
+use super::random::mix;
+use super::{Kind, Layer, Part, Slot};
+use crate::ops::{self, Dropout, LowRank};
+
+/// How many logits an adapted head holds at a time.
+const LOGITS_PER_CHUNK: usize = 1 << 22;
+
+impl Layer {
+    pub(crate) fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.forward_with(x, self.masks.next())
+    }
+
+    /// `masks` picks the dropout masks; without it nothing is dropped.
+    fn forward_with(&self, x: &Tensor, masks: Option<u64>) -> Result<Tensor> {
+        let live = if self.merged.is_some() { &[] } else { &self.active[..] };
+        let mut updates =
+            live.iter().filter_map(|(part, weight)| Some((part.update.as_ref()?, *weight, self.dropout(part, masks))));
+
+        let fusable = |update: &Update| {
+            self.kind == Kind::Linear && self.custom.is_none() && update.dora.is_none() && update.bias.is_none()
+        };
+        let mut first = updates.next();
+        let mut y = match first.take_if(|(update, ..)| fusable(update)) {
+            Some((update, weight, dropout)) => {
+                let low_rank = LowRank::new(update.a.tensor(), update.b.tensor(), weight * update.scale);
+                ops::lora_linear(x, self.weight(), self.bias_like(x)?.as_ref(), &low_rank.dropout(dropout))?
+            }
+            None => self.without_updates(x)?,
+        };
+
+        for (update, weight, dropout) in first.into_iter().chain(updates) {
+            let dropped = dropout.map(|dropout| ops::dropout(x, dropout)).transpose()?;
+            let input = dropped.as_ref().unwrap_or(x);
+            let input = if self.kind == Kind::Embedding { input.clone() } else { input.to_dtype(DType::F32)? };
+            let hidden = self.kind.down(&input, update.a.tensor())?;
+            let bias = update.bias.as_ref().map(|bias| bias.tensor());
+            let mut change = (self.kind.up(&hidden, update.b.tensor(), bias)? * (weight * update.scale))?;
+            if let Some(dora) = &update.dora {
+                // With dropout, the base's share of the change sees the same inputs as the update.
+                let so_far = dropped.map_or_else(|| Ok(y.clone()), |dropped| self.without_updates(&dropped))?;
+                change = self.rescale(update, dora, weight, &so_far, &change)?;
+            }
+            y = (&y + change.to_dtype(y.dtype())?)?;
+        }
+        Ok(y)
+    }
+
+    fn dropout(&self, part: &Part, masks: Option<u64>) -> Option<Dropout> {
+        let probability = part.adapter.config.dropout.filter(|&p| p > 0.0 && self.kind != Kind::Embedding)?;
+        Some(Dropout::new(probability.into(), mix(part.update.as_ref()?.salt, masks?)))
+    }
+
+    /// A trained bias is f32 whatever the arithmetic's type.
+    pub(super) fn bias_like(&self, x: &Tensor) -> Result<Option<Tensor>> {
+        self.bias().map(|bias| bias.to_dtype(x.dtype())).transpose()
+    }
+
+    /// The weight that low-rank updates are added to.
+    pub(super) fn unmerged_weight(&self) -> Result<Tensor> {
+        self.replacement(Slot::Weight).map_or_else(|| self.base_weight(), |weight| Ok(weight.detach()))
+    }
+
+    fn without_updates(&self, x: &Tensor) -> Result<Tensor> {
+        let own_weight = self.merged.is_none() && self.replacement(Slot::Weight).is_none();
+        let y = match self.custom.as_ref().filter(|_| own_weight) {
+            Some(custom) => self.with_trained_bias(custom.forward(x)?)?,
+            None => self.kind.apply(x, self.weight(), self.bias_like(x)?.as_ref())?,
+        };
+        if self.kind == Kind::Embedding { y.to_dtype(self.output_dtype) } else { Ok(y) }
+    }
+
+    /// Swaps the bias that a custom layer has added for an adapter's.
+    fn with_trained_bias(&self, y: Tensor) -> Result<Tensor> {
+        let (Some(trained), Some(base)) = (self.replacement(Slot::Bias), &self.base.bias) else { return Ok(y) };
+        let shift = (trained - base.to_dtype(trained.dtype())?)?;
+        y.broadcast_add(&self.kind.per_output(&shift)?.to_dtype(y.dtype())?)
+    }
+
+    /// DoRA's change, `weight · (f − 1) · (y − b) + f · change`, where `f` is magnitude over norm.
+    fn rescale(&self, update: &Update, dora: &Dora, weight: f64, y: &Tensor, change: &Tensor) -> Result<Tensor> {
+        let factor = (dora.magnitude.tensor().flatten_all()? / update.row_norms(dora, self)?)?;
+        let factor = self.kind.per_output(&factor)?;
+        let mut unbiased = y.to_dtype(DType::F32)?;
+        if let Some(bias) = self.bias_like(&unbiased)? {
+            unbiased = unbiased.broadcast_sub(&self.kind.per_output(&bias)?)?;
+        }
+        unbiased.broadcast_mul(&factor.affine(weight, -weight)?)? + change.broadcast_mul(&factor)?
+    }
+
+    /// The mean cross-entropy of this layer's outputs, without holding them all.
+    pub(super) fn cross_entropy(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let frozen = self.merged.is_some() || (self.active.is_empty() && self.custom.is_none());
+        if frozen {
+            return ops::linear_cross_entropy(hidden, self.weight(), self.bias_like(hidden)?.as_ref(), targets);
+        }
+        let (rows, _) = hidden.dims2()?;
+        let chunk = (LOGITS_PER_CHUNK / self.dims().first().map_or(1, |&classes| classes.max(1))).max(1);
+        if rows <= chunk || targets.dims() != [rows] {
+            return ops::cross_entropy(&self.forward(hidden)?, targets);
+        }
+        let params: Vec<Tensor> = self.vars().map(|var| var.as_tensor().clone()).collect();
+        let mut mean = Tensor::zeros((), DType::F32, hidden.device())?;
+        for start in (0..rows).step_by(chunk) {
+            let length = chunk.min(rows - start);
+            let (layer, masks, targets) = (self.clone(), self.masks.next(), targets.narrow(0, start, length)?);
+            let loss = ops::recompute(&hidden.narrow(0, start, length)?, &params, move |hidden: &Tensor| {
+                ops::cross_entropy(&layer.forward_with(hidden, masks)?, &targets)
+            })?;
+            mean = (mean + loss * (length as f64 / rows as f64))?;
+        }
+        Ok(mean)
+    }
+
+    /// The variables that a forward pass uses.
+    pub(crate) fn vars(&self) -> impl Iterator<Item = &candle_core::Var> {
+        let live = self.active_parts().filter(|_| self.merged.is_none());
+        live.flat_map(Part::params).filter_map(|(_, param)| param.var.as_ref())
+    }
+}

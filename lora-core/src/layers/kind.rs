@@ -1,0 +1,133 @@
+//! All that differs between the kinds of layer. Seen as a matrix of outputs by inputs, they are otherwise one.
+
+use std::fmt;
+
+use candle_core::{Result, Tensor, bail};
+use candle_nn::{Conv1dConfig, Conv2dConfig};
+
+use crate::ops;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    Linear,
+    Conv1d(Conv1dConfig),
+    Conv2d(Conv2dConfig),
+    Embedding,
+    /// Takes no low-rank update, but an adapter may train its weight and bias.
+    Norm,
+}
+
+impl Kind {
+    pub(crate) fn is_adaptable(self) -> bool {
+        self != Self::Norm
+    }
+
+    pub(crate) fn groups(self) -> usize {
+        match self {
+            Self::Conv1d(config) => config.groups,
+            Self::Conv2d(config) => config.groups,
+            _ => 1,
+        }
+    }
+
+    /// How many dimensions the weight has.
+    pub(super) fn weight_rank(self) -> usize {
+        match self {
+            Self::Norm => 1,
+            Self::Linear | Self::Embedding => 2,
+            Self::Conv1d(_) => 3,
+            Self::Conv2d(_) => 4,
+        }
+    }
+
+    /// The outputs and inputs of a weight with these dimensions.
+    pub(super) fn sizes(self, dims: &[usize]) -> (usize, usize) {
+        match self {
+            Self::Embedding => (dims[1], dims[0]),
+            _ => (dims[0], dims[1] * self.groups()),
+        }
+    }
+
+    /// A weight as `[outputs, all else]`.
+    pub(super) fn as_matrix(self, weight: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Linear | Self::Norm => Ok(weight.clone()),
+            Self::Embedding => weight.t(),
+            Self::Conv1d(_) | Self::Conv2d(_) => weight.flatten_from(1),
+        }
+    }
+
+    /// Undoes [`as_matrix`](Self::as_matrix).
+    pub(super) fn as_weight(self, matrix: &Tensor, dims: &[usize]) -> Result<Tensor> {
+        if self == Self::Embedding { matrix.t()?.contiguous() } else { matrix.reshape(dims) }
+    }
+
+    /// Shapes one value per output so that it broadcasts over the layer's result.
+    pub(super) fn per_output(self, values: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Conv1d(_) => values.reshape(((), 1)),
+            Self::Conv2d(_) => values.reshape(((), 1, 1)),
+            _ => values.flatten_all(),
+        }
+    }
+
+    /// The plain layer.
+    pub(super) fn apply(self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        match self {
+            Self::Linear => ops::linear(x, weight, bias),
+            Self::Conv1d(config) => ops::conv1d(x, weight, bias, &config),
+            Self::Conv2d(config) => ops::conv2d(x, weight, bias, &config),
+            Self::Embedding => look_up(x, weight, 0),
+            Self::Norm => bail!("a norm is not a linear map"),
+        }
+    }
+
+    /// `A x`. In a convolution `A` slides as the base does, over all channels.
+    pub(super) fn down(self, x: &Tensor, a: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Embedding => look_up(x, a, 1),
+            Self::Conv1d(config) => Self::Conv1d(Conv1dConfig { groups: 1, ..config }).apply(x, a, None),
+            Self::Conv2d(config) => Self::Conv2d(Conv2dConfig { groups: 1, ..config }).apply(x, a, None),
+            _ => self.apply(x, a, None),
+        }
+    }
+
+    /// `B h + bias`. In a convolution `B` is pointwise, with the base's groups.
+    pub(super) fn up(self, hidden: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let groups = self.groups();
+        let pointwise = match self {
+            Self::Conv1d(_) => Self::Conv1d(Conv1dConfig { groups, ..Default::default() }),
+            Self::Conv2d(_) => Self::Conv2d(Conv2dConfig { groups, ..Default::default() }),
+            _ => Self::Linear,
+        };
+        pointwise.apply(hidden, b, bias)
+    }
+}
+
+/// The vectors that `ids` pick along `dim` of a matrix, shaped `[ids.., width]`.
+fn look_up(ids: &Tensor, table: &Tensor, dim: usize) -> Result<Tensor> {
+    let mut dims = ids.dims().to_vec();
+    dims.push(table.dim(1 - dim)?);
+    let mut picked = table.index_select(&ids.flatten_all()?.contiguous()?, dim)?;
+    if picked.track_op() {
+        picked = with_contiguous_gradient(&picked)?;
+    }
+    if dim == 1 { picked.t()?.reshape(dims) } else { picked.reshape(dims) }
+}
+
+/// The backward pass of `index_select` fails on a strided gradient; that of a product with one makes it dense.
+fn with_contiguous_gradient(tensor: &Tensor) -> Result<Tensor> {
+    tensor.affine(1.0, 0.0)
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Linear => "linear",
+            Self::Conv1d(_) => "conv1d",
+            Self::Conv2d(_) => "conv2d",
+            Self::Embedding => "embedding",
+            Self::Norm => "norm",
+        })
+    }
+}

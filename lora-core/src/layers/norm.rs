@@ -1,0 +1,95 @@
+//! Norms with a backward pass. candle's fused ones drop the gradient without an error.
+
+use candle_core::{Module, Result, Tensor};
+
+use super::{Kind, Layer};
+use crate::ops;
+
+/// [`candle_nn::LayerNorm`] with a backward pass. Its weight and bias are frozen unless an adapter trains copies.
+#[derive(Debug, Clone)]
+pub struct LayerNorm {
+    pub(crate) layer: Layer,
+    eps: f64,
+    remove_mean: bool,
+}
+
+impl LayerNorm {
+    /// The weight in effect: an adapter's saved copy, or the base's.
+    pub fn weight(&self) -> &Tensor {
+        self.layer.weight()
+    }
+
+    /// The bias in effect.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.layer.bias()
+    }
+
+    /// What is added to the variance.
+    pub fn eps(&self) -> f64 {
+        self.eps
+    }
+
+    /// Whether the mean is subtracted first.
+    pub fn remove_mean(&self) -> bool {
+        self.remove_mean
+    }
+}
+
+impl From<candle_nn::LayerNorm> for LayerNorm {
+    fn from(norm: candle_nn::LayerNorm) -> Self {
+        let layer = Layer::new(Kind::Norm, norm.weight(), norm.bias());
+        Self { layer, eps: norm.eps(), remove_mean: norm.remove_mean() }
+    }
+}
+
+impl Module for LayerNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let (weight, eps) = (self.weight().to_dtype(x.dtype())?, self.eps as f32);
+        match (self.remove_mean, self.layer.bias_like(x)?) {
+            (true, Some(bias)) => ops::layer_norm(x, &weight, &bias, eps),
+            (true, None) => ops::layer_norm(x, &weight, &weight.zeros_like()?, eps),
+            (false, Some(bias)) => ops::rms_norm(x, &weight, eps)?.broadcast_add(&bias),
+            (false, None) => ops::rms_norm(x, &weight, eps),
+        }
+    }
+}
+
+/// [`candle_nn::RmsNorm`] with a backward pass. Its weight is frozen unless an adapter trains a copy.
+#[derive(Debug, Clone)]
+pub struct RmsNorm {
+    pub(crate) norm: LayerNorm,
+}
+
+impl RmsNorm {
+    /// The weight in effect: an adapter's saved copy, or the base's.
+    pub fn weight(&self) -> &Tensor {
+        self.norm.weight()
+    }
+
+    /// What is added to the mean square.
+    pub fn eps(&self) -> f64 {
+        self.norm.eps
+    }
+
+    /// The same norm as a [`LayerNorm`] that keeps the mean.
+    pub fn into_inner(self) -> LayerNorm {
+        self.norm
+    }
+
+    /// The same as `forward`, which is differentiable here.
+    pub fn forward_diff(&self, x: &Tensor) -> Result<Tensor> {
+        self.norm.forward(x)
+    }
+}
+
+impl From<candle_nn::RmsNorm> for RmsNorm {
+    fn from(norm: candle_nn::RmsNorm) -> Self {
+        Self { norm: norm.into_inner().into() }
+    }
+}
+
+impl Module for RmsNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.norm.forward(x)
+    }
+}
