@@ -1,1 +1,24 @@
-//! The `model` module.
+//! Walking a model, and the operations on all its layers at once.
+
+mod combine;
+mod containers;
+mod conventions;
+mod gradients;
+mod inject;
+mod operations;
+mod plain;
+mod recompute;
+pub(crate) mod sharing;
+mod snapshot;
+mod summary;
+mod visit;
+
+pub use conventions::Conventions;
+pub use gradients::{GradientReport, check_gradients};
+pub(crate) use inject::{nearest, roles};
+pub use operations::LoraOps;
+pub(crate) use operations::{DEFAULT_ADAPTER, set_embedding_dtype};
+pub use recompute::checkpointed;
+pub(crate) use snapshot::{NamedLayer, Snapshot, layers};
+pub use summary::Summary;
+pub use visit::{LoraModel, Visitor, VisitorMut};

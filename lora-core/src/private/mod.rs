@@ -15,4 +15,5 @@ pub use self::capture::{Failure, Keep, OwnWay, Shown, captured};
 pub use self::fields::{Field, Owner, boxed, each, norm, shared};
 pub use self::ops::{Differentiable, Op};
 pub use self::shapes::{Fallible, Indexed, check_shapes};
+pub use crate::model::sharing::{ByClone, Duplicate, DuplicateProbe, NotClone};
 pub use crate::shapes::rules::Size;

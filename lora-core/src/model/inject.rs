@@ -1,0 +1,139 @@
+//! From a config to a new adapter.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::conventions::Head;
+use super::{NamedLayer, Snapshot};
+use crate::config::{BiasMode, LoraConfig, Names, Selector, names_module};
+use crate::error::{Error, Result};
+use crate::layers::{Adapter, Part, Role};
+
+const LISTED_LAYERS: usize = 40;
+
+/// What `config` asks of each layer.
+pub(crate) fn roles(layers: &[NamedLayer], config: &LoraConfig) -> Result<Vec<Role>> {
+    let selector = Selector::new(config)?;
+    let role = |named: &NamedLayer| {
+        let spellings = named.spellings();
+        let whole = selector.is_saved_whole(&spellings);
+        let adaptable = named.layer.kind().is_adaptable();
+        let targeted = !whole && adaptable && selector.is_target(&spellings, named.in_all_linear())?;
+        let wants_bias = whole || config.bias == BiasMode::All || (targeted && config.bias == BiasMode::LoraOnly);
+        Ok(Role {
+            low_rank: targeted.then(|| selector.rank_and_alpha(&spellings)).transpose()?,
+            trains_weight: whole,
+            trains_bias: wants_bias && named.layer.base().bias.is_some(),
+        })
+    };
+    layers.iter().map(role).collect()
+}
+
+/// The path that `wanted` most likely means: the one that ends most like it, and then the fewest edits away.
+pub(crate) fn nearest<'a>(wanted: &str, paths: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // Edit distance is quadratic, and a file's keys may be of any length.
+    let start = wanted.char_indices().rev().nth(200).map_or(0, |(start, _)| start);
+    let wanted = &wanted[start..];
+    paths.into_iter().min_by_key(|path| {
+        let common = wanted.rsplit('.').zip(path.rsplit('.')).take_while(|(left, right)| left == right).count();
+        (std::cmp::Reverse(common), strsim::levenshtein(wanted, path))
+    })
+}
+
+/// A path with its indices starred, which stands for that layer in every block.
+pub(super) fn without_indices(path: &str) -> String {
+    let parts = path.split('.').map(|part| if part.parse::<usize>().is_ok() { "*" } else { part });
+    parts.collect::<Vec<_>>().join(".")
+}
+
+impl Snapshot {
+    /// Adds a fresh adapter, switched off.
+    pub(super) fn add_fresh(&mut self, name: &str, config: &LoraConfig) -> Result<()> {
+        self.check_name_is_free(name)?;
+        let config = self.completed(config);
+        let roles = roles(&self.layers, &config)?;
+        self.check_matches(&config, &roles)?;
+        let adapter = Arc::new(Adapter { name: name.to_owned(), config });
+        for (named, role) in self.layers.iter_mut().zip(roles).filter(|(_, role)| *role != Role::default()) {
+            let part = Part::new(&named.layer, &named.path, &adapter, role, |_| None);
+            named.add(part.map_err(|error| named.blame(error))?);
+        }
+        Ok(())
+    }
+
+    /// The config with what the model's conventions add to it.
+    fn completed(&self, config: &LoraConfig) -> LoraConfig {
+        let conventions = &self.conventions;
+        let mut config = match &config.targets {
+            Some(_) => config.clone(),
+            None if conventions.default_targets.is_empty() => config.clone().all_linear(),
+            None => config.clone().targets(&conventions.default_targets),
+        };
+        let all_linear =
+            matches!(&config.targets, Some(Names::List(names)) if names.iter().any(|name| Names::is_all_linear(name)));
+        for (name, head) in self.layers.iter().filter_map(|named| conventions.head_of(&named.path)) {
+            let trained = head == Head::Trained || (head == Head::TrainedWithAllLinear && all_linear);
+            if trained && !config.modules_to_save.iter().any(|saved| saved == name) {
+                config.modules_to_save.push(name.to_owned());
+            }
+        }
+        config.fan_in_fan_out |= conventions.fan_in_fan_out;
+        config.base_model = config.base_model.or_else(|| conventions.base_model.clone());
+        config.task_type = config.task_type.or_else(|| conventions.task_type.clone());
+        if config.labels.is_empty() {
+            config.labels.clone_from(&conventions.labels);
+        }
+        config
+    }
+
+    /// A name that matches nothing is a slip, even when the others match.
+    fn check_matches(&self, config: &LoraConfig, roles: &[Role]) -> Result<()> {
+        let adaptable = || self.layers.iter().filter(|named| named.layer.kind().is_adaptable());
+        if let Some(Names::List(targets)) = &config.targets {
+            let matches = |target: &str| {
+                adaptable().any(|named| Selector::entry_matches(target, &named.spellings(), named.in_all_linear()))
+            };
+            if let Some(target) = targets.iter().find(|target| !matches(target)) {
+                let names = adaptable().filter_map(|named| named.path.rsplit('.').next());
+                let close = nearest(target, names).filter(|name| strsim::levenshtein(name, target) <= 2);
+                let hint = close.map(|name| format!(" (did you mean {name:?}?)")).unwrap_or_default();
+                return Err(no_match(&format!("the target {target:?} matches no layer{hint}"), adaptable()));
+            }
+        }
+        let holds_a_layer =
+            |name: &str| self.layers.iter().flat_map(NamedLayer::spellings).any(|path| names_module(name, path));
+        if let Some(name) = config.modules_to_save.iter().find(|name| !holds_a_layer(name)) {
+            return Err(no_match(&format!("{name:?} in modules_to_save matches no module"), self.layers.iter()));
+        }
+        if roles.iter().any(|role| role.low_rank.is_some()) {
+            return Ok(());
+        }
+        let problem = match &config.targets {
+            Some(Names::Regex(regex)) => {
+                format!("the target regex {regex:?} must match a whole path, and leaves no layer")
+            }
+            Some(Names::List(names)) if !names.is_empty() => {
+                "exclude_modules, modules_to_save and layers_to_transform leave none of the targets".to_owned()
+            }
+            _ => "the list of targets is empty, which leaves no layer".to_owned(),
+        };
+        Err(no_match(&format!("{problem} to adapt"), adaptable()))
+    }
+}
+
+/// Lists the layers; in a large model, one line stands for the same layer of every block.
+fn no_match<'a>(problem: &str, layers: impl Iterator<Item = &'a NamedLayer>) -> Error {
+    let layers: Vec<_> = layers.collect();
+    if layers.is_empty() {
+        return Error::invalid(format!(
+            "{problem}: the model has no layers; put #[replace_layer_fields] on its structs"
+        ));
+    }
+    let line = |named: &&NamedLayer| {
+        let path = if layers.len() > LISTED_LAYERS { without_indices(&named.path) } else { named.path.clone() };
+        format!("\n  {path} ({})", named.layer.kind())
+    };
+    let mut seen = HashSet::new();
+    let lines: String = layers.iter().map(line).filter(|line| seen.insert(line.clone())).collect();
+    Error::invalid(format!("{problem}; the model's layers are:{lines}"))
+}

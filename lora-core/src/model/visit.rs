@@ -1,0 +1,157 @@
+//! The traversal that `#[derive(LoraModel)]` implements. Every operation is an ordinary function over it.
+
+use std::any::Any;
+use std::collections::HashMap;
+
+use super::Conventions;
+use super::sharing::Duplicate;
+use crate::error::{Error, Result};
+use crate::layers::{Adapted, Layer, LayerNorm, RmsNorm};
+
+/// A value whose layers can be found by path. Derive it; [`LoraOps`](crate::LoraOps) and
+/// [`AdapterFiles`](crate::AdapterFiles) then come with it.
+///
+/// By hand, both methods hand the same fields to the visitor under the same names.
+///
+/// # Clones
+///
+/// A clone shares the base weights and the tensors of the adapters that exist at the time, as clones of any candle
+/// model share its variables: an optimiser step shows in both. Injecting, loading, removing, switching and merging
+/// affect one clone alone.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a `LoraModel`, so any layers in it would be missed",
+    label = "cannot be searched for layers",
+    note = "if the type is yours, add `#[derive(LoraModel)]` to it; if it holds no layers, `#[lora(skip)]` on the field will do",
+    note = "if it is one of candle's layers, put `#[replace_layer_fields]` above the struct's derive, and `#[lora(layer)]` on a field that names it by an alias"
+)]
+pub trait LoraModel {
+    /// Calls [`Visitor::field`] for each field that may hold layers.
+    fn visit(&self, visitor: &mut Visitor<'_>) -> Result<()>;
+
+    /// Calls [`VisitorMut::field`] for the same fields.
+    fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) -> Result<()>;
+
+    /// What the paths alone do not tell. Only the outermost model is asked.
+    fn conventions(&self) -> Conventions {
+        Conventions::default()
+    }
+
+    #[doc(hidden)]
+    fn __duplicate(&self) -> Option<Duplicate>
+    where
+        Self: 'static,
+    {
+        None
+    }
+}
+
+/// Appends a part to a path, and returns the length to cut back to.
+fn enter(path: &mut String, name: &str) -> usize {
+    let length = path.len();
+    if length > 0 && !name.is_empty() {
+        path.push('.');
+    }
+    path.push_str(name);
+    length
+}
+
+/// Carries a read-only operation through a model.
+pub struct Visitor<'a> {
+    path: String,
+    found: &'a mut dyn FnMut(&str, &Layer),
+}
+
+impl Visitor<'_> {
+    /// Visits a field, whose layers' paths go on with `name`. An empty name adds nothing to them.
+    pub fn field<T: LoraModel + ?Sized>(&mut self, name: &str, value: &T) -> Result<()> {
+        let length = enter(&mut self.path, name);
+        let visited = value.visit(self);
+        self.path.truncate(length);
+        visited
+    }
+
+    pub(super) fn path(&self) -> &str {
+        &self.path
+    }
+}
+
+/// Calls `found` with each layer and norm. One that several fields share comes once for each.
+pub(super) fn walk<M: LoraModel + ?Sized>(model: &M, mut found: impl FnMut(&str, &Layer)) -> Result<()> {
+    model.visit(&mut Visitor { path: String::new(), found: &mut found })
+}
+
+/// Carries a change through a model.
+pub struct VisitorMut<'a> {
+    path: String,
+    /// The new state of each layer that changes, by path.
+    changes: &'a HashMap<&'a str, &'a Layer>,
+    /// A rehearsal only makes shared values unique, which finds what cannot be changed before anything is.
+    rehearsal: bool,
+    /// For the address of a shared value, the pointer to the copy that has taken its place.
+    pub(super) copies: HashMap<usize, Box<dyn Any>>,
+    refusal: Option<Error>,
+}
+
+impl VisitorMut<'_> {
+    /// Visits a field, whose layers' paths go on with `name`. An empty name adds nothing to them.
+    pub fn field<T: LoraModel + ?Sized>(&mut self, name: &str, value: &mut T) -> Result<()> {
+        let length = enter(&mut self.path, name);
+        let visited = value.visit_mut(self);
+        self.path.truncate(length);
+        visited
+    }
+
+    /// Whether `value`, which is at the present path, holds a layer that is to change.
+    pub(super) fn changes_inside<T: LoraModel + ?Sized>(&self, value: &T) -> Result<bool> {
+        let mut changes = false;
+        let mut found = |path: &str, _: &Layer| changes |= self.changes.contains_key(path);
+        value.visit(&mut Visitor { path: self.path.clone(), found: &mut found })?;
+        Ok(changes)
+    }
+
+    /// Fails the change but lets the walk finish, so that every holder of a copied value gets the copy.
+    pub(super) fn refuse(&mut self, reason: &str) {
+        let place = if self.path.is_empty() { "the model" } else { &self.path };
+        self.refusal.get_or_insert_with(|| Error::invalid(format!("{place} {reason}")));
+    }
+
+    fn layer(&mut self, layer: &mut Layer) {
+        if let Some(&changed) = self.changes.get(self.path.as_str()).filter(|_| !self.rehearsal) {
+            *layer = changed.clone();
+        }
+    }
+}
+
+/// Puts new layers in the place of those at these paths: all of them, or on an error none.
+pub(super) fn replace<M: LoraModel + ?Sized>(model: &mut M, changes: &HashMap<&str, &Layer>) -> Result<()> {
+    for rehearsal in [true, false] {
+        let mut visitor = VisitorMut { path: String::new(), changes, rehearsal, copies: HashMap::new(), refusal: None };
+        model.visit_mut(&mut visitor)?;
+        visitor.refusal.map_or(Ok(()), Err)?;
+    }
+    Ok(())
+}
+
+macro_rules! leaf {
+    ($({$($generics:tt)*} $type:ty: $($field:tt).+;)*) => {$(
+        impl<$($generics)*> LoraModel for $type {
+            fn visit(&self, visitor: &mut Visitor<'_>) -> Result<()> {
+                (visitor.found)(&visitor.path, &self.$($field).+);
+                Ok(())
+            }
+
+            fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) -> Result<()> {
+                visitor.layer(&mut self.$($field).+);
+                Ok(())
+            }
+
+            crate::__duplicate_if_clone!();
+        }
+    )*};
+}
+
+leaf! {
+    {L} Adapted<L>: layer;
+    {} LayerNorm: layer;
+    {} RmsNorm: norm.layer;
+}
