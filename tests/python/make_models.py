@@ -158,6 +158,17 @@ def write_encoders() -> None:
     hf.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(MODELS / "vit")
 
 
+def write_convnet() -> None:
+    """Weights for examples/examples/own_architecture.rs, with no head."""
+    folder = MODELS / "convnet"
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    stages = torch.nn.ModuleList(torch.nn.Conv2d(inputs, outputs, 3) for inputs, outputs in [(3, 8), (8, 16)])
+    save_file(dict(torch.nn.ModuleDict({"stages": stages}).state_dict()), folder / "model.safetensors")
+    write_json(folder / "config.json", {"model_type": "convnet", "channels": [3, 8, 16]})
+    hf.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+
+
 def write_pickles() -> None:
     """The same few tensors in each layout that torch.save has had."""
     folder = MODELS / "pickles"
@@ -180,4 +191,5 @@ def write_pickles() -> None:
 if __name__ == "__main__":
     write_decoders()
     write_encoders()
+    write_convnet()
     write_pickles()
