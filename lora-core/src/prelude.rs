@@ -8,3 +8,5 @@ pub use crate::capture::{Captured, Reinit, reinit};
 pub use crate::config::LoraConfig;
 pub use crate::layers::{Adapted, Saveable};
 pub use crate::model::{LoraModel, LoraOps, check_gradients, checkpointed};
+pub use crate::registry::Architecture;
+pub use crate::task::{CausalLm, ImageClassifier, Pass, TextClassifier};

@@ -1,0 +1,71 @@
+//! What can be told about a checkpoint without reading its weights.
+
+use super::ArchRegistry;
+use crate::checkpoint::{Checkpoint, LoadOptions};
+use crate::error::Result;
+use crate::model;
+
+#[derive(Debug)]
+pub(crate) struct Description {
+    pub(crate) architecture: String,
+    pub(crate) unknown_settings: Vec<String>,
+    /// The layers that take an adapter.
+    pub(crate) layers: Vec<LayerSize>,
+    pub(crate) parameters: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct LayerSize {
+    pub(crate) path: String,
+    pub(crate) kind: &'static str,
+    pub(crate) shape: Vec<usize>,
+}
+
+impl ArchRegistry {
+    pub(crate) fn describe(&self, checkpoint: &Checkpoint) -> Result<Description> {
+        let entry = self.detect(checkpoint)?;
+        let unknown_settings = entry.unknown_settings(checkpoint);
+        let layers = if unknown_settings.is_empty() {
+            of_model(&entry.load(checkpoint, &LoadOptions { shapes_only: true, ..LoadOptions::default() })?)?
+        } else {
+            of_tensors(&entry.canonical(checkpoint)?)
+        };
+        let parameters = checkpoint.parameter_count();
+        Ok(Description { architecture: entry.id().to_owned(), unknown_settings, layers, parameters })
+    }
+}
+
+fn of_model(model: &crate::task::Model) -> Result<Vec<LayerSize>> {
+    use crate::layers::Kind;
+
+    let is_headless = model.labels().is_empty() && !matches!(model.task(), crate::task::Task::CausalLm(_));
+    let is_placeholder = |named: &model::NamedLayer| named.head && is_headless;
+    let sized = model::layers(model)?.into_iter().filter(|named| !is_placeholder(named)).filter_map(|named| {
+        let kind = match named.layer.kind() {
+            Kind::Linear => "linear",
+            Kind::Conv1d(_) => "conv1d",
+            Kind::Conv2d(_) => "conv2d",
+            Kind::Embedding => "embedding",
+            Kind::Norm => return None,
+        };
+        Some(LayerSize { kind, shape: named.layer.dims(), path: named.path })
+    });
+    Ok(sized.collect())
+}
+
+/// With settings unknown the model cannot be built, so the layers are read off the tensors.
+fn of_tensors(checkpoint: &Checkpoint) -> Vec<LayerSize> {
+    let sized = checkpoint.names().filter_map(|name| {
+        let (path, shape) = (name.strip_suffix(".weight")?, checkpoint.shape(name)?);
+        let is_table = |last: &str| last.contains("embed") || ["wte", "wpe"].contains(&last);
+        let kind = match shape.len() {
+            2 if path.rsplit('.').next().is_some_and(is_table) => "embedding",
+            2 => "linear",
+            3 => "conv1d",
+            4 => "conv2d",
+            _ => return None,
+        };
+        Some(LayerSize { path: path.to_owned(), kind, shape: shape.to_vec() })
+    });
+    sized.collect()
+}

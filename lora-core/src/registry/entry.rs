@@ -1,0 +1,146 @@
+//! What an architecture declares, and the registry's record of it.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use super::Loader;
+use crate::checkpoint::{Checkpoint, LoadOptions};
+use crate::error::Result;
+use crate::model::Conventions;
+use crate::task::Model;
+
+/// A family of models that can be recognised and loaded. `#[architecture(id = "..")]` on the `impl` registers it.
+pub trait Architecture {
+    /// Whether `checkpoint` is of this architecture, going by its config and its tensors' names and shapes.
+    ///
+    /// Answer `false` for a [`model_type`](Checkpoint::model_type) that is not yours, however alike the tensors are.
+    fn detect(checkpoint: &Checkpoint) -> bool;
+
+    /// Builds the model from the loader's weights, and hands it to the loader's method for its task.
+    fn load(loader: &mut Loader) -> Result<Model>;
+
+    /// The layers to adapt when the user names none. Empty, the default, means all linear layers.
+    fn default_targets() -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The settings that are needed, and that neither the config nor the shapes tell. Loading refuses if there are any.
+    fn unknown_settings(checkpoint: &Checkpoint) -> Vec<String> {
+        let _ = checkpoint;
+        Vec::new()
+    }
+
+    /// The name by which [`load`](Self::load) asks for the tensor `stored`, where checkpoints differ in spelling.
+    fn tensor_name(stored: &str) -> String {
+        stored.to_owned()
+    }
+
+    /// Adds to what the loader found out, such as other spellings of the layers' paths.
+    fn conventions(conventions: Conventions) -> Conventions {
+        conventions
+    }
+}
+
+/// An [`Architecture`]'s functions, without its type.
+#[derive(Clone, Copy)]
+pub(super) struct Functions {
+    detect: fn(&Checkpoint) -> bool,
+    load: fn(&mut Loader) -> Result<Model>,
+    unknown_settings: fn(&Checkpoint) -> Vec<String>,
+    pub(super) default_targets: fn() -> &'static [&'static str],
+    pub(super) tensor_name: fn(&str) -> String,
+    pub(super) conventions: fn(Conventions) -> Conventions,
+}
+
+type Detect = Arc<dyn Fn(&Checkpoint) -> bool + Send + Sync>;
+
+/// An architecture under an id, with its place in the order of detection.
+#[derive(Clone)]
+pub struct ArchEntry {
+    id: Cow<'static, str>,
+    // Two lists, because a constant cannot hold owned strings.
+    declared_before: &'static [&'static str],
+    before: Vec<String>,
+    own_detect: Option<Detect>,
+    pub(super) functions: Functions,
+}
+
+inventory::collect!(ArchEntry);
+
+impl ArchEntry {
+    /// An entry for `A`, to [`add`](super::ArchRegistry::add) by hand.
+    pub fn new<A: Architecture>(id: impl Into<String>) -> Self {
+        Self { id: Cow::Owned(id.into()), ..Self::declared::<A>("", &[]) }
+    }
+
+    #[doc(hidden)]
+    pub const fn declared<A: Architecture>(id: &'static str, before: &'static [&'static str]) -> Self {
+        let functions = Functions {
+            detect: A::detect,
+            load: A::load,
+            unknown_settings: A::unknown_settings,
+            default_targets: A::default_targets,
+            tensor_name: A::tensor_name,
+            conventions: A::conventions,
+        };
+        Self { id: Cow::Borrowed(id), declared_before: before, before: Vec::new(), own_detect: None, functions }
+    }
+
+    /// Recognises checkpoints with `detect` instead of the architecture's own test.
+    #[must_use]
+    pub fn detect(self, detect: impl Fn(&Checkpoint) -> bool + Send + Sync + 'static) -> Self {
+        Self { own_detect: Some(Arc::new(detect)), ..self }
+    }
+
+    /// Has this entry tried before those with these ids, instead of any named so far. An absent id is harmless.
+    #[must_use]
+    pub fn before(self, ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { declared_before: &[], before: ids.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// The id. For the built-in architectures it is transformers' `model_type`.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Whether this entry recognises `checkpoint`.
+    pub fn matches(&self, checkpoint: &Checkpoint) -> bool {
+        self.own_detect.as_deref().unwrap_or(&self.functions.detect)(checkpoint)
+    }
+
+    /// The settings that are needed to run `checkpoint` and that it does not tell.
+    pub fn unknown_settings(&self, checkpoint: &Checkpoint) -> Vec<String> {
+        (self.functions.unknown_settings)(checkpoint)
+    }
+
+    /// Loads `checkpoint` as this architecture, without detection.
+    pub fn load(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Model> {
+        let unknown = self.unknown_settings(checkpoint);
+        if !unknown.is_empty() {
+            return Err(checkpoint.error(format!(
+                "looks like {}, but its weights do not tell {}; put the model's config.json beside them",
+                self.id,
+                unknown.join(", ")
+            )));
+        }
+        if checkpoint.setting::<serde_json::Value>("quantization_config")?.is_some() {
+            let message = "quantised checkpoints are not supported; use the original one, with --quantize if need be";
+            return Err(checkpoint.setting_error("quantization_config", message));
+        }
+        (self.functions.load)(&mut Loader::new(self.clone(), self.canonical(checkpoint)?, options.clone()))
+    }
+
+    pub(super) fn canonical(&self, checkpoint: &Checkpoint) -> Result<Checkpoint> {
+        checkpoint.renamed(self.functions.tensor_name)
+    }
+
+    pub(super) fn comes_before(&self, id: &str) -> bool {
+        self.declared_before.contains(&id) || self.before.iter().any(|other| other == id)
+    }
+}
+
+impl std::fmt::Debug for ArchEntry {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_tuple("ArchEntry").field(&self.id).finish()
+    }
+}

@@ -1,0 +1,175 @@
+//! A loaded model whose concrete type is known only to its architecture.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device};
+
+use super::{CausalLm, ImageClassifier, Task, TextClassifier};
+use crate::error::Result;
+use crate::model::{Conventions, LoraModel, Visitor, VisitorMut};
+
+/// A model of any architecture, as [`ArchRegistry::load`](crate::ArchRegistry::load) gives it.
+///
+/// It takes adapters like any other [`LoraModel`]. A clone shares the base weights and has adapters of its own.
+#[derive(Clone)]
+pub struct Model {
+    network: Network,
+    facts: Arc<Facts>,
+}
+
+/// What loading found out, beside the network.
+pub(crate) struct Facts {
+    pub(crate) architecture: String,
+    pub(crate) labels: Vec<String>,
+    pub(crate) device: Device,
+    pub(crate) dtype: DType,
+    pub(crate) default_targets: &'static [&'static str],
+    pub(crate) conventions: Conventions,
+    /// Gives a stored tensor the name that the model asked for it by.
+    pub(crate) tensor_name: fn(&str) -> String,
+    /// Whether the linear weight of this name is stored as `[in, out]`.
+    pub(crate) transposed: fn(&str) -> bool,
+}
+
+impl Model {
+    pub(crate) fn new(network: Network, facts: Facts) -> Self {
+        Self { network, facts: Arc::new(facts) }
+    }
+
+    pub(crate) fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    /// What the model does, with the trait that runs it.
+    pub fn task(&self) -> Task<'_> {
+        self.network.0.task()
+    }
+
+    /// The id of the architecture that loaded it.
+    pub fn architecture(&self) -> &str {
+        &self.facts.architecture
+    }
+
+    /// A classifier's classes, in the order of its logits. Other models have none.
+    pub fn labels(&self) -> &[String] {
+        &self.facts.labels
+    }
+
+    /// The number of token ids, with any that the adapter brought, or `None` for a model of images.
+    pub fn vocab_size(&self) -> Option<usize> {
+        match self.task() {
+            Task::CausalLm(model) => model.head().weight().dims().first().copied(),
+            Task::TextClassifier(model) => Some(model.vocab_size()),
+            Task::ImageClassifier(_) => None,
+        }
+    }
+
+    /// The most tokens that one sequence may have, or `None` for a model of images.
+    pub fn context_len(&self) -> Option<usize> {
+        match self.task() {
+            Task::CausalLm(model) => Some(model.context_len()),
+            Task::TextClassifier(model) => Some(model.context_len()),
+            Task::ImageClassifier(_) => None,
+        }
+    }
+
+    /// Where inputs must be.
+    pub fn device(&self) -> &Device {
+        &self.facts.device
+    }
+
+    /// The type of the base model's arithmetic.
+    pub fn dtype(&self) -> DType {
+        self.facts.dtype
+    }
+
+    /// The layers that are adapted when a config names none. Empty means all linear layers.
+    pub fn default_targets(&self) -> &[&str] {
+        self.facts.default_targets
+    }
+}
+
+impl LoraModel for Model {
+    fn visit(&self, visitor: &mut Visitor<'_>) -> Result<()> {
+        self.network.layers().visit(visitor)
+    }
+
+    fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) -> Result<()> {
+        self.network.layers_mut().visit_mut(visitor)
+    }
+
+    fn conventions(&self) -> Conventions {
+        self.facts.conventions.clone()
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        (formatter.debug_struct("Model"))
+            .field("architecture", &self.architecture())
+            .field("task", &self.task())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A network of any task that can still be cloned, which a `dyn CausalLm` cannot.
+pub(crate) struct Network(Box<dyn Erased>);
+
+impl Network {
+    pub(crate) fn causal_lm(model: impl CausalLm + Clone + 'static) -> Self {
+        Self(Box::new(WithTask { model, view: |model| Task::CausalLm(model) }))
+    }
+
+    pub(crate) fn text_classifier(model: impl TextClassifier + Clone + 'static) -> Self {
+        Self(Box::new(WithTask { model, view: |model| Task::TextClassifier(model) }))
+    }
+
+    pub(crate) fn image_classifier(model: impl ImageClassifier + Clone + 'static) -> Self {
+        Self(Box::new(WithTask { model, view: |model| Task::ImageClassifier(model) }))
+    }
+
+    pub(crate) fn layers(&self) -> &dyn LoraModel {
+        self.0.layers()
+    }
+
+    pub(crate) fn layers_mut(&mut self) -> &mut dyn LoraModel {
+        self.0.layers_mut()
+    }
+}
+
+impl Clone for Network {
+    fn clone(&self) -> Self {
+        self.0.duplicate()
+    }
+}
+
+#[derive(Clone)]
+struct WithTask<M> {
+    model: M,
+    view: fn(&M) -> Task<'_>,
+}
+
+trait Erased: Send + Sync {
+    fn task(&self) -> Task<'_>;
+    fn layers(&self) -> &dyn LoraModel;
+    fn layers_mut(&mut self) -> &mut dyn LoraModel;
+    fn duplicate(&self) -> Network;
+}
+
+impl<M: LoraModel + Clone + Send + Sync + 'static> Erased for WithTask<M> {
+    fn task(&self) -> Task<'_> {
+        (self.view)(&self.model)
+    }
+
+    fn layers(&self) -> &dyn LoraModel {
+        &self.model
+    }
+
+    fn layers_mut(&mut self) -> &mut dyn LoraModel {
+        &mut self.model
+    }
+
+    fn duplicate(&self) -> Network {
+        Network(Box::new(self.clone()))
+    }
+}
