@@ -1,1 +1,197 @@
-//! Merged folders.
+//! A model with its adapter summed in, as a folder that transformers loads.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_core::{DType, Tensor};
+use serde_json::{Map, Value, json};
+
+use crate::atomic;
+use crate::checkpoint::{Checkpoint, TOKENIZER_FILES, stream_tensors};
+use crate::error::{Error, Result};
+use crate::layers::Kind;
+use crate::model::{NamedLayer, layers};
+use crate::task::{Model, Task};
+
+const COPIED_FILES: [&str; 2] = ["generation_config.json", "preprocessor_config.json"];
+
+/// Writes `model`, with its active adapters summed in, as a folder that transformers loads.
+///
+/// `checkpoint` is the one that the model was loaded from; it gives the untouched tensors, the config and the
+/// tokenizer. Each update is summed in f32 and rounded once, to `dtype` or else to the checkpoint's type. The model is
+/// not changed, and only one tensor at a time is held beside it.
+///
+/// A head that was tied to the embedding is untied if the adapter changes either. The config records that, a grown
+/// vocabulary, and a classifier's labels.
+pub fn save_merged(
+    model: &Model,
+    checkpoint: &Checkpoint,
+    out: impl AsRef<Path>,
+    dtype: impl Into<Option<DType>>,
+) -> Result<()> {
+    let (out, dtype) = (out.as_ref(), dtype.into());
+    check_destination(checkpoint, out)?;
+    let checkpoint = checkpoint.renamed(model.facts().tensor_name)?;
+    let float_type = dtype.unwrap_or_else(|| main_type(&checkpoint));
+    if !matches!(float_type, DType::F32 | DType::F16 | DType::BF16) {
+        return Err(Error::invalid(format!("cannot save a model in {}; choose f32, f16 or bf16", float_type.as_str())));
+    }
+
+    let layers = layers(model)?;
+    let untied = untied_layers(model, &layers);
+    let mut tensors: BTreeMap<String, Planned<'_>> = BTreeMap::new();
+    for name in checkpoint.names() {
+        if let (Some(shape), Some(stored)) = (checkpoint.shape(name), checkpoint.dtype(name)) {
+            let dtype = dtype.filter(|_| stored.is_float()).unwrap_or(stored);
+            tensors.insert(name.to_owned(), Planned { origin: Origin::Checkpoint, dtype, shape: shape.to_vec() });
+        }
+    }
+    for named in &layers {
+        let is_own_head = named.head && !model.labels().is_empty();
+        if named.layer.is_changed() || is_own_head || untied.contains(&named.path.as_str()) {
+            tensors.extend(plan_layer(model, &checkpoint, named, float_type)?);
+        }
+    }
+    let config = merged_config(model, &checkpoint, float_type, !untied.is_empty());
+    let copies = TOKENIZER_FILES.iter().chain(&COPIED_FILES).map(|&name| Ok((name, checkpoint.file(name)?)));
+    let copies: Vec<_> = copies.collect::<Result<_>>()?;
+
+    let layout: Vec<_> = tensors.iter().map(|(name, plan)| (name.as_str(), plan.dtype, &plan.shape[..])).collect();
+    stream_tensors(&out.join("model.safetensors"), &layout, &[("format", "pt")], |index| {
+        let name = layout[index].0;
+        tensors[name].origin.tensor(&checkpoint, name)
+    })?;
+    for (name, path) in copies.into_iter().filter_map(|(name, path)| Some((name, path?))) {
+        atomic::write(&out.join(name), crate::checkpoint::read_bytes(&path)?)?;
+    }
+    // Last, so that a folder that was left unfinished does not load.
+    atomic::write(&out.join("config.json"), format!("{config:#}\n"))
+}
+
+struct Planned<'a> {
+    origin: Origin<'a>,
+    dtype: DType,
+    shape: Vec<usize>,
+}
+
+enum Origin<'a> {
+    Checkpoint,
+    Weight { named: &'a NamedLayer, transposed: bool },
+    Bias(&'a NamedLayer),
+}
+
+impl Origin<'_> {
+    fn tensor(&self, checkpoint: &Checkpoint, name: &str) -> Result<Tensor> {
+        match self {
+            Self::Checkpoint => checkpoint.tensor(name),
+            Self::Weight { named, transposed: false } => Ok(named.layer.merged_f32()?.weight),
+            Self::Weight { named, transposed: true } => Ok(named.layer.merged_f32()?.weight.t()?.contiguous()?),
+            Self::Bias(named) => {
+                named.layer.merged_f32()?.bias.ok_or_else(|| checkpoint.tensor_error(name, "is missing"))
+            }
+        }
+    }
+}
+
+fn check_destination(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
+    let folder_of = |file: &Path| std::path::absolute(file).ok()?.parent()?.canonicalize().ok();
+    if out.canonicalize().is_ok_and(|out| checkpoint.weight_files().any(|file| folder_of(file).as_ref() == Some(&out)))
+    {
+        return Err(Error::file(out, "holds the base model, which would be lost; choose another folder"));
+    }
+    if out.join("adapter_config.json").exists() {
+        return Err(Error::file(out, "holds an adapter, which transformers would apply twice; choose another folder"));
+    }
+    Ok(())
+}
+
+/// The type of the largest floating-point tensor.
+fn main_type(checkpoint: &Checkpoint) -> DType {
+    let floats = checkpoint.names().filter(|name| checkpoint.dtype(name).is_some_and(|dtype| dtype.is_float()));
+    let largest = floats.max_by_key(|name| checkpoint.shape(name).map(|shape| shape.iter().product::<usize>()));
+    largest.and_then(|name| checkpoint.dtype(name)).unwrap_or(DType::F32)
+}
+
+/// The paths of a head and an embedding that share a weight, if the adapter makes them differ.
+fn untied_layers<'a>(model: &Model, layers: &'a [NamedLayer]) -> Vec<&'a str> {
+    let heads = layers.iter().filter(|named| named.head && model.labels().is_empty());
+    let tables = layers.iter().filter(|named| matches!(named.layer.kind(), Kind::Embedding));
+    let pairs = heads.flat_map(|head| tables.clone().map(move |table| [head, table]));
+    pairs
+        .filter(|[head, table]| head.layer.is_tied_to(&table.layer))
+        .filter(|pair| pair.iter().any(|named| named.layer.is_changed()))
+        .flatten()
+        .map(|named| named.path.as_str())
+        .collect()
+}
+
+fn plan_layer<'a>(
+    model: &Model,
+    checkpoint: &Checkpoint,
+    named: &'a NamedLayer,
+    dtype: DType,
+) -> Result<Vec<(String, Planned<'a>)>> {
+    let NamedLayer { path, aliases, layer, .. } = named;
+    if !layer.base().weight.dtype().is_float() {
+        return Err(Error::invalid(format!(
+            "{path} is quantised, and merging would keep that loss; load the model and the adapter without quantisation"
+        )));
+    }
+    let is_stored = |spelling: &&String| checkpoint.shape(&format!("{spelling}.weight")).is_some();
+    let stored = std::iter::once(path).chain(aliases).find(is_stored);
+    if stored.is_none() && !named.head {
+        return Err(checkpoint.error(format!("has no tensor for the layer {path}; is the model from this checkpoint?")));
+    }
+    let stored = stored.unwrap_or(path);
+
+    let name = format!("{stored}.weight");
+    let transposed = matches!(layer.kind(), Kind::Linear) && (model.facts().transposed)(&name);
+    let mut shape = layer.dims();
+    if transposed {
+        shape.reverse();
+    }
+    let mut planned = vec![(name, Planned { origin: Origin::Weight { named, transposed }, dtype, shape })];
+    if let Some(bias) = layer.bias().filter(|_| layer.base().bias.is_some()) {
+        let shape = bias.dims().to_vec();
+        planned.push((format!("{stored}.bias"), Planned { origin: Origin::Bias(named), dtype, shape }));
+    } else if layer.bias().is_some() || layer.factors().iter().any(|factors| factors.bias.is_some()) {
+        return Err(Error::invalid(format!(
+            "the adapter gives {path} a bias (lora_bias), which this architecture has no place for; use it unmerged"
+        )));
+    }
+    Ok(planned)
+}
+
+fn merged_config(model: &Model, checkpoint: &Checkpoint, dtype: DType, untied: bool) -> Value {
+    let mut config = checkpoint.config().and_then(Value::as_object).cloned().unwrap_or_default();
+    let dtype = match dtype {
+        DType::F16 => "float16",
+        DType::BF16 => "bfloat16",
+        _ => "float32",
+    };
+    // transformers 4 reads the first, and 5 the second.
+    config.extend(["torch_dtype", "dtype"].map(|key| (key.to_owned(), json!(dtype))));
+    if untied {
+        config.insert("tie_word_embeddings".to_owned(), json!(false));
+    }
+    if let Some(vocab_size) = model.vocab_size() {
+        config.insert("vocab_size".to_owned(), json!(vocab_size));
+    }
+    match model.task() {
+        Task::CausalLm(_) => {}
+        Task::TextClassifier(_) => record_classes(&mut config, model.labels(), "ForSequenceClassification"),
+        Task::ImageClassifier(_) => record_classes(&mut config, model.labels(), "ForImageClassification"),
+    }
+    Value::Object(config)
+}
+
+fn record_classes(config: &mut Map<String, Value>, labels: &[String], class_suffix: &str) {
+    let numbered = || labels.iter().enumerate();
+    config.insert("id2label".to_owned(), numbered().map(|(id, label)| (id.to_string(), json!(label))).collect());
+    config.insert("label2id".to_owned(), numbered().map(|(id, label)| (label.clone(), json!(id))).collect());
+    config.retain(|key, _| !["num_labels", "_num_labels", "problem_type"].contains(&key.as_str()));
+    if let Some(Value::String(class)) = config.get_mut("architectures").and_then(|classes| classes.get_mut(0)) {
+        let family = class.rsplit_once("For").map_or_else(|| class.trim_end_matches("Model"), |(family, _)| family);
+        *class = format!("{family}{class_suffix}");
+    }
+}
