@@ -1,1 +1,44 @@
-//! Converted models.
+//! The models that the `lora` command runs: plain candle code with `lora-core`'s attributes.
+//!
+//! | Task | Architectures |
+//! |---|---|
+//! | Text generation | [`Llama`], [`Mistral`], [`Qwen2`], [`Qwen3`], [`Gpt2`] |
+//! | Text classification | [`Bert`], [`Roberta`] |
+//! | Image classification | [`Vit`] |
+//!
+//! Each registers itself when this crate is linked. A program that names nothing else of it needs
+//! `use lora_models as _;`.
+
+mod bert;
+mod gpt2;
+mod llama;
+mod settings;
+mod tensors;
+mod vit;
+
+use std::path::PathBuf;
+
+use lora_core::checkpoint::{Checkpoint, LoadOptions};
+use lora_core::{ArchRegistry, Model, Result, capture};
+
+pub use crate::bert::{Bert, Roberta};
+pub use crate::gpt2::Gpt2;
+pub use crate::llama::{Llama, Mistral, Qwen2, Qwen3};
+pub use crate::vit::Vit;
+
+/// Loads a hub id, a folder or a weights file, with whichever linked architecture recognises it.
+///
+/// The result remembers its arguments. So after training on a quantised base, the full one is a line away:
+///
+/// ```no_run
+/// use lora_core::checkpoint::LoadOptions;
+/// use lora_core::ops::Quantization;
+///
+/// let small = lora_models::load("HuggingFaceTB/SmolLM2-135M", LoadOptions::default().quantization(Quantization::Q4_0))?;
+/// let full = small.reinit_with(|args| args.options = LoadOptions::default())?;
+/// # Ok::<(), lora_core::Error>(())
+/// ```
+#[capture]
+pub fn load(location: impl Into<PathBuf> + Clone + 'static, options: LoadOptions) -> Result<Model> {
+    ArchRegistry::linked()?.load(&Checkpoint::open(location.into())?, &options)
+}
