@@ -1,1 +1,19 @@
-//! The `adapter` module.
+//! Adapters as PEFT's files.
+
+mod card;
+mod files;
+mod keys;
+mod load;
+mod save;
+mod saved;
+
+pub use files::AdapterFiles;
+pub(crate) use saved::{SavedAdapter, is_adapter};
+
+pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
+pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub(crate) const CARD_FILE: &str = "README.md";
+
+/// Keys of the weights file's metadata. With its config and labels inside, that file is a whole adapter by itself.
+const CONFIG_KEY: &str = "adapter_config";
+const LABELS_KEY: &str = "labels";

@@ -1,0 +1,99 @@
+//! The model card: a README whose front matter the Hugging Face hub reads.
+
+use std::path::Path;
+
+use super::CARD_FILE;
+use crate::atomic;
+use crate::checkpoint::read_text;
+use crate::config::{LoraConfig, Names};
+use crate::error::Result;
+
+const MARK: &str = "<!-- Rewritten at each save. Delete this line to keep your edits. -->";
+const LISTED_NAMES: usize = 50;
+
+/// Writes the card, unless the folder has a README of someone's own.
+pub(super) fn write(folder: &Path, config: &LoraConfig, parameters: usize) -> Result<()> {
+    let path = folder.join(CARD_FILE);
+    if path.exists() && !read_text(&path).is_ok_and(|text| text.contains(MARK)) {
+        return Ok(());
+    }
+    atomic::write(&path, format!("---\n{}---\n{MARK}\n\n{}", front_matter(config), body(config, parameters)))
+}
+
+fn front_matter(config: &LoraConfig) -> String {
+    // The hub rejects a card whose base is not one of its ids.
+    let base = config.base_model.as_deref().filter(|base| is_hub_id(base));
+    let mut lines = vec!["library_name: peft".to_owned()];
+    lines.extend(base.map(|base| format!("base_model: \"{base}\"\nbase_model_relation: adapter")));
+    lines.extend(match config.task_type.as_deref() {
+        Some("CAUSAL_LM") => Some("pipeline_tag: text-generation".to_owned()),
+        Some("SEQ_CLS") => Some("pipeline_tag: text-classification".to_owned()),
+        _ => None,
+    });
+    lines.push("tags:\n- lora\n- candle\n".to_owned());
+    lines.join("\n")
+}
+
+fn is_hub_id(name: &str) -> bool {
+    let is_word = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_simple(part) && !part.contains(' ')
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_word)
+}
+
+fn body(config: &LoraConfig, parameters: usize) -> String {
+    let method = match (config.dora, config.rslora) {
+        (true, true) => "Rank-stabilised DoRA",
+        (true, false) => "DoRA",
+        (false, true) => "Rank-stabilised LoRA",
+        (false, false) => "LoRA",
+    };
+    let varies = |patterns: usize| if patterns > 0 { ", other in some layers" } else { "" };
+    let targets = match &config.targets {
+        Some(Names::List(names)) => list(names),
+        Some(Names::Regex(regex)) => literal(regex),
+        None => String::new(),
+    };
+    let facts = [
+        ("Base model", config.base_model.as_deref().map(literal).unwrap_or_default()),
+        ("Rank", format!("{}{}", config.rank, varies(config.rank_pattern.len()))),
+        ("Alpha", format!("{}{}", config.alpha, varies(config.alpha_pattern.len()))),
+        ("Dropout", config.dropout.map(|dropout| dropout.to_string()).unwrap_or_default()),
+        ("Targets", targets),
+        ("Saved whole", list(&config.modules_to_save)),
+        ("Labels, in order", list(&config.labels)),
+        ("Parameters", parameters.to_string()),
+    ];
+    let rows = facts.iter().filter(|(_, value)| !value.is_empty());
+    let table: String = rows.map(|(name, value)| format!("| {name} | {value} |\n")).collect();
+    format!(
+        "# {method} adapter\n\n| Setting | Value |\n|---|---|\n{table}\n\
+         Load it onto the base model in Python with `PeftModel.from_pretrained(model, folder)`, or in Rust with\n\
+         lora-core's `model.load_adapter(folder)`.\n"
+    )
+}
+
+fn list(names: &[String]) -> String {
+    let mut shown: Vec<_> = names.iter().take(LISTED_NAMES).map(|name| literal(name)).collect();
+    if names.len() > LISTED_NAMES {
+        shown.push(format!("and {} more", names.len() - LISTED_NAMES));
+    }
+    shown.join(", ")
+}
+
+fn is_simple(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|character| character.is_ascii_alphanumeric() || "-_./ ".contains(character))
+}
+
+/// Someone's text, in a form that neither Markdown nor HTML acts on.
+fn literal(text: &str) -> String {
+    if is_simple(text) {
+        return format!("`{text}`");
+    }
+    let escape = |character: char| match character {
+        _ if character.is_alphanumeric() => character.to_string(),
+        _ if character.is_control() || character.is_whitespace() => " ".to_owned(),
+        _ => format!("&#{};", u32::from(character)),
+    };
+    text.chars().map(escape).collect()
+}

@@ -1,0 +1,322 @@
+//! Fitting a saved adapter to a model: all of it, or none.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use candle_core::{DType, Tensor};
+
+use super::SavedAdapter;
+use super::keys::{Key, is_stored_transposed};
+use super::saved::CLASSIFIER_HEADS;
+use crate::config::{LoraConfig, Names};
+use crate::error::{Error, Result};
+use crate::layers::{Adapter, Kind, Part, Role, Slot};
+use crate::model::{NamedLayer, Snapshot, nearest, roles};
+use crate::shapes::{Dim, Sizes, Spec, Value};
+
+/// How many faults of one kind an error spells out.
+const LISTED_FAULTS: usize = 12;
+/// Tables are compared this many rows at a time, so that no widened copy of one is made.
+const COMPARED_ROWS: usize = 1024;
+
+/// For one layer, the names in the file of each of its tensors. PEFT writes a saved module's twice at times.
+type Found<'a> = BTreeMap<Slot, Vec<&'a str>>;
+
+#[derive(Default)]
+struct Faults {
+    unused: Vec<String>,
+    missing: Vec<String>,
+    misshapen: Vec<String>,
+}
+
+struct Loader<'a> {
+    saved: &'a SavedAdapter,
+    snapshot: &'a Snapshot,
+    config: LoraConfig,
+    roles: Vec<Role>,
+    found: Vec<Found<'a>>,
+    faults: Faults,
+}
+
+/// Adds the saved adapter to the snapshot, switched off.
+pub(super) fn attach(snapshot: &mut Snapshot, name: &str, saved: &SavedAdapter) -> Result<()> {
+    let config = completed(saved, snapshot);
+    let roles = roles(&snapshot.layers, &config).map_err(|error| Error::file(&saved.config_path, error))?;
+    let found = vec![Found::new(); roles.len()];
+    let mut loader = Loader { saved, snapshot, config, roles, found, faults: Faults::default() };
+    loader.place_tensors();
+    loader.check_shapes()?;
+    loader.report()?;
+    for (position, part) in loader.parts(name)? {
+        snapshot.layers[position].add(part);
+    }
+    Ok(())
+}
+
+/// The config with what PEFT leaves unsaid in it.
+fn completed(saved: &SavedAdapter, snapshot: &Snapshot) -> LoraConfig {
+    let mut config = saved.config.clone();
+    let adapted = saved.layers().into_iter().map(|(path, _)| path);
+    match &mut config.targets {
+        None => config.targets = Some(Names::List(adapted.collect())),
+        // Without a task type PEFT does not know a classifier's head, and adapts it too.
+        Some(Names::List(targets)) if targets.iter().any(|name| Names::is_all_linear(name)) => {
+            let heads: Vec<_> = snapshot.layers.iter().filter(|named| named.head).collect();
+            targets.extend(adapted.filter(|path| heads.iter().any(|head| head.path == *path)));
+        }
+        Some(_) => {}
+    }
+    if matches!(config.task_type.as_deref(), Some("SEQ_CLS" | "TOKEN_CLS")) {
+        for head in CLASSIFIER_HEADS {
+            let is_saved =
+                saved.keys().any(|(key, _)| key.slot == Slot::Weight && key.path.split('.').any(|part| part == head));
+            if is_saved && !config.modules_to_save.iter().any(|name| name == head) {
+                config.modules_to_save.push(head.to_owned());
+            }
+        }
+    }
+    let conventions = &snapshot.conventions;
+    config.base_model = conventions.base_model.clone().or(config.base_model);
+    if config.labels.is_empty() && saved.head_rows().is_none_or(|rows| rows == conventions.labels.len()) {
+        config.labels.clone_from(&conventions.labels);
+    }
+    config
+}
+
+impl<'a> Loader<'a> {
+    fn place_tensors(&mut self) {
+        let layers = &self.snapshot.layers;
+        let spellings = layers
+            .iter()
+            .enumerate()
+            .flat_map(|(position, named)| named.spellings().into_iter().map(move |path| (path, position)));
+        let mut positions: HashMap<_, _> = spellings.collect();
+        positions.extend(layers.iter().enumerate().map(|(position, named)| (named.path.as_str(), position)));
+
+        for name in self.saved.tensors.tensors().keys() {
+            let key = Key::parse(name);
+            let reason = match key.as_ref().map(|key| (key, positions.get(key.path.as_str()))) {
+                Some((key, Some(&position))) if key.is_original && self.roles[position].trains_weight => continue,
+                Some((key, Some(&position))) if !key.is_original && self.has_place(position, key.slot) => {
+                    self.found[position].entry(key.slot).or_default().push(name);
+                    continue;
+                }
+                Some((_, Some(_))) => "the config does not ask for it".to_owned(),
+                // Searching is slow, so it is done only for the faults that are shown.
+                Some((key, None)) if self.faults.unused.len() < LISTED_FAULTS => {
+                    let nearest = nearest(&key.path, layers.iter().flat_map(NamedLayer::spellings));
+                    format!(
+                        "no such layer{}",
+                        nearest.map(|path| format!("; the nearest is {path}")).unwrap_or_default()
+                    )
+                }
+                _ => "not a tensor of a LoRA adapter".to_owned(),
+            };
+            self.faults.unused.push(format!("{} ({reason})", shown(name)));
+        }
+    }
+
+    /// Besides what is trained, PEFT saves the embedding and the output head when it thinks that they may have changed.
+    fn has_place(&self, position: usize, slot: Slot) -> bool {
+        let layer = &self.snapshot.layers[position].layer;
+        let is_base = slot == Slot::Weight || (slot == Slot::Bias && layer.base().bias.is_some());
+        self.roles[position].slots(&self.config).any(|trained| trained == slot) || (is_base && self.is_end(position))
+    }
+
+    /// Whether the layer has a row for each token or class: an embedding, one tied to it, or the head's last layer.
+    fn is_end(&self, position: usize) -> bool {
+        let layers = &self.snapshot.layers;
+        let is_last_of_head = layers.iter().rposition(|named| named.head && named.layer.kind() == Kind::Linear);
+        is_last_of_head == Some(position)
+            || self.ties(position).any(|other| layers[other].layer.kind() == Kind::Embedding)
+    }
+
+    /// The layers with the same base weight, this one among them.
+    fn ties(&self, position: usize) -> impl Iterator<Item = usize> {
+        let layers = &self.snapshot.layers;
+        (0..layers.len())
+            .filter(move |&other| other == position || layers[other].layer.is_tied_to(&layers[position].layer))
+    }
+
+    /// The layer whose saved weight this one takes: its own, or else the untrained one of a layer that it is tied to.
+    fn weight_owner(&self, position: usize) -> Option<usize> {
+        let has_weight = |position: &usize| self.found[*position].contains_key(&Slot::Weight);
+        let lenders = (0..self.found.len()).filter(|other| has_weight(other) && !self.roles[*other].trains_weight);
+        let layers = &self.snapshot.layers;
+        let mut tied = lenders.filter(|&other| layers[other].layer.is_tied_to(&layers[position].layer));
+        Some(position).filter(has_weight).or_else(|| tied.next())
+    }
+
+    fn is_transposed(&self, position: usize, slot: Slot) -> bool {
+        slot == Slot::Weight
+            && is_stored_transposed(&self.snapshot.layers[position], &self.snapshot.conventions, &self.config)
+            && !self.is_end(position)
+    }
+
+    fn shape(&self, name: &str) -> &'a [usize] {
+        &self.saved.tensors.tensors()[name].shape
+    }
+
+    /// The dimensions of the layer's weight under this adapter, which may bring its own vocabulary or classes.
+    fn dims(&self, position: usize) -> Vec<usize> {
+        let mut dims = self.snapshot.layers[position].layer.base_dims();
+        let owner = self.weight_owner(position).filter(|_| self.is_end(position));
+        let rows = owner.and_then(|owner| self.shape(self.found[owner][&Slot::Weight][0]).first());
+        if let (Some(first), Some(&rows @ 1..)) = (dims.first_mut(), rows) {
+            *first = rows;
+        }
+        dims
+    }
+
+    fn check_shapes(&mut self) -> Result<()> {
+        for (position, named) in self.snapshot.layers.iter().enumerate() {
+            let (role, kind, dims) = (self.roles[position], named.layer.kind(), self.dims(position));
+            let refused = |error| Error::file(&self.saved.config_path, named.blame(error));
+            role.check(&named.layer, &self.config).map_err(refused)?;
+
+            let resized = dims != named.layer.base_dims();
+            let own_bias = (resized && named.layer.base().bias.is_some() && !role.trains_bias).then_some(Slot::Bias);
+            for slot in role.slots(&self.config).chain(own_bias).filter(|slot| !self.found[position].contains_key(slot))
+            {
+                self.faults.missing.push(format!("{}.{}", named.path, slot.suffix(kind)));
+            }
+            for (&slot, names) in &self.found[position] {
+                let mut expected = slot.dims(kind, &dims, role.low_rank.map_or(0, |(rank, _)| rank));
+                if self.is_transposed(position, slot) {
+                    expected.reverse();
+                }
+                let spec = Spec::tensor(expected.iter().map(|&size| Dim::fixed(size)));
+                for name in names {
+                    let shape = self.shape(name);
+                    if Sizes::new().check(name, &spec, &Value::shape(shape)).is_err() {
+                        self.faults.misshapen.push(format!("{} is {shape:?}, not {expected:?}", shown(name)));
+                    }
+                }
+            }
+            if resized && kind == Kind::Embedding {
+                self.check_vocabulary(position);
+            }
+        }
+        Ok(())
+    }
+
+    /// A head that predicted the old vocabulary must predict the new one.
+    fn check_vocabulary(&mut self, embedding: usize) {
+        let layers = &self.snapshot.layers;
+        let old_size = layers[embedding].layer.base_dims()[0];
+        let is_head =
+            |&position: &usize| layers[position].head && layers[position].layer.base_dims().first() == Some(&old_size);
+        let (mut sizes, spec) = (Sizes::new(), Spec::tensor([Dim::named("vocabulary"), Dim::free()]));
+        for position in [embedding].into_iter().chain((0..layers.len()).filter(is_head)) {
+            if let Err(clash) = sizes.check(&layers[position].path, &spec, &Value::shape(&self.dims(position)[..])) {
+                self.faults.misshapen.push(format!("{clash}; save the adapter with both in modules_to_save"));
+            }
+        }
+    }
+
+    fn report(&self) -> Result<()> {
+        let Faults { unused, missing, misshapen } = &self.faults;
+        let mut message = String::new();
+        for (what, faults) in [("unused", unused), ("missing", missing), ("of the wrong shape", misshapen)] {
+            if !faults.is_empty() {
+                message +=
+                    &format!("\n{} {} {what}:", faults.len(), if faults.len() == 1 { "tensor" } else { "tensors" });
+                message.extend(faults.iter().take(LISTED_FAULTS).map(|fault| format!("\n  {fault}")));
+                message += if faults.len() > LISTED_FAULTS { "\n  ..." } else { "" };
+            }
+        }
+        if message.is_empty() && self.roles.iter().all(|role| *role == Role::default()) {
+            message += "\nnone of its targets is a layer here";
+        }
+        if message.is_empty() {
+            return Ok(());
+        }
+        let base = self.saved.config.base_model.as_ref().map(|base| format!(" (it was made for {})", shown(base)));
+        let heading = format!("this adapter does not fit the model{}, so nothing was loaded", base.unwrap_or_default());
+        Err(Error::file(self.saved.tensors.path(), format!("{heading}:{message}")))
+    }
+
+    fn read(&self, position: usize, slot: Slot) -> Result<Tensor> {
+        let (file, names) = (&self.saved.tensors, &self.found[position][&slot]);
+        let fault = |problem: String| Error::file(file.path(), format!("{} {problem}", shown(names[0])));
+        let tensor = file.read(names[0])?;
+        if !tensor.dtype().is_float() {
+            return Err(fault(format!("has type {}; an adapter is f32, f16 or bf16", tensor.dtype().as_str())));
+        }
+        // NaN is the one value that does not equal itself, and infinity times zero is NaN.
+        if !all_rows(&tensor, &tensor, |rows, _| Ok((rows * 0.0)?.sum_all()?.to_scalar::<f32>()? == 0.0))? {
+            return Err(fault("holds values that are not finite; the run that saved it had diverged".to_owned()));
+        }
+        for other in &names[1..] {
+            if !equal(&tensor, &file.read(other)?)? {
+                return Err(fault(format!(
+                    "and {} differ, but are for one place; keep one adapter a file",
+                    shown(other)
+                )));
+            }
+        }
+        Ok(if self.is_transposed(position, slot) { tensor.t()?.contiguous()? } else { tensor })
+    }
+
+    /// An untrained weight or bias, unless it is the base's anyway. Tied layers stay tied.
+    fn read_frozen(&self, position: usize, slot: Slot, earlier: &mut Vec<Tensor>) -> Result<Option<Tensor>> {
+        let base = self.snapshot.layers[position].layer.base();
+        let base = if slot == Slot::Weight { Some(&base.weight) } else { base.bias.as_ref() };
+        let Some(base) = base else { return Ok(None) };
+        let tensor = self.read(position, slot)?.to_device(base.device())?;
+        if equal(&tensor, base)? {
+            return Ok(None);
+        }
+        for same in earlier.iter() {
+            if equal(&tensor, same)? {
+                return Ok(Some(same.clone()));
+            }
+        }
+        earlier.push(tensor.clone());
+        Ok(Some(tensor))
+    }
+
+    fn parts(self, name: &str) -> Result<Vec<(usize, Part)>> {
+        let adapter = Arc::new(Adapter { name: name.to_owned(), config: self.config.clone() });
+        let (mut parts, mut frozen) = (Vec::new(), Vec::new());
+        for (position, named) in self.snapshot.layers.iter().enumerate() {
+            let role = self.roles[position];
+            let mut tensors = BTreeMap::new();
+            for slot in role.slots(&self.config) {
+                tensors.insert(slot, self.read(position, slot)?);
+            }
+            let bias_owner = Some(position).filter(|_| self.found[position].contains_key(&Slot::Bias));
+            for (slot, owner) in [(Slot::Weight, self.weight_owner(position)), (Slot::Bias, bias_owner)] {
+                if let Some(owner) = owner.filter(|_| !tensors.contains_key(&slot)) {
+                    tensors.extend(self.read_frozen(owner, slot, &mut frozen)?.map(|tensor| (slot, tensor)));
+                }
+            }
+            if !tensors.is_empty() {
+                let part = Part::new(&named.layer, &named.path, &adapter, role, |slot| tensors.get(&slot).cloned());
+                parts.push((position, part.map_err(|error| named.blame(error))?));
+            }
+        }
+        Ok(parts)
+    }
+}
+
+fn all_rows(left: &Tensor, right: &Tensor, holds: impl Fn(&Tensor, &Tensor) -> Result<bool>) -> Result<bool> {
+    let rows = left.dim(0)?;
+    for start in (0..rows).step_by(COMPARED_ROWS) {
+        let run = |tensor: &Tensor| tensor.narrow(0, start, COMPARED_ROWS.min(rows - start))?.to_dtype(DType::F32);
+        if !holds(&run(left)?, &run(right)?)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn equal(left: &Tensor, right: &Tensor) -> Result<bool> {
+    let same = |left: &Tensor, right: &Tensor| Ok(left.eq(right)?.min_all()?.to_scalar::<u8>()? == 1);
+    Ok(left.dims() == right.dims() && all_rows(left, right, same)?)
+}
+
+/// A file's text, made short and harmless for a terminal.
+fn shown(text: &str) -> String {
+    text.chars().take(200).flat_map(char::escape_debug).collect()
+}

@@ -1,0 +1,107 @@
+//! Writing an adapter that PEFT reads as it is meant.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use candle_core::Tensor;
+
+use super::keys::{PREFIX, is_stored_transposed};
+use super::{CONFIG_FILE, CONFIG_KEY, LABELS_KEY, WEIGHTS_FILE, card};
+use crate::atomic;
+use crate::checkpoint::save_tensors;
+use crate::config::{LoraConfig, Names, Selector};
+use crate::error::{Error, Result};
+use crate::layers::{Adapter, Role, Slot};
+use crate::model::{NamedLayer, Snapshot, roles};
+
+pub(super) fn save(snapshot: &Snapshot, adapter: &Adapter, folder: &Path) -> Result<()> {
+    let mut tensors = Vec::new();
+    for named in &snapshot.layers {
+        let Some(part) = named.layer.part(&adapter.name) else { continue };
+        for (slot, param) in part.params() {
+            let transposed =
+                slot == Slot::Weight && is_stored_transposed(named, &snapshot.conventions, &adapter.config);
+            let tensor = if transposed { param.frozen.t()?.contiguous()? } else { param.frozen.clone() };
+            tensors.push((format!("{PREFIX}{}", part.key(&named.path, named.layer.kind(), slot)), tensor));
+        }
+    }
+    let config = portable_config(snapshot, adapter)?;
+    write_pair(folder, &tensors, &config)?;
+    card::write(folder, &config, tensors.iter().map(|(_, tensor)| tensor.elem_count()).sum())
+}
+
+/// Two files cannot be replaced in one step. So a config that changes is taken away before the new weights arrive, and
+/// while it is gone, the copy inside the weights serves.
+fn write_pair(folder: &Path, tensors: &[(String, Tensor)], config: &LoraConfig) -> Result<()> {
+    let json = config.to_json();
+    let (text, compact, labels) =
+        (format!("{json:#}\n"), json.to_string(), serde_json::json!(config.labels).to_string());
+    let mut metadata = vec![("format", "pt"), (CONFIG_KEY, &compact)];
+    if !config.labels.is_empty() {
+        metadata.push((LABELS_KEY, &labels));
+    }
+
+    let (weights_path, config_path) = (folder.join(WEIGHTS_FILE), folder.join(CONFIG_FILE));
+    if !config_path.exists() || fs::read(&config_path).is_ok_and(|old| old == text.as_bytes()) {
+        save_tensors(&weights_path, tensors, &metadata)?;
+    } else {
+        let staged = folder.join(format!(".{WEIGHTS_FILE}.next"));
+        save_tensors(&staged, tensors, &metadata)?;
+        fs::remove_file(&config_path).map_err(|cause| Error::io(&config_path, cause))?;
+        fs::rename(&staged, &weights_path).map_err(|cause| Error::io(&weights_path, cause))?;
+    }
+    atomic::write(&config_path, text)
+}
+
+/// The adapter's own config if PEFT would pick the same layers with it, and else the shortest one that does.
+///
+/// They differ when it uses another spelling of the paths, or `all-linear`, which PEFT itself saves as a list.
+fn portable_config(snapshot: &Snapshot, adapter: &Adapter) -> Result<LoraConfig> {
+    let role = |named: &NamedLayer| named.layer.part(&adapter.name).map(|part| part.role).unwrap_or_default();
+    let actual: Vec<Role> = snapshot.layers.iter().map(role).collect();
+    let mut layers = snapshot.layers.clone();
+    layers.iter_mut().for_each(|named| named.aliases.clear());
+    let with_roles = || layers.iter().map(|named| named.path.as_str()).zip(&actual);
+    let adapted: Vec<_> =
+        with_roles().filter_map(|(path, role)| role.low_rank.map(|(rank, alpha)| (path, rank, alpha))).collect();
+
+    let mut config = adapter.config.clone();
+    let selector = Selector::new(&adapter.config)?;
+    let unnamed = with_roles().filter(|(path, role)| role.trains_weight && !selector.is_saved_whole(&[path]));
+    config.modules_to_save.extend(unnamed.map(|(path, _)| path.to_owned()));
+
+    let last_parts: BTreeSet<_> = adapted.iter().filter_map(|(path, ..)| path.rsplit('.').next()).collect();
+    for candidate in [config.clone(), config.clone().targets(last_parts)] {
+        if is_plain_to_peft(&candidate, &layers)? && roles(&layers, &candidate).is_ok_and(|roles| roles == actual) {
+            return Ok(candidate);
+        }
+    }
+    snapshot.name_exactly(&mut config, &adapted);
+    Ok(config)
+}
+
+/// Whether the targets stay clear of the cases where this crate is more lenient than PEFT.
+fn is_plain_to_peft(config: &LoraConfig, layers: &[NamedLayer]) -> Result<bool> {
+    let all_linear =
+        matches!(&config.targets, Some(Names::List(names)) if names.iter().any(|name| Names::is_all_linear(name)));
+    let is_top_level_block =
+        |named: &NamedLayer| named.path.split('.').nth(1).is_some_and(|part| part.parse::<usize>().is_ok());
+    let guesses_blocks = !config.layers_to_transform.is_empty() && config.layers_pattern.is_empty();
+    if all_linear || (guesses_blocks && layers.iter().any(is_top_level_block)) {
+        return Ok(false);
+    }
+    // PEFT fails on a target that it cannot adapt: a norm, or a module of layers.
+    let selector = Selector::new(config)?;
+    let mut others = BTreeSet::new();
+    for named in layers {
+        others.extend(named.path.match_indices('.').map(|(dot, _)| &named.path[..dot]));
+        others.extend((!named.layer.kind().is_adaptable()).then_some(named.path.as_str()));
+    }
+    for path in others {
+        if !selector.is_saved_whole(&[path]) && selector.is_target(&[path], false)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
