@@ -4,8 +4,10 @@
 
 pub use lora_derive::{LoraModel, architecture, capture, replace_layer_fields, shapes};
 
+pub use crate::adapter::AdapterFiles;
 pub use crate::capture::{Captured, Reinit, reinit};
 pub use crate::config::LoraConfig;
+pub use crate::convert::Merge;
 pub use crate::layers::{Adapted, Saveable};
 pub use crate::model::{LoraModel, LoraOps, check_gradients, checkpointed};
 pub use crate::registry::Architecture;
