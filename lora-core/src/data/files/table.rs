@@ -1,0 +1,157 @@
+//! CSV and TSV, with the delimiter and the header row found from the content.
+
+use std::cmp::Reverse;
+use std::path::Path;
+
+use csv::{ReaderBuilder, StringRecord};
+use serde_json::Value;
+
+use super::{Fields, Lines, Place, Visit, check_record_size};
+use crate::data::terminal::quoted;
+use crate::error::{Error, Result};
+
+const DELIMITERS: [u8; 4] = *b",\t;|";
+/// Splits nothing, since text holds no zero byte. A table of one column needs no quotes around its commas.
+const NO_DELIMITER: u8 = 0;
+/// How many lines of title and notes may stand above the header.
+const MAX_TITLE_LINES: usize = 50;
+const MAX_HEADER_BYTES: usize = 1 << 20;
+
+pub(super) struct Header<'a> {
+    text: &'a str,
+    /// Where the rows below the header start.
+    body: usize,
+    delimiter: u8,
+    names: Vec<String>,
+    /// The columns that the caller can use.
+    wanted: Vec<usize>,
+}
+
+impl<'a> Header<'a> {
+    /// The early line that names most of the wanted fields. If none names any, it is the first as wide as the rows
+    /// below it, so that the error can list the table's columns.
+    pub(super) fn find(text: &'a str, is_wanted: &dyn Fn(&str) -> bool) -> Option<Self> {
+        let mut candidates = Vec::new();
+        let mut body = 0;
+        for line in text.split_inclusive('\n').take(MAX_TITLE_LINES) {
+            body += line.len();
+            if line.trim().is_empty() || line.len() > MAX_HEADER_BYTES {
+                continue;
+            }
+            for delimiter in DELIMITERS {
+                let Some(row) = Rows::new(line, 0, delimiter, true).next() else { continue };
+                let names: Vec<String> = row.cells.iter().map(|name| name.trim().trim_matches('"').into()).collect();
+                let wanted = (0..names.len()).filter(|&column| is_wanted(&names[column])).collect();
+                let delimiter = if names.len() == 1 { NO_DELIMITER } else { delimiter };
+                candidates.push(Self { text, body, delimiter, names, wanted });
+            }
+        }
+        let rank = |header: &Self| {
+            let named = header.names.iter().filter(|name| !name.is_empty()).count();
+            let same_shape = |other: &&Self| (other.delimiter, other.names.len()) == (header.delimiter, named);
+            let alike =
+                if named > 1 && !header.has_wanted() { candidates.iter().filter(same_shape).count() } else { 0 };
+            // A data row of one wanted word must not beat a header of several columns, nor a one-word title either.
+            (header.wanted.len(), alike, named > 1, Reverse(header.body))
+        };
+        let best = (0..candidates.len()).rev().max_by_key(|&index| rank(&candidates[index]))?;
+        Some(candidates.swap_remove(best))
+    }
+
+    pub(super) fn has_wanted(&self) -> bool {
+        !self.wanted.is_empty()
+    }
+
+    pub(super) fn read(&self, path: &Path, visit: Visit<'_>) -> Result<()> {
+        let mut lines = Lines::new(self.text.as_bytes());
+        let header_line = lines.at(self.body - 1);
+        for name in self.wanted.iter().map(|&column| &self.names[column]) {
+            if self.names.iter().filter(|other| other.eq_ignore_ascii_case(name)).count() > 1 {
+                let message = format!("two columns are named {}; rename or remove one", quoted(name));
+                return Err(Error::at_line(path, header_line, message));
+            }
+        }
+        // Many programs write TSV, and people write single columns, with no quoting: a quote there is just text.
+        let rows = |quoting| Rows::new(self.text, self.body, self.delimiter, quoting);
+        let quoting = !matches!(self.delimiter, b'\t' | NO_DELIMITER) || rows(true).all(|row| row.is_well_quoted());
+        for row in rows(quoting) {
+            let place = Place::Line(lines.at(row.offset));
+            let cells = &row.cells;
+            if quoting && !row.is_well_quoted() {
+                let message = r#"a quoted cell is not closed, or has text after its quote; write "" for a quote in it"#;
+                return Err(place.error(path, message));
+            }
+            check_record_size(path, place, row.raw.len())?;
+            let repeats_header = cells.iter().map(str::trim).eq(self.names.iter().map(String::as_str));
+            if cells.iter().all(|cell| cell.trim().is_empty()) || (repeats_header && self.names.len() > 1) {
+                continue;
+            }
+            // Spreadsheets pad every row with empty cells, the header too.
+            let columns = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+            let spills = cells.iter().skip(self.names.len()).any(|cell| !cell.trim().is_empty());
+            if self.has_wanted() && (spills || self.wanted.iter().any(|&column| column >= cells.len())) {
+                let (found, delimiter) = (cells.len(), char::from(self.delimiter));
+                let fix = format!("put quotes around a cell that holds {delimiter:?} or a line break");
+                let message = format!("the header has {columns} columns, but this row has {found}; {fix}");
+                return Err(place.error(path, message));
+            }
+            let named = self.names.iter().zip(cells).filter(|(name, _)| !name.is_empty());
+            let fields: Fields = named.map(|(name, cell)| (name.clone(), Value::from(cell))).collect();
+            if !visit(place, fields)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Row<'a> {
+    offset: usize,
+    raw: &'a str,
+    cells: StringRecord,
+}
+
+impl Row<'_> {
+    /// The csv crate accepts any quoting, and lets one stray quote swallow the rows below it. A row is sound if
+    /// writing its cells back gives the text that they were read from.
+    fn is_well_quoted(&self) -> bool {
+        let mut rest = self.raw;
+        for cell in &self.cells {
+            let after = match rest.strip_prefix('"') {
+                Some(inside) => inside.strip_prefix(&cell.replace('"', "\"\"")).and_then(|end| end.strip_prefix('"')),
+                None => rest.strip_prefix(cell),
+            };
+            let Some(after) = after else { return false };
+            rest = after.get(1..).unwrap_or_default();
+        }
+        true
+    }
+}
+
+struct Rows<'a> {
+    text: &'a str,
+    start: usize,
+    reader: csv::Reader<&'a [u8]>,
+}
+
+impl<'a> Rows<'a> {
+    fn new(text: &'a str, start: usize, delimiter: u8, quoting: bool) -> Self {
+        let mut builder = ReaderBuilder::new();
+        builder.has_headers(false).flexible(true).delimiter(delimiter).quoting(quoting);
+        Self { text, start, reader: builder.from_reader(&text.as_bytes()[start..]) }
+    }
+}
+
+impl<'a> Iterator for Rows<'a> {
+    type Item = Row<'a>;
+
+    fn next(&mut self) -> Option<Row<'a>> {
+        let begin = self.start + self.reader.position().byte() as usize;
+        let mut cells = StringRecord::new();
+        // Valid text in memory, with rows of any width, leaves the reader nothing to fail on.
+        self.reader.read_record(&mut cells).ok().filter(|&found| found)?;
+        let end = self.start + self.reader.position().byte() as usize;
+        let raw = self.text.get(begin..end)?.trim_start_matches('\n');
+        Some(Row { offset: end - raw.len(), raw, cells })
+    }
+}
