@@ -1,0 +1,108 @@
+//! Picks the next token from logits.
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::GenerateOptions;
+use crate::error::{Error, Result};
+
+pub(super) struct Sampler {
+    temperature: f64,
+    top_p: f64,
+    rng: ChaCha8Rng,
+}
+
+impl Sampler {
+    pub(super) fn new(options: &GenerateOptions) -> Result<Self> {
+        let &GenerateOptions { temperature, top_p, seed, .. } = options;
+        if !(temperature >= 0.0 && temperature.is_finite()) {
+            return Err(Error::invalid(format!("--temperature must be 0 or more, not {temperature}")));
+        }
+        if !(top_p > 0.0 && top_p <= 1.0) {
+            return Err(Error::invalid(format!("--top-p must be above 0 and at most 1, not {top_p}")));
+        }
+        Ok(Self { temperature, top_p, rng: ChaCha8Rng::seed_from_u64(seed) })
+    }
+
+    pub(super) fn pick(&mut self, logits: &[f32]) -> Result<u32> {
+        let (mut best, mut highest, mut has_nan) = (0, f32::NEG_INFINITY, false);
+        for (token, &logit) in (0..).zip(logits) {
+            has_nan |= logit.is_nan();
+            if logit > highest {
+                (best, highest) = (token, logit);
+            }
+        }
+        if has_nan || !highest.is_finite() {
+            return Err(Error::invalid("the model's logits are not finite; check its weights and adapter, or use f32"));
+        }
+        if self.temperature == 0.0 {
+            return Ok(best);
+        }
+        let weigh = |logit: &f32| f64::from(((f64::from(logit - highest) / self.temperature) as f32).exp());
+        let mut candidates: Vec<(u32, f64)> = (0..).zip(logits.iter().map(weigh)).collect();
+        let mut total: f64 = candidates.iter().map(|(_, weight)| weight).sum();
+        if self.top_p < 1.0 {
+            total = keep_nucleus(&mut candidates, total, self.top_p);
+        }
+        let mut remaining = self.rng.random::<f64>() * total;
+        let drawn = candidates.iter().find(|(_, weight)| {
+            remaining -= weight;
+            remaining < 0.0
+        });
+        Ok(drawn.map_or(best, |&(token, _)| token))
+    }
+}
+
+/// Keeps the fewest heaviest candidates that hold `top_p` of `total`, and returns their weight.
+fn keep_nucleus(candidates: &mut Vec<(u32, f64)>, total: f64, top_p: f64) -> f64 {
+    // Tokens this light cannot add up to the share that is left out, so most of the vocabulary needs no sorting.
+    let negligible = total * (1.0 - top_p) / candidates.len() as f64;
+    candidates.retain(|&(_, weight)| weight >= negligible);
+    candidates.sort_by(|left, right| right.1.total_cmp(&left.1));
+    let mut kept = 0.0;
+    candidates.retain(|(_, weight)| {
+        let needed = kept < top_p * total;
+        kept += if needed { *weight } else { 0.0 };
+        needed
+    });
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn frequencies(options: &GenerateOptions) -> [f64; 4] {
+        let logits = [0.1_f32, 0.5, 0.15, 0.25].map(f32::ln);
+        let mut sampler = Sampler::new(options).unwrap();
+        let mut counts = [0.0; 4];
+        (0..20_000).for_each(|_| counts[sampler.pick(&logits).unwrap() as usize] += 1.0 / 20_000.0);
+        counts
+    }
+
+    #[test]
+    fn draws_follow_temperature_and_top_p() {
+        let options = GenerateOptions::default;
+        let cases = [
+            (options(), [0.0, 1.0, 0.0, 0.0]),
+            (options().temperature(1.0), [0.1, 0.5, 0.15, 0.25]),
+            (options().temperature(0.5), [0.01, 0.25, 0.0225, 0.0625].map(|square| square / 0.345)),
+            (options().temperature(1.0).top_p(0.7), [0.0, 2.0 / 3.0, 0.0, 1.0 / 3.0]),
+            (options().temperature(1.0).top_p(1e-9), [0.0, 1.0, 0.0, 0.0]),
+            (options().temperature(1e-300), [0.0, 1.0, 0.0, 0.0]),
+        ];
+        for (options, expected) in cases {
+            let found = frequencies(&options);
+            assert!(
+                found.iter().zip(expected).all(|(found, want)| (found - want).abs() < 0.01),
+                "{options:?}: {found:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn logits_that_are_not_finite_are_an_error() {
+        let mut sampler = Sampler::new(&GenerateOptions::default()).unwrap();
+        assert!(sampler.pick(&[1.0, f32::NAN]).unwrap_err().to_string().contains("not finite"));
+    }
+}
