@@ -1,0 +1,166 @@
+//! The GGUF container, version 3. Unlike candle's writer, this one holds a single tensor at a time.
+
+use std::io::Write;
+use std::path::Path;
+
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{DType, Device, Tensor};
+
+use crate::atomic;
+use crate::error::{Error, Result};
+
+const ALIGNMENT: usize = 32;
+
+/// How a GGUF file stores its matrices. Norms and biases are always f32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GgufType {
+    /// Exact.
+    F32,
+    /// Half the size.
+    F16,
+    /// About a quarter of the size. A matrix whose rows are no multiple of 32 long is stored as f16.
+    Q8_0,
+}
+
+impl GgufType {
+    /// llama.cpp's number for a file that is mostly of this type.
+    pub(super) fn file_type(self) -> u32 {
+        match self {
+            Self::F32 => 0,
+            Self::F16 => 1,
+            Self::Q8_0 => 7,
+        }
+    }
+
+    /// The type that a tensor of these dimensions gets, and its number in the file.
+    fn for_tensor(self, dims: &[usize]) -> (GgmlDType, u32) {
+        match (self, dims) {
+            (Self::Q8_0, [_, columns]) if columns % GgmlDType::Q8_0.block_size() == 0 => (GgmlDType::Q8_0, 8),
+            (Self::F16 | Self::Q8_0, [_, _]) => (GgmlDType::F16, 1),
+            _ => (GgmlDType::F32, 0),
+        }
+    }
+}
+
+pub(super) enum Meta {
+    U32(u32),
+    I32(i32),
+    F32(f32),
+    Bool(bool),
+    Text(String),
+    /// Values of one kind.
+    List(Vec<Meta>),
+}
+
+impl Meta {
+    fn kind(&self) -> u32 {
+        match self {
+            Self::U32(_) => 4,
+            Self::I32(_) => 5,
+            Self::F32(_) => 6,
+            Self::Bool(_) => 7,
+            Self::Text(_) => 8,
+            Self::List(_) => 9,
+        }
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::U32(value) => out.extend(value.to_le_bytes()),
+            Self::I32(value) => out.extend(value.to_le_bytes()),
+            Self::F32(value) => out.extend(value.to_le_bytes()),
+            Self::Bool(value) => out.push(u8::from(*value)),
+            Self::Text(text) => write_text(text, out),
+            Self::List(values) => {
+                out.extend(values.first().unwrap_or(&Self::Text(String::new())).kind().to_le_bytes());
+                write_size(values.len(), out);
+                values.iter().for_each(|value| value.write(out));
+            }
+        }
+    }
+}
+
+struct Entry<'a> {
+    name: String,
+    dims: Vec<usize>,
+    dtype: GgufType,
+    compute: Box<dyn FnOnce() -> Result<Tensor> + 'a>,
+}
+
+pub(super) struct GgufFile<'a> {
+    metadata: Vec<(String, Meta)>,
+    tensors: Vec<Entry<'a>>,
+}
+
+impl<'a> GgufFile<'a> {
+    pub(super) fn new(architecture: &str, kind: &str) -> Self {
+        let mut file = Self { metadata: Vec::new(), tensors: Vec::new() };
+        file.set("general.architecture", Meta::Text(architecture.into()));
+        file.set("general.type", Meta::Text(kind.into()));
+        file
+    }
+
+    pub(super) fn set(&mut self, key: impl Into<String>, value: Meta) {
+        self.metadata.push((key.into(), value));
+    }
+
+    /// Adds a tensor that `compute` makes when its turn comes to be written.
+    pub(super) fn add(
+        &mut self,
+        name: String,
+        dims: Vec<usize>,
+        dtype: GgufType,
+        compute: impl FnOnce() -> Result<Tensor> + 'a,
+    ) {
+        self.tensors.push(Entry { name, dims, dtype, compute: Box::new(compute) });
+    }
+
+    pub(super) fn save(self, path: &Path) -> Result<()> {
+        let header = self.header();
+        atomic::write_with(path, |writer| {
+            let mut write_aligned = |bytes: &[u8]| {
+                let padding = &[0; ALIGNMENT][..bytes.len().next_multiple_of(ALIGNMENT) - bytes.len()];
+                writer.write_all(bytes).and_then(|()| writer.write_all(padding)).map_err(|cause| Error::io(path, cause))
+            };
+            write_aligned(&header)?;
+            for entry in self.tensors {
+                let tensor = (entry.compute)()?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.reshape(&*entry.dims)?;
+                write_aligned(&QTensor::quantize(&tensor, entry.dtype.for_tensor(&entry.dims).0)?.data()?)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn header(&self) -> Vec<u8> {
+        let mut out = b"GGUF\x03\0\0\0".to_vec();
+        write_size(self.tensors.len(), &mut out);
+        write_size(self.metadata.len(), &mut out);
+        for (key, value) in &self.metadata {
+            write_text(key, &mut out);
+            out.extend(value.kind().to_le_bytes());
+            value.write(&mut out);
+        }
+        let mut offset = 0;
+        for Entry { name, dims, dtype, .. } in &self.tensors {
+            let (dtype, number) = dtype.for_tensor(dims);
+            write_text(name, &mut out);
+            out.extend((dims.len() as u32).to_le_bytes());
+            dims.iter().rev().for_each(|&dim| write_size(dim, &mut out));
+            out.extend(number.to_le_bytes());
+            write_size(offset, &mut out);
+            offset +=
+                (dims.iter().product::<usize>() / dtype.block_size() * dtype.type_size()).next_multiple_of(ALIGNMENT);
+        }
+        out
+    }
+}
+
+fn write_size(size: usize, out: &mut Vec<u8>) {
+    out.extend((size as u64).to_le_bytes());
+}
+
+fn write_text(text: &str, out: &mut Vec<u8>) {
+    write_size(text.len(), out);
+    out.extend(text.as_bytes());
+}
