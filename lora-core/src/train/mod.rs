@@ -1,1 +1,57 @@
-//! The `train` module.
+//! Trains the adapter of any [`LoraModel`](crate::LoraModel) on your own examples and loss.
+//!
+//! ```
+//! use candle_core::{Device, Module, Tensor};
+//! use lora_core::prelude::*;
+//! use lora_core::train::{Examples, Trainer};
+//!
+//! # fn main() -> lora_core::Result<()> {
+//! let inputs = Tensor::new(&[[1f32, 0.], [0., 1.]], &Device::Cpu)?;
+//! let targets = Tensor::new(&[[0f32, 1.], [1., 0.]], &Device::Cpu)?;
+//! let mut model = vec![lora_core::Adapted::from(candle_nn::Linear::new(inputs.clone(), None))];
+//! model.inject(&LoraConfig::new(2, 4.0, None))?;
+//!
+//! let batches = [(inputs, targets)];
+//! let examples = Examples::batches(&batches, |model: &Vec<lora_core::Adapted<candle_nn::Linear>>, (x, y)| {
+//!     candle_nn::loss::mse(&model[0].forward(x)?, y)
+//! });
+//! let report = Trainer::new().lr(0.05).steps(200).train(&mut model, &examples, |step| println!("{}", step.loss()))?;
+//! assert!(report.loss().unwrap() < 1e-3);
+//! # Ok(())
+//! # }
+//! ```
+
+mod cluster;
+#[cfg(any(feature = "text", feature = "image"))]
+mod dataset;
+mod examples;
+mod folder;
+mod gradients;
+mod interrupt;
+#[cfg(feature = "cli")]
+pub(crate) mod memory;
+mod metrics;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod optimizer;
+mod plan;
+mod plot;
+mod report;
+mod run;
+mod schedule;
+mod score;
+mod settings;
+mod stack;
+mod state;
+mod trainer;
+
+pub use cluster::Cluster;
+pub use examples::{Examples, Loss};
+#[cfg(feature = "cli")]
+pub(crate) use report::Observer;
+pub use report::{Ending, Report, Step};
+pub use schedule::Schedule;
+#[cfg(feature = "cli")]
+pub(crate) use score::evaluate_with_progress;
+pub use score::{Score, evaluate};
+pub use trainer::Trainer;

@@ -1,0 +1,115 @@
+//! The processes that train together.
+
+#[cfg(feature = "mpi")]
+use super::mpi::{Element, World};
+use crate::error::{Error, Result};
+
+/// The processes of a data-parallel run, for [`Trainer::cluster`](super::Trainer::cluster).
+///
+/// Every rank runs the same program on the same data. They share out each step's batches and sum their gradients, and
+/// rank 0 writes the files. When one rank fails, the trainer returns its message on all of them.
+#[derive(Debug, Clone)]
+pub struct Cluster {
+    #[cfg(feature = "mpi")]
+    world: Option<std::sync::Arc<World>>,
+    rank: usize,
+    size: usize,
+}
+
+#[cfg(not(feature = "mpi"))]
+pub(super) trait Element {}
+#[cfg(not(feature = "mpi"))]
+impl<T> Element for T {}
+
+impl Cluster {
+    /// Joins the other processes that `mpirun` started; a process started in another way is a cluster of one.
+    ///
+    /// Call it once, on the thread that trains. MPI shuts down when the last clone is dropped.
+    ///
+    /// # Errors
+    /// Without the `mpi` feature, if there are other processes: each would train alone and write the same files.
+    pub fn join() -> Result<Self> {
+        let launched = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"].iter().find_map(|name| std::env::var(name).ok());
+        let launched: Option<usize> = launched.and_then(|size| size.parse().ok());
+        #[cfg(feature = "mpi")]
+        if launched.is_some() || std::env::var_os("PMIX_RANK").is_some() || World::is_started() {
+            let world = World::join()?;
+            let (rank, size) = (world.rank(), world.size());
+            if let Some(launched) = launched.filter(|&launched| launched != size) {
+                return Err(Error::invalid(format!(
+                    "{launched} processes were started but MPI joined {size}; use the mpirun of the MPI library that \
+                     this program was built with"
+                )));
+            }
+            return Ok(Self { world: Some(world.into()), rank, size });
+        }
+        match launched {
+            Some(size @ 2..) => Err(Error::invalid(format!(
+                "started as one of {size} MPI processes, but built without MPI; build with `--features mpi`"
+            ))),
+            _ => Ok(Self::alone()),
+        }
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many processes there are.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(crate) fn alone() -> Self {
+        Self {
+            #[cfg(feature = "mpi")]
+            world: None,
+            rank: 0,
+            size: 1,
+        }
+    }
+
+    /// This rank's share of `items`, each with its place in the whole.
+    pub(super) fn share<I: Iterator>(&self, items: I) -> impl Iterator<Item = (usize, I::Item)> + use<I> {
+        items.enumerate().skip(self.rank).step_by(self.size)
+    }
+
+    /// Waits for all ranks, and fails on all if it failed on one.
+    ///
+    /// Whatever can fail on one rank must pass through here before the next `sum` or `broadcast`, or the others would
+    /// wait there for ever.
+    pub(crate) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+        #[cfg(feature = "mpi")]
+        if let Some(world) = &self.world {
+            return world.agree(outcome);
+        }
+        outcome
+    }
+
+    /// Replaces each value with its sum over the ranks.
+    #[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
+    pub(super) fn sum<T: Element>(&self, values: &mut [T]) {
+        #[cfg(feature = "mpi")]
+        if let Some(world) = &self.world {
+            world.sum(values);
+        }
+    }
+
+    /// Replaces `values`, and their number, with rank 0's.
+    #[cfg_attr(not(feature = "mpi"), expect(unused_variables, clippy::ptr_arg))]
+    pub(super) fn broadcast<T: Element>(&self, values: &mut Vec<T>) {
+        #[cfg(feature = "mpi")]
+        if let Some(world) = &self.world {
+            world.broadcast(0, values);
+        }
+    }
+
+    /// Rank 0's `value`.
+    pub(super) fn broadcast_value<T: serde::Serialize + serde::de::DeserializeOwned>(&self, value: &T) -> Result<T> {
+        let mut bytes = serde_json::to_vec(value).unwrap_or_default();
+        self.broadcast(&mut bytes);
+        let value = serde_json::from_slice(&bytes);
+        self.agree(value.map_err(|_| Error::invalid("the ranks run different versions of this program")))
+    }
+}

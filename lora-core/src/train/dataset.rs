@@ -1,0 +1,19 @@
+//! Data sets as the trainer's examples.
+
+use super::examples::{Examples, Loss};
+use crate::data::Dataset;
+use crate::task::Model;
+
+impl<'a> Examples<'a, Model> {
+    /// The records or images of `dataset`, with the model's own loss.
+    ///
+    /// With `checkpointing`, each block's activations are computed again in the backward pass instead of being kept.
+    pub fn from_dataset(dataset: &'a Dataset, checkpointing: bool) -> Self {
+        let examples = Self::with_loss(dataset.len(), move |model, indices| {
+            let batch = dataset.loss(model, indices, checkpointing)?;
+            let loss = Loss::mean_over(batch.mean, batch.supervised).tokens(batch.tokens);
+            Ok(batch.correct.into_iter().fold(loss, Loss::correct))
+        });
+        examples.fingerprint(format_args!("{:016x}", dataset.fingerprint()))
+    }
+}

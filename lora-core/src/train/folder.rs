@@ -1,0 +1,116 @@
+//! The folder that a run writes to.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::metrics::{Metrics, Record};
+use super::optimizer::Parameter;
+use super::plot;
+use super::settings::Settings;
+use super::state::{self, Progress, SavedState};
+use crate::atomic;
+use crate::error::{Error, Result};
+
+const STATE: &str = "resume.state";
+const METRICS: &str = "metrics.jsonl";
+const PLOT: &str = "loss.svg";
+const ADAPTER: [&str; 3] = ["adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"];
+
+/// What to do when the folder holds an earlier run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum IfUsed {
+    Refuse,
+    Resume,
+    Overwrite,
+}
+
+/// Nothing is created or changed until [`begin`](Self::begin), which waits for the first sound gradient.
+#[derive(Debug)]
+pub(super) struct Folder {
+    path: PathBuf,
+    if_used: IfUsed,
+    lock: Option<File>,
+    metrics: Option<Metrics>,
+}
+
+impl Folder {
+    pub(super) fn claim(path: &Path, if_used: IfUsed) -> Result<Self> {
+        let mut folder = Self { path: path.to_owned(), if_used, lock: None, metrics: None };
+        folder.check()?;
+        Ok(folder)
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn saved_state(&self) -> Result<Option<SavedState>> {
+        let path = self.path.join(STATE);
+        (self.if_used == IfUsed::Resume && path.exists()).then(|| SavedState::open(&path)).transpose()
+    }
+
+    /// Makes the folder this run's, with the metrics of the `done` steps before it. Later calls do nothing.
+    pub(super) fn begin(&mut self, done: usize) -> Result<&mut Metrics> {
+        if let Some(metrics) = self.metrics.take() {
+            return Ok(self.metrics.insert(metrics));
+        }
+        fs::create_dir_all(&self.path).map_err(|cause| Error::io(&self.path, cause))?;
+        self.check()?;
+        if self.if_used == IfUsed::Overwrite {
+            // The earlier adapter stays until a new one replaces it: it may be the one that this run started from.
+            for path in [STATE, PLOT].map(|name| self.path.join(name)) {
+                match fs::remove_file(&path) {
+                    Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(Error::io(path, cause)),
+                    _ => {}
+                }
+            }
+        }
+        Ok(self.metrics.insert(Metrics::open(&self.path.join(METRICS), done)?))
+    }
+
+    pub(super) fn log(&mut self, record: &Record) -> Result<()> {
+        self.begin(record.step - 1)?.append(record)
+    }
+
+    /// Writes the plot and the state. The metrics reach the disk first, so a state never names a step that they lack.
+    pub(super) fn save(&mut self, settings: &Settings, progress: &Progress, parameters: &[Parameter]) -> Result<()> {
+        let metrics = self.begin(progress.step)?;
+        metrics.sync()?;
+        let plot = plot::svg(&metrics.records, progress.initial_eval_loss);
+        atomic::write(&self.path.join(PLOT), plot)?;
+        state::write(&self.path.join(STATE), settings, progress, parameters)
+    }
+
+    fn check(&mut self) -> Result<()> {
+        if let Some(nearest) = self.path.ancestors().find(|ancestor| ancestor.exists())
+            && !nearest.is_dir()
+        {
+            return Err(Error::file(nearest, "is a file, so the run cannot be saved there; name a folder for --out"));
+        }
+        // Where a folder cannot be opened or locked, runs go unguarded rather than not at all.
+        if self.lock.is_none()
+            && let Ok(handle) = File::open(&self.path)
+        {
+            if let Err(TryLockError::WouldBlock) = handle.try_lock() {
+                return Err(Error::file(&self.path, "another run is writing here; stop it, or choose another --out"));
+            }
+            self.lock = Some(handle);
+        }
+        let found = ADAPTER.into_iter().chain([STATE, METRICS, PLOT]).find(|name| self.path.join(name).exists());
+        match found {
+            Some(name) if self.if_used == IfUsed::Refuse => Err(Error::file(
+                &self.path,
+                format!("already holds {name}; pass --resume to go on, --overwrite to start again, or another --out"),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Folder {
+    // Closing is not enough: a child process that is just being started shares the handle for a moment.
+    fn drop(&mut self) {
+        let _ = self.lock.as_ref().map(File::unlock);
+    }
+}

@@ -1,0 +1,75 @@
+//! The gradients of one step, summed over its batches and ranks.
+
+use candle_core::{DType, Tensor};
+
+use super::cluster::Cluster;
+use super::optimizer::Parameter;
+use crate::error::{Error, Result};
+use crate::ops;
+
+/// For each parameter, the sum of its batches' gradients, each times that batch's count; `None` if it got none.
+#[derive(Debug)]
+pub(super) struct Gradients(Vec<Option<Vec<f32>>>);
+
+impl Gradients {
+    pub(super) fn new(parameters: &[Parameter]) -> Self {
+        Self(vec![None; parameters.len()])
+    }
+
+    /// Adds the gradients of `loss`. Its graph is gone before they are copied, and each is freed once it has been.
+    pub(super) fn add(&mut self, loss: Tensor, count: usize, parameters: &[Parameter]) -> Result<()> {
+        let mut store = loss.backward()?;
+        let found: Vec<_> = parameters.iter().map(|each| store.remove(&each.var).map(|it| it.detach())).collect();
+        drop((store, loss));
+        let weight = count as f32;
+        for (sum, gradient) in self.0.iter_mut().zip(found) {
+            let Some(gradient) = gradient else { continue };
+            let mut values = gradient.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+            if let Some(sum) = sum {
+                sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
+            } else {
+                values.iter_mut().for_each(|value| *value *= weight);
+                *sum = Some(values);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sums over the ranks. One that had no examples, or none that reached a parameter, adds zeros.
+    pub(super) fn sum_over(&mut self, cluster: &Cluster, parameters: &[Parameter]) {
+        let mut holders: Vec<u32> = self.0.iter().map(|sum| sum.is_some().into()).collect();
+        cluster.sum(&mut holders);
+        for ((sum, holders), parameter) in self.0.iter_mut().zip(holders).zip(parameters) {
+            if holders > 0 {
+                cluster.sum(sum.get_or_insert_with(|| vec![0.0; parameter.var.elem_count()]));
+            }
+        }
+    }
+
+    pub(super) fn norm(&self) -> f64 {
+        self.0.iter().flatten().map(|sum| ops::sum_of_squares(sum)).sum::<f64>().sqrt()
+    }
+
+    pub(super) fn require_all(&self, parameters: &[Parameter]) -> Result<()> {
+        const SHOWN: usize = 8;
+        let missing = parameters.iter().zip(&self.0).filter(|(_, sum)| sum.is_none());
+        let missing: Vec<&str> = missing.map(|(parameter, _)| parameter.name.as_str()).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{} of {} trainable tensors get no gradient: {}{}. Either the forward pass does not use those layers (leave \
+             them out of the targets), or an op after them drops the gradient, as candle's norms, `softmax_last_dim` \
+             and `rope` do (put #[replace_layer_fields] on that code, or call `lora_core::ops`). If only some batches \
+             reach them, set `Trainer::allow_missing_gradients`",
+            missing.len(),
+            parameters.len(),
+            missing[..missing.len().min(SHOWN)].join(", "),
+            if missing.len() > SHOWN { ", ..." } else { "" },
+        )))
+    }
+
+    pub(super) fn into_sums(self) -> Vec<Option<Vec<f32>>> {
+        self.0
+    }
+}

@@ -1,0 +1,75 @@
+//! `metrics.jsonl`: one line a step.
+
+use std::fs::{File, OpenOptions};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::atomic;
+use crate::error::{Error, Result};
+
+/// Far above any line that is written, so that a damaged file is not read whole.
+const LONGEST_LINE: u64 = 1 << 16;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub(super) step: usize,
+    pub(super) loss: f64,
+    pub(super) lr: f64,
+    pub(super) grad_norm: f64,
+    pub(super) tokens: usize,
+    pub(super) seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) eval_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) eval_accuracy: Option<f64>,
+}
+
+#[derive(Debug)]
+pub(super) struct Metrics {
+    path: PathBuf,
+    file: File,
+    pub(super) records: Vec<Record>,
+}
+
+impl Metrics {
+    /// Opens the file to go on after step `done`. Later lines, which a killed run left, are dropped.
+    pub(super) fn open(path: &Path, done: usize) -> Result<Self> {
+        let failed = |cause| Error::io(path, cause);
+        let records = read(path, done);
+        atomic::write_with(path, |writer| records.iter().try_for_each(|it| write_line(writer, it)).map_err(failed))?;
+        let file = OpenOptions::new().append(true).open(path).map_err(failed)?;
+        Ok(Self { path: path.to_owned(), file, records })
+    }
+
+    pub(super) fn append(&mut self, record: &Record) -> Result<()> {
+        write_line(&mut self.file, record).map_err(|cause| Error::io(&self.path, cause))?;
+        self.records.push(record.clone());
+        Ok(())
+    }
+
+    pub(super) fn sync(&self) -> Result<()> {
+        self.file.sync_data().map_err(|cause| Error::io(&self.path, cause))
+    }
+}
+
+/// One write for the whole line, so that whoever follows the file never sees half of one.
+fn write_line(writer: &mut impl Write, record: &Record) -> std::io::Result<()> {
+    let mut line = serde_json::to_vec(record)?;
+    line.push(b'\n');
+    writer.write_all(&line)
+}
+
+/// The sound lines up to step `done`. The file is only a log, so losing some of it does not stop a run.
+fn read(path: &Path, done: usize) -> Vec<Record> {
+    let mut records: Vec<Record> = Vec::new();
+    let Ok(mut reader) = File::open(path).map(BufReader::new) else { return records };
+    let mut line = Vec::new();
+    while records.len() < done && matches!(reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line), Ok(1..)) {
+        let next = records.last().map_or(1, |last| last.step + 1);
+        records.extend(serde_json::from_slice(&line).ok().filter(|it: &Record| (next..=done).contains(&it.step)));
+        line.clear();
+    }
+    records
+}

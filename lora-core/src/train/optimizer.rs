@@ -1,0 +1,84 @@
+//! The trainable tensors, with AdamW's state for each.
+
+use candle_core::{DType, Tensor, Var};
+
+use super::gradients::Gradients;
+use crate::error::{Error, Result};
+use crate::ops::{self, AdamWStep};
+
+#[derive(Debug)]
+pub(super) struct Parameter {
+    pub(super) name: String,
+    pub(super) var: Var,
+    pub(super) first_moment: Vec<f32>,
+    pub(super) second_moment: Vec<f32>,
+    /// Counted for each tensor, as torch does, since a step that gives one no gradient leaves it alone.
+    pub(super) updates: usize,
+    /// The values at the best evaluation. Empty unless the run keeps the best.
+    pub(super) best: Vec<f32>,
+}
+
+impl Parameter {
+    pub(super) fn all(vars: Vec<(String, Var)>) -> Result<Vec<Self>> {
+        if vars.is_empty() {
+            return Err(Error::invalid("the model has nothing to train; call `inject` or `load_adapter` first"));
+        }
+        let parameter = |(name, var): (String, Var)| {
+            if var.dtype() != DType::F32 {
+                return Err(Error::invalid(format!("{name} is {:?}; trainable tensors must be f32", var.dtype())));
+            }
+            let zeros = || vec![0.0; var.elem_count()];
+            Ok(Self { first_moment: zeros(), second_moment: zeros(), updates: 0, best: Vec::new(), name, var })
+        };
+        vars.into_iter().map(parameter).collect()
+    }
+
+    pub(super) fn values(&self) -> Result<Vec<f32>> {
+        Ok(self.var.as_detached_tensor().flatten_all()?.to_vec1()?)
+    }
+
+    pub(super) fn set_values(&self, values: Vec<f32>) -> Result<()> {
+        Ok(self.var.set(&Tensor::from_vec(values, self.var.shape(), self.var.device())?)?)
+    }
+
+    /// Exchanges the present values with the best ones, if there are any.
+    pub(super) fn swap_best(&mut self) -> Result<()> {
+        if self.best.is_empty() {
+            return Ok(());
+        }
+        let present = self.values()?;
+        let best = std::mem::replace(&mut self.best, present);
+        self.set_values(best)
+    }
+}
+
+/// What torch's `clip_grad_norm_` multiplies the gradients by. A `limit` of 0 is none.
+pub(super) fn clip_factor(norm: f64, limit: f64) -> f64 {
+    if limit > 0.0 { (limit / (norm + 1e-6)).min(1.0) } else { 1.0 }
+}
+
+/// One AdamW update with `gradients` times `gradient_scale`.
+pub(super) fn update(
+    parameters: &mut [Parameter],
+    gradients: Gradients,
+    gradient_scale: f64,
+    lr: f64,
+    weight_decay: f64,
+) -> Result<()> {
+    for (parameter, gradient) in parameters.iter_mut().zip(gradients.into_sums()) {
+        let Some(gradient) = gradient else { continue };
+        parameter.updates += 1;
+        let step = AdamWStep { lr, weight_decay, step: parameter.updates, gradient_scale };
+        ops::adamw_update(&parameter.var, &gradient, &mut parameter.first_moment, &mut parameter.second_moment, &step)?;
+    }
+    Ok(())
+}
+
+pub(super) fn all_finite(parameters: &[Parameter]) -> Result<bool> {
+    for parameter in parameters {
+        if !ops::sum_of_squares(&parameter.values()?).is_finite() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

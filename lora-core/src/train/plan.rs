@@ -1,0 +1,74 @@
+//! Which examples each step takes. It is a function of the seed and the step, so a resumed run needs no cursor.
+
+use rand::{RngCore, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::trainer::Trainer;
+use crate::error::{Error, Result};
+
+/// With no length given, a small data set is repeated until it makes this many steps, but no more often than
+/// [`MOST_DEFAULT_EPOCHS`].
+const WANTED_STEPS: usize = 100;
+const MOST_DEFAULT_EPOCHS: usize = 5;
+
+#[derive(Debug)]
+pub(super) struct Plan {
+    pub(super) total_steps: usize,
+    pub(super) steps_per_epoch: usize,
+    pub(super) batch_size: usize,
+    step_size: usize,
+    seed: u64,
+    shuffle: bool,
+    order: Vec<usize>,
+    ordered_epoch: Option<usize>,
+}
+
+impl Plan {
+    pub(super) fn new(trainer: &Trainer, examples: usize, batch_size: usize) -> Result<Self> {
+        if examples == 0 {
+            return Err(Error::invalid("there are no examples to train on"));
+        }
+        let step_size = batch_size.saturating_mul(trainer.grad_accum).saturating_mul(trainer.cluster.size());
+        let steps_per_epoch = examples.div_ceil(step_size);
+        let epochs = trainer.epochs.unwrap_or(WANTED_STEPS.div_ceil(steps_per_epoch).min(MOST_DEFAULT_EPOCHS));
+        Ok(Self {
+            total_steps: trainer.steps.unwrap_or(epochs.saturating_mul(steps_per_epoch)),
+            steps_per_epoch,
+            batch_size,
+            step_size,
+            seed: trainer.seed,
+            shuffle: trainer.shuffle,
+            order: (0..examples).collect(),
+            ordered_epoch: None,
+        })
+    }
+
+    /// The examples of the step that follows `done` others. An epoch's last step takes what is left.
+    pub(super) fn examples(&mut self, done: usize) -> Vec<usize> {
+        let epoch = done / self.steps_per_epoch;
+        if self.shuffle && self.ordered_epoch != Some(epoch) {
+            self.shuffle_for(epoch);
+        }
+        self.order.iter().skip(done % self.steps_per_epoch * self.step_size).take(self.step_size).copied().collect()
+    }
+
+    /// The key of the dropout masks for one batch of a step.
+    pub(super) fn dropout_key(&self, done: usize, batch: usize) -> u64 {
+        self.generator(*b"dropout ", done, batch).next_u64()
+    }
+
+    // Not `rand`'s shuffle, which may change between its releases and with it the order of a resumed run.
+    fn shuffle_for(&mut self, epoch: usize) {
+        let mut generator = self.generator(*b"shuffle ", epoch, 0);
+        for index in 0..self.order.len() {
+            self.order[index] = index;
+            self.order.swap(index, (generator.next_u64() % (index as u64 + 1)) as usize);
+        }
+        self.ordered_epoch = Some(epoch);
+    }
+
+    fn generator(&self, purpose: [u8; 8], major: usize, minor: usize) -> ChaCha8Rng {
+        let words = [purpose, self.seed.to_le_bytes(), (major as u64).to_le_bytes(), (minor as u64).to_le_bytes()];
+        ChaCha8Rng::from_seed(bytemuck::cast(words))
+    }
+}

@@ -1,0 +1,123 @@
+//! What a run tells its caller.
+
+use super::metrics::Record;
+use super::state::Progress;
+
+/// One optimiser update, as its line in `metrics.jsonl` has it.
+#[derive(Debug, Clone)]
+pub struct Step {
+    pub(super) record: Record,
+    pub(super) total: usize,
+}
+
+impl Step {
+    /// The step's number, from 1.
+    pub fn number(&self) -> usize {
+        self.record.step
+    }
+
+    /// How many steps the run is to take.
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
+    /// The mean loss of the step's examples, before the update.
+    pub fn loss(&self) -> f64 {
+        self.record.loss
+    }
+
+    /// The learning rate of the update.
+    pub fn lr(&self) -> f64 {
+        self.record.lr
+    }
+
+    /// The gradient's norm before clipping.
+    pub fn grad_norm(&self) -> f64 {
+        self.record.grad_norm
+    }
+
+    /// How many tokens all ranks read.
+    pub fn tokens(&self) -> usize {
+        self.record.tokens
+    }
+
+    /// The wall time of the step, from making its batches to the end of the update. Scoring and saving are apart.
+    pub fn seconds(&self) -> f64 {
+        self.record.seconds
+    }
+
+    /// The loss on the held-out examples after the update, if they were scored at this step.
+    pub fn eval_loss(&self) -> Option<f64> {
+        self.record.eval_loss
+    }
+
+    /// The accuracy on the held-out examples, if they were scored and their losses report it.
+    pub fn eval_accuracy(&self) -> Option<f64> {
+        self.record.eval_accuracy
+    }
+}
+
+/// Why a run ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// It took all its steps.
+    Finished,
+    /// The held-out loss stopped improving; see [`Trainer::patience`](super::Trainer::patience).
+    OutOfPatience,
+    /// Ctrl-C or the [stop flag](super::Trainer::stop_flag) ended it. It can be resumed.
+    Interrupted,
+}
+
+/// The outcome of a run.
+#[derive(Debug, Clone)]
+pub struct Report {
+    pub(super) ending: Ending,
+    pub(super) progress: Progress,
+}
+
+impl Report {
+    /// Why the run ended.
+    pub fn ending(&self) -> Ending {
+        self.ending
+    }
+
+    /// How many steps have been taken, those before a resume included.
+    pub fn steps(&self) -> usize {
+        self.progress.step
+    }
+
+    /// The loss of the last step, if there was one.
+    pub fn loss(&self) -> Option<f64> {
+        self.progress.loss
+    }
+
+    /// The held-out loss before the first step.
+    pub fn initial_eval_loss(&self) -> Option<f64> {
+        self.progress.initial_eval_loss
+    }
+
+    /// The latest held-out loss.
+    pub fn eval_loss(&self) -> Option<f64> {
+        self.progress.eval_loss
+    }
+
+    /// The step that gave the lowest held-out loss, and that loss.
+    pub fn best(&self) -> Option<(usize, f64)> {
+        self.progress.best
+    }
+}
+
+/// Follows a run more closely than the public callback can.
+pub(crate) trait Observer {
+    fn started(&mut self, _done: usize, _total: usize, _steps_per_epoch: usize) {}
+    fn scoring(&mut self, _done: usize, _total: usize) {}
+    fn scored_before_training(&mut self, _score: &super::Score) {}
+    fn stepped(&mut self, step: &Step);
+}
+
+impl<F: FnMut(&Step)> Observer for F {
+    fn stepped(&mut self, step: &Step) {
+        self(step);
+    }
+}

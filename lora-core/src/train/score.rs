@@ -1,0 +1,91 @@
+//! Scores examples without training.
+
+use super::cluster::Cluster;
+use super::examples::{Examples, Totals};
+use super::stack;
+use crate::error::{Error, Result};
+use crate::ops;
+
+/// How well a model does on a set of examples.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Score {
+    loss: f64,
+    count: usize,
+    accuracy: Option<f64>,
+}
+
+impl Score {
+    /// The mean loss over everything counted.
+    pub fn loss(&self) -> f64 {
+        self.loss
+    }
+
+    /// How many things the loss is a mean of: supervised tokens for a language model, examples for a classifier.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The share that the model got right, if the losses [reported it](super::Loss::correct).
+    pub fn accuracy(&self) -> Option<f64> {
+        self.accuracy
+    }
+
+    pub(super) fn of(totals: &Totals) -> Result<Self> {
+        if totals.count == 0.0 {
+            return Err(Error::invalid("there is nothing to score: the examples are empty or supervise nothing"));
+        }
+        let accuracy = (totals.judged > 0.0).then(|| totals.correct / totals.judged);
+        Ok(Self { loss: totals.mean_loss(), count: totals.count as usize, accuracy })
+    }
+}
+
+/// Scores every example, `batch_size` at a time. No gradient is tracked; dropout stays as the model has it.
+pub fn evaluate<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Score> {
+    evaluate_with_progress(model, examples, batch_size, |_| ())
+}
+
+/// As [`evaluate`], telling `on_batch` how many examples each finished batch held.
+pub(crate) fn evaluate_with_progress<M: ?Sized>(
+    model: &M,
+    examples: &Examples<'_, M>,
+    batch_size: usize,
+    mut on_batch: impl FnMut(usize),
+) -> Result<Score> {
+    if batch_size == 0 {
+        return Err(Error::invalid("the batch size must be at least 1"));
+    }
+    ops::keep_freed_memory();
+    let indices: Vec<usize> = (0..examples.count).collect();
+    let totals = stack::deep(|| {
+        sum_losses(model, examples, &indices, batch_size, &Cluster::alone(), |done| {
+            on_batch(done);
+            true
+        })
+    })?;
+    Score::of(&totals)
+}
+
+/// Sums the losses of `indices`, which the ranks share out. After each batch `go_on` is told how many examples the
+/// ranks have just done, and may end the work.
+pub(super) fn sum_losses<M: ?Sized>(
+    model: &M,
+    examples: &Examples<'_, M>,
+    indices: &[usize],
+    batch_size: usize,
+    cluster: &Cluster,
+    mut go_on: impl FnMut(usize) -> bool,
+) -> Result<Totals> {
+    let mut totals = Totals::default();
+    let outcome = ops::no_grad(|| {
+        for (_, batch) in cluster.share(indices.chunks(examples.batch_size(batch_size))) {
+            examples.run(model, batch, &mut totals)?;
+            if !go_on(batch.len() * cluster.size()) {
+                totals.stopped = 1.0;
+                break;
+            }
+        }
+        Ok(())
+    });
+    cluster.agree(outcome)?;
+    Ok(totals.summed_over(cluster))
+}
