@@ -1,8 +1,142 @@
-//! The `lora` command.
+//! The `lora` command, for every architecture that is linked into the program.
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     lora_core::cli::main()
+//! }
+//! ```
 
+mod convert;
+mod demo;
+mod eval;
+mod flags;
+mod generate;
+mod inspect;
+mod load;
+mod memory;
+mod output;
+mod predict;
+mod progress;
+mod train;
+mod train_flags;
+
+use std::io::ErrorKind;
+use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
-/// Runs the command.
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::output::Output;
+use crate::error::{Error, Result};
+
+/// What a shell reports for a command that Ctrl-C ended.
+const INTERRUPTED: u8 = 130;
+
+/// Fine-tunes language and vision models with LoRA. Adapters are Hugging Face PEFT's own files.
+#[derive(Debug, Parser)]
+#[command(
+    name = "lora",
+    version,
+    max_term_width = 110,
+    after_help = "\
+Examples:
+  lora demo
+  lora train --model HuggingFaceTB/SmolLM2-135M-Instruct --data train.jsonl --out my-adapter
+  lora generate --adapter my-adapter --prompt \"Hello\"
+
+`lora COMMAND --help` lists a command's flags."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one JSON value
+    #[arg(long, global = true, help_heading = "General")]
+    json: bool,
+    /// How many processor threads to use [default: all]
+    #[arg(long, global = true, value_name = "N", help_heading = "General")]
+    threads: Option<NonZeroUsize>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Fine-tune a small model on built-in data, and show an answer before and after
+    Demo(demo::Flags),
+    /// Train an adapter
+    Train(Box<train_flags::Flags>),
+    /// Score a data set
+    Eval(eval::Flags),
+    /// Answer or continue a prompt
+    Generate(generate::Flags),
+    /// Classify texts or image files
+    Predict(predict::Flags),
+    /// Write a model with its adapter merged in, for transformers
+    Merge(convert::MergeFlags),
+    /// Write a model or an adapter as GGUF, for llama.cpp
+    Export(convert::ExportFlags),
+    /// Describe a checkpoint or an adapter
+    Inspect(inspect::Flags),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(lora completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Runs the command with the process's arguments. Call it first in `main`, before any thread is started.
+///
+/// The status is 0 when done, 1 on failure, 2 for wrong usage, and 130 when training was interrupted.
 pub fn main() -> ExitCode {
-    ExitCode::FAILURE
+    let cli = Cli::parse();
+    if let Some(threads) = cli.threads.map(NonZeroUsize::get).or_else(share_of_processors) {
+        let threads = threads.min(16 * std::thread::available_parallelism().map_or(1, NonZeroUsize::get));
+        // SAFETY: no other thread exists yet, as this function's documentation requires.
+        unsafe { std::env::set_var("RAYON_NUM_THREADS", threads.to_string()) };
+    }
+    let mut output = Output::new(cli.json);
+    match run(cli.command, &mut output) {
+        Ok(status) => status,
+        // The reader has all it wants, as with `| head`.
+        Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            output.error(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command, output: &mut Output) -> Result<ExitCode> {
+    match command {
+        Command::Demo(flags) => return demo::run(&flags, output),
+        Command::Train(flags) => return train::run(&flags, output),
+        Command::Eval(flags) => eval::run(&flags, output),
+        Command::Generate(flags) => generate::run(&flags, output),
+        Command::Predict(flags) => predict::run(&flags, output),
+        Command::Merge(flags) => convert::merge(&flags, output),
+        Command::Export(flags) => convert::export(&flags, output),
+        Command::Inspect(flags) => inspect::run(&flags, output),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), program_name(), &mut script);
+            let script = String::from_utf8_lossy(&script);
+            output.result(script.trim_end(), serde_json::json!(script))
+        }
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The name to show in commands, since users build this program under names of their own.
+fn program_name() -> String {
+    let path = std::env::args_os().next().map(std::path::PathBuf::from).unwrap_or_default();
+    path.file_stem().map_or_else(|| "lora".to_owned(), |name| name.to_string_lossy().into_owned())
+}
+
+/// MPICH lets every rank on a machine use all its processors, where their threads would fight.
+fn share_of_processors() -> Option<usize> {
+    let ranks: NonZeroUsize = std::env::var("MPI_LOCALNRANKS").ok()?.parse().ok()?;
+    let processors = std::thread::available_parallelism().ok()?.get();
+    std::env::var_os("RAYON_NUM_THREADS").is_none().then_some((processors / ranks).max(1))
+}
+
+#[cfg(test)]
+#[test]
+fn the_flags_are_consistent() {
+    Cli::command().debug_assert();
 }

@@ -1,0 +1,83 @@
+//! `lora eval`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::json;
+
+use super::flags::{DataFlags, DeviceFlags, ModelFlags};
+use super::load::Files;
+use super::output::{Output, counted};
+use super::progress::{Bar, describe_score};
+use crate::data::{self, Dataset};
+use crate::error::{Error, Result};
+use crate::train::{self, Examples};
+
+const PREVIEWED_EXAMPLES: usize = 3;
+
+#[derive(Debug, Args)]
+#[command(after_help = "\
+Examples:
+  lora eval --model HuggingFaceTB/SmolLM2-135M-Instruct --data test.jsonl
+  lora eval --adapter my-adapter --data test.jsonl --json")]
+pub(super) struct Flags {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// JSON Lines, JSON, CSV, TSV or Parquet, or a folder of CLASS/image
+    #[arg(long, value_name = "PATH")]
+    data: PathBuf,
+    /// Examples that go through the model at once
+    #[arg(long, value_name = "N", default_value_t = 8)]
+    batch_size: usize,
+    #[command(flatten)]
+    reading: DataFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
+    let (data_options, load_options) = (flags.reading.options(), flags.device.load_options()?);
+    let classes = data::labels(&flags.data, &data_options)?;
+    let files = Files::open(flags.model.model.as_deref(), flags.model.adapter.as_deref())?;
+    let model = files.load_for_classes(load_options, classes, output)?;
+    let dataset = Dataset::load(&flags.data, &model, &files.checkpoint, &data_options)?;
+    if flags.reading.dry_run {
+        return preview(&dataset, None, output);
+    }
+    output.note("Data", dataset.stats());
+
+    let bar = Bar::new("Scoring", dataset.len(), output);
+    let examples = Examples::from_dataset(&dataset, false);
+    let score = train::evaluate_with_progress(&model, &examples, flags.batch_size, |count| bar.advance(count))?;
+    drop(bar);
+    if !score.loss().is_finite() {
+        return Err(Error::invalid(
+            "the loss is not finite (NaN or infinite); check the weights, the adapter and --dtype",
+        ));
+    }
+    let mut json = json!({ "loss": score.loss(), "tokens": score.count() });
+    let (perplexity, count) = match score.accuracy() {
+        Some(accuracy) => {
+            json["accuracy"] = accuracy.into();
+            (String::new(), counted(score.count(), "example"))
+        }
+        None => (format!(", perplexity {:.2}", score.loss().exp()), counted(score.count(), "supervised token")),
+    };
+    output.result(format!("{}{perplexity} over {count}", describe_score(score.loss(), score.accuracy())), json)
+}
+
+/// The result of `--dry-run`.
+pub(super) fn preview(dataset: &Dataset, held_out: Option<&Dataset>, output: &Output) -> Result<()> {
+    let (stats, examples) = (dataset.stats(), dataset.preview(PREVIEWED_EXAMPLES)?);
+    let apart = held_out.map(|held_out| format!("\nHeld out: {}", held_out.stats())).unwrap_or_default();
+    let json = json!({
+        "records": stats.records(),
+        "tokens": stats.tokens(),
+        "supervised": stats.supervised(),
+        "cut": stats.cut(),
+        "skipped": stats.skipped(),
+        "held_out": held_out.map_or(0, Dataset::len),
+        "preview": examples,
+    });
+    output.result(format!("{}\n\n{stats}{apart}", examples.trim_end()), json)
+}

@@ -1,0 +1,164 @@
+//! Flags that several commands share.
+
+use std::path::PathBuf;
+
+use candle_core::{DType, Device};
+use clap::{Args, ValueEnum};
+
+use crate::checkpoint::LoadOptions;
+use crate::data::DataOptions;
+use crate::error::{Error, Result};
+use crate::ops::Quantization;
+
+#[derive(Debug, Args)]
+pub(super) struct ModelFlags {
+    /// A hub id, a folder or a weights file [default: the base that the adapter names]
+    #[arg(long, required_unless_present = "adapter")]
+    pub(super) model: Option<PathBuf>,
+    /// A PEFT adapter to load: a hub id, a folder or a weights file
+    #[arg(long)]
+    pub(super) adapter: Option<PathBuf>,
+}
+
+#[derive(Debug, Args, Default)]
+#[command(next_help_heading = "Memory and device")]
+pub(super) struct DeviceFlags {
+    /// Keep the base's linear layers in 8 or 4 bits (QLoRA)
+    #[arg(long, value_name = "TYPE")]
+    quantize: Option<Quantize>,
+    /// The type of the base's arithmetic; adapters stay f32 [default: f32]
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<Float>,
+    /// cpu, cuda, cuda:N or metal [default: cpu]
+    #[arg(long, value_parser = parse_device)]
+    device: Option<DeviceName>,
+}
+
+impl DeviceFlags {
+    pub(super) fn load_options(&self) -> Result<LoadOptions> {
+        let device = self.device.map_or(Ok(Device::Cpu), DeviceName::open)?;
+        let dtype = self.dtype.map_or(DType::F32, DType::from);
+        Ok(LoadOptions::default().device(device).dtype(dtype).quantization(self.quantization()))
+    }
+
+    pub(super) fn quantization(&self) -> Option<Quantization> {
+        self.quantize.map(|quantize| match quantize {
+            Quantize::Q8_0 => Quantization::Q8_0,
+            Quantize::Q4_0 => Quantization::Q4_0,
+        })
+    }
+
+    pub(super) fn quantization_name(&self) -> String {
+        self.quantize.and_then(|it| it.to_possible_value()).map_or("off".to_owned(), |it| it.get_name().to_owned())
+    }
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+#[value(rename_all = "lower")]
+enum Quantize {
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub(super) enum Float {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl From<Float> for DType {
+    fn from(float: Float) -> Self {
+        match float {
+            Float::F32 => Self::F32,
+            Float::F16 => Self::F16,
+            Float::Bf16 => Self::BF16,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+enum DeviceName {
+    Cpu,
+    Cuda(Option<usize>),
+    Metal(Option<usize>),
+}
+
+fn parse_device(text: &str) -> Result<DeviceName, &'static str> {
+    const EXPECTED: &str = "expected cpu, cuda, cuda:N or metal";
+    let (kind, number) = match text.split_once(':') {
+        Some((kind, number)) => (kind, Some(number.parse().map_err(|_| EXPECTED)?)),
+        None => (text, None),
+    };
+    match (kind, number) {
+        ("cpu", None) => Ok(DeviceName::Cpu),
+        ("cuda", _) => Ok(DeviceName::Cuda(number)),
+        ("metal", _) => Ok(DeviceName::Metal(number)),
+        _ => Err(EXPECTED),
+    }
+}
+
+impl DeviceName {
+    /// Without a number, each MPI rank on a machine takes the device of its own.
+    fn open(self) -> Result<Device> {
+        let names = ["MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"];
+        let own = names.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()).unwrap_or(0);
+        let (feature, is_built, device) = match self {
+            Self::Cpu => return Ok(Device::Cpu),
+            Self::Cuda(number) => ("cuda", cfg!(feature = "cuda"), Device::new_cuda(number.unwrap_or(own))),
+            Self::Metal(number) => ("metal", cfg!(feature = "metal"), Device::new_metal(number.unwrap_or(0))),
+        };
+        device.map_err(|cause| match is_built {
+            true => Error::invalid(format!("--device {feature}: {cause}")),
+            false => Error::invalid(format!("--device {feature} needs a build with `--features {feature}`")),
+        })
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Data")]
+pub(super) struct DataFlags {
+    /// Show a few examples as the model will see them, and stop
+    #[arg(long)]
+    pub(super) dry_run: bool,
+    /// Cut each example after this many tokens [default: the model's context]
+    #[arg(long, value_name = "TOKENS")]
+    pub(super) max_len: Option<usize>,
+    /// The field or column that holds the prompt
+    #[arg(long, value_name = "NAME")]
+    prompt_field: Option<String>,
+    /// The field or column that holds the completion
+    #[arg(long, value_name = "NAME")]
+    completion_field: Option<String>,
+    /// The field or column that holds the text
+    #[arg(long, value_name = "NAME")]
+    text_field: Option<String>,
+    /// The field or column that holds the class
+    #[arg(long, value_name = "NAME")]
+    label_field: Option<String>,
+}
+
+impl DataFlags {
+    pub(super) fn options(&self) -> DataOptions {
+        DataOptions::default()
+            .with(self.max_len, DataOptions::max_len)
+            .with(self.prompt_field.clone(), DataOptions::prompt_field)
+            .with(self.completion_field.clone(), DataOptions::completion_field)
+            .with(self.text_field.clone(), DataOptions::text_field)
+            .with(self.label_field.clone(), DataOptions::label_field)
+    }
+}
+
+/// Calls a builder's method only if its flag was given, so that the defaults live in the library alone.
+pub(super) trait With: Sized {
+    fn with<T>(self, flag: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
+        match flag {
+            Some(value) => set(self, value),
+            None => self,
+        }
+    }
+}
+
+impl<Builder> With for Builder {}

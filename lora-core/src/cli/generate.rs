@@ -1,0 +1,55 @@
+//! `lora generate`.
+
+use clap::Args;
+use serde_json::json;
+
+use super::flags::{DeviceFlags, ModelFlags, With};
+use super::load::Files;
+use super::output::Output;
+use crate::error::Result;
+use crate::generate::{GenerateOptions, Generator};
+
+#[derive(Debug, Args)]
+#[command(after_help = "\
+Examples:
+  lora generate --adapter my-adapter --prompt \"Why is the sky blue?\"
+  lora generate --model distilbert/distilgpt2 --prompt \"Once upon a time\" --temperature 0.8 --top-p 0.95")]
+pub(super) struct Flags {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// What the user says, or with --raw the text to continue
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+    /// Do not apply the chat template, as for an adapter trained on prompt and completion records
+    #[arg(long)]
+    raw: bool,
+    /// Stop after this many new tokens [default: 256]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Higher is more varied; 0 is greedy [default: 0]
+    #[arg(long, value_name = "T")]
+    temperature: Option<f64>,
+    /// Sample only from the likeliest tokens that make up this share [default: 1]
+    #[arg(long, value_name = "SHARE")]
+    top_p: Option<f64>,
+    /// Fixes the sampling [default: 0]
+    #[arg(long)]
+    seed: Option<u64>,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
+    let options = GenerateOptions::default()
+        .raw(flags.raw)
+        .with(flags.max_tokens, GenerateOptions::max_tokens)
+        .with(flags.temperature, GenerateOptions::temperature)
+        .with(flags.top_p, GenerateOptions::top_p)
+        .with(flags.seed, GenerateOptions::seed);
+    let files = Files::open(flags.model.model.as_deref(), flags.model.adapter.as_deref())?;
+    let model = files.load(flags.device.load_options()?, output)?;
+    let generator = Generator::new(&files.checkpoint)?;
+    let generation = generator.generate(&model, &flags.prompt, &options, |piece| output.piece(piece))?;
+    output.piece("\n")?;
+    output.json(json!({ "text": generation.text(), "tokens": generation.ids().len(), "seconds": generation.seconds() }))
+}

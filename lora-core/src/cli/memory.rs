@@ -1,0 +1,82 @@
+//! Says how much memory a job will take, and which flags would make it fit.
+
+use super::output::{Output, size};
+use crate::checkpoint::{Checkpoint, LoadOptions};
+use crate::ops::Quantization;
+use crate::train::memory::{self, Estimate};
+
+/// Loading a model that does not fit gets the process killed with no word of why, so this comes first.
+pub(super) fn warn_before_loading(checkpoint: &Checkpoint, options: &LoadOptions, output: &Output) {
+    let needed = memory::bytes_to_load(checkpoint, options.quantization);
+    if let Some(available) = memory::available().filter(|&available| options.device.is_cpu() && needed > available) {
+        let least = memory::bytes_to_load(checkpoint, Some(Quantization::Q4_0));
+        let advice = match least < available {
+            true => format!("--quantize q4_0 would bring them to about {}", size(least)),
+            false => "choose a smaller model".to_owned(),
+        };
+        output.warning(format!(
+            "the weights take {} and only {} is available; {advice}",
+            size(needed),
+            size(available)
+        ));
+    }
+}
+
+pub(super) fn report(estimate: &Estimate, options: &LoadOptions, batch_size: usize, output: &Output) {
+    let [total, weights, activations] = [estimate.total(), estimate.weights, estimate.activations].map(size);
+    output.note("Memory", format!("about {total} at the peak (weights {weights}, activations {activations})"));
+    let available = memory::available().filter(|_| options.device.is_cpu());
+    if let Some(advice) = available.and_then(|available| advice(estimate, available, options.quantization, batch_size))
+    {
+        output.warning(advice);
+    }
+}
+
+fn advice(
+    estimate: &Estimate,
+    available: f64,
+    quantization: Option<Quantization>,
+    batch_size: usize,
+) -> Option<String> {
+    if estimate.total() <= available {
+        return None;
+    }
+    let one_at_a_time = format!("--batch-size 1 with {batch_size} times the --grad-accum");
+    let mut savings = [
+        ("--checkpointing", estimate.activations - estimate.activations_if_checkpointed),
+        (one_at_a_time.as_str(), estimate.activations * (1.0 - 1.0 / batch_size as f64)),
+        ("half the --max-len", estimate.activations / 2.0),
+        ("half the --rank", estimate.adapter / 2.0),
+        (
+            "--quantize q4_0",
+            estimate.weights * quantization.map_or(0.6, |it| if it == Quantization::Q4_0 { 0.0 } else { 0.4 }),
+        ),
+    ];
+    savings.sort_by(|left, right| right.1.total_cmp(&left.1));
+    let worthwhile = savings.iter().filter(|(_, saved)| *saved > 0.02 * estimate.total());
+    let lines: String =
+        worthwhile.map(|(flag, saved)| format!("\n  {flag} would save about {}", size(*saved))).collect();
+    Some(format!("only {} is available, so this run may be killed{lines}", size(available)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn advice_names_the_flags_that_help_most_first() {
+        let estimate = Estimate { weights: 1e9, adapter: 1e7, activations: 4e9, activations_if_checkpointed: 4e8 };
+        assert_eq!(advice(&estimate, 8e9, None, 4), None);
+        let expected = "only 2.0 GB is available, so this run may be killed
+  --checkpointing would save about 3.6 GB
+  --batch-size 1 with 4 times the --grad-accum would save about 3.0 GB
+  half the --max-len would save about 2.0 GB
+  --quantize q4_0 would save about 600 MB";
+        assert_eq!(advice(&estimate, 2e9, None, 4).unwrap(), expected);
+
+        let lean = Estimate { activations: 4e8, ..estimate };
+        let expected =
+            "only 1.0 GB is available, so this run may be killed\n  half the --max-len would save about 200 MB";
+        assert_eq!(advice(&lean, 1e9, Some(Quantization::Q4_0), 1).unwrap(), expected);
+    }
+}

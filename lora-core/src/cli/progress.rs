@@ -1,0 +1,132 @@
+//! A progress bar in a terminal, and a plain line now and then anywhere else.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::output::{Output, counted, duration};
+use crate::train::{Observer, Score, Step};
+
+/// A log gets a line this often, and one for each step that is first, last or scored.
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A bar that is drawn only in a terminal, and is wiped when dropped.
+pub(super) struct Bar(ProgressBar);
+
+impl Bar {
+    pub(super) fn new(heading: &'static str, total: usize, output: &Output) -> Self {
+        if !output.can_draw() {
+            return Self(ProgressBar::hidden());
+        }
+        let (template, characters) = match output.can_colour() {
+            true => ("{prefix:9.bold} {bar:20.cyan/black.bright} {pos}/{len}  {wide_msg}", "━╸━"),
+            false => ("{prefix:9} {bar:20} {pos}/{len}  {wide_msg}", "━╸·"),
+        };
+        let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::new(total as u64).with_style(style.progress_chars(characters)).with_prefix(heading);
+        bar.tick();
+        Self(bar)
+    }
+
+    pub(super) fn advance(&self, count: usize) {
+        self.0.inc(count as u64);
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
+}
+
+pub(super) struct TrainingProgress {
+    output: Output,
+    /// What the data counts as tokens.
+    unit: &'static str,
+    bar: Option<Bar>,
+    first_step: usize,
+    start: Instant,
+    last_line: Option<Instant>,
+    tokens: usize,
+    seconds: f64,
+}
+
+impl TrainingProgress {
+    pub(super) fn new(unit: &'static str, output: &Output) -> Self {
+        let (bar, first_step, last_line, tokens, seconds) = Default::default();
+        Self { output: *output, unit, bar, first_step, start: Instant::now(), last_line, tokens, seconds }
+    }
+
+    /// Wipes the bar, and says how long and how fast the steps were, if there were any.
+    pub(super) fn finish(self) -> Option<String> {
+        (self.tokens > 0).then(|| format!("{}, {}", duration(self.start.elapsed().as_secs_f64()), self.speed()))
+    }
+
+    fn speed(&self) -> String {
+        let speed = self.tokens as f64 / self.seconds;
+        format!("{speed:.*} {}/s", usize::from(speed < 10.0), self.unit)
+    }
+
+    fn note(&self, heading: &str, text: String) {
+        match &self.bar {
+            Some(bar) => bar.0.suspend(|| self.output.note(heading, text)),
+            None => self.output.note(heading, text),
+        }
+    }
+
+    fn show(&self, message: String) {
+        self.bar.iter().for_each(|bar| bar.0.set_message(message.clone()));
+    }
+}
+
+impl Observer for TrainingProgress {
+    fn started(&mut self, done: usize, total: usize, steps_per_epoch: usize) {
+        let epochs = match total.is_multiple_of(steps_per_epoch) {
+            true => counted(total / steps_per_epoch, "epoch"),
+            false => format!("{:.2} epochs", total as f64 / steps_per_epoch as f64),
+        };
+        let resumed = if done > 0 { format!("; resuming after step {done}") } else { String::new() };
+        self.note("Plan", format!("{}, {epochs}{resumed}", counted(total, "step")));
+        let bar = Bar::new("Training", total, &self.output);
+        bar.advance(done);
+        (self.bar, self.first_step, self.start) = (Some(bar), done, Instant::now());
+    }
+
+    fn scoring(&mut self, done: usize, total: usize) {
+        self.show(format!("scoring held-out data {done}/{total}"));
+    }
+
+    fn scored_before_training(&mut self, score: &Score) {
+        self.show(String::new());
+        self.note("Held out", format!("{} before training", describe_score(score.loss(), score.accuracy())));
+        self.start = Instant::now();
+    }
+
+    fn stepped(&mut self, step: &Step) {
+        self.tokens += step.tokens();
+        self.seconds += step.seconds();
+        let per_step = self.start.elapsed().as_secs_f64() / (step.number() - self.first_step) as f64;
+        let left = duration(per_step * (step.total() - step.number()) as f64);
+        let status = format!("loss {:.4}  {}  {left} left", step.loss(), self.speed());
+        self.bar.iter().for_each(|bar| bar.advance(1));
+        self.show(status.clone());
+
+        let is_notable = step.number() == step.total() || step.eval_loss().is_some();
+        if !self.output.can_draw() && (is_notable || self.last_line.is_none_or(|last| last.elapsed() >= LINE_INTERVAL))
+        {
+            self.note("Step", format!("{}/{}  {status}", step.number(), step.total()));
+            self.last_line = Some(Instant::now());
+        }
+        if let Some(loss) = step.eval_loss() {
+            self.note(
+                "Held out",
+                format!("{} after step {}", describe_score(loss, step.eval_accuracy()), step.number()),
+            );
+        }
+    }
+}
+
+pub(super) fn describe_score(loss: f64, accuracy: Option<f64>) -> String {
+    let accuracy = accuracy.map(|accuracy| format!(", accuracy {:.1}%", 100.0 * accuracy)).unwrap_or_default();
+    format!("loss {loss:.4}{accuracy}")
+}
