@@ -22,7 +22,7 @@ pub(super) struct ChatTemplate {
     template: Template,
     /// The text between a user's message and the answer, such as `<|im_end|>\n<|im_start|>assistant\n`.
     opener: String,
-    /// The special token that follows an answer, which need not be the tokenizer's end token.
+    /// The special token that follows every answer, which need not be the tokenizer's end token.
     closer: Option<String>,
     /// The tokens that end generation.
     stops: Vec<String>,
@@ -51,7 +51,8 @@ impl ChatTemplate {
         };
         let probe = format!("a{CLOSE}");
         let opener = after(Chat::new([("user", &*probe)]), true).unwrap_or_default();
-        let ending = after(Chat::new([("user", "a"), ("assistant", &*probe)]), false).unwrap_or_default();
+        let ending =
+            after(Chat::new([("user", "a"), ("assistant", &*probe), ("user", "a")]), false).unwrap_or_default();
         let candidates = control_tokens.iter().chain(&stops).filter(|token| !token.is_empty());
         let closer = candidates.filter(|token| ending.trim_start().starts_with(*token)).max_by_key(|token| token.len());
         Ok(Self { template, opener, closer: closer.cloned(), stops })

@@ -1,0 +1,133 @@
+//! A tiny model in a folder of its own, whose files a test may change.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use lora_core::checkpoint::{Checkpoint, LoadOptions};
+use lora_core::data::{DataOptions, Dataset};
+use lora_core::{ArchRegistry, Model, Result};
+use lora_tests::fixture;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) struct Folder(TempDir);
+
+impl Folder {
+    /// A copy of a fixture model.
+    pub(crate) fn of(model: &str) -> Self {
+        Self(tempfile::tempdir().unwrap()).with(&format!("models/{model}"))
+    }
+
+    /// Adds the files of another fixture folder.
+    pub(crate) fn with(self, source: &str) -> Self {
+        for entry in fs::read_dir(fixture(source)).unwrap().map(Result::unwrap) {
+            self.write(entry.file_name(), fs::read(entry.path()).unwrap());
+        }
+        self
+    }
+
+    pub(crate) fn with_tokenizer(self, style: &str) -> Self {
+        self.with(&format!("data/tokenizers/{style}"))
+    }
+
+    pub(crate) fn with_template(self, source: &str) -> Self {
+        self.write("chat_template.jinja", source);
+        self
+    }
+
+    /// Sets one key of a JSON file.
+    pub(crate) fn set(self, file: &str, key: &str, value: Value) -> Self {
+        let mut json = read_json(&self.path(file));
+        json[key] = value;
+        self.write(file, json.to_string());
+        self
+    }
+
+    pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, bytes).unwrap();
+        path
+    }
+
+    pub(crate) fn load(self) -> Loaded {
+        self.load_with(&LoadOptions::default())
+    }
+
+    pub(crate) fn load_with(self, options: &LoadOptions) -> Loaded {
+        let checkpoint = Checkpoint::open(self.0.path()).unwrap();
+        let model = ArchRegistry::linked().unwrap().load(&checkpoint, options).unwrap();
+        Loaded { folder: self, checkpoint, model }
+    }
+}
+
+pub(crate) struct Loaded {
+    pub(crate) folder: Folder,
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) model: Model,
+}
+
+impl Loaded {
+    pub(crate) fn open(&self, path: impl AsRef<Path>, options: &DataOptions) -> Result<Dataset> {
+        Dataset::load(path, &self.model, &self.checkpoint, options)
+    }
+
+    pub(crate) fn read_with(&self, name: &str, bytes: impl AsRef<[u8]>, options: &DataOptions) -> Result<Dataset> {
+        self.open(self.folder.write(name, bytes), options)
+    }
+
+    #[track_caller]
+    pub(crate) fn read(&self, name: &str, bytes: impl AsRef<[u8]>) -> Dataset {
+        self.read_with(name, bytes, &DataOptions::default()).unwrap()
+    }
+
+    /// The one record as the model sees it, with its supervised parts in brackets.
+    #[track_caller]
+    pub(crate) fn shown(&self, record: Value) -> String {
+        let preview = self.read("one.jsonl", record.to_string()).preview(1).unwrap();
+        preview.splitn(4, '\n').last().unwrap().strip_suffix('\n').unwrap().to_owned()
+    }
+
+    /// The error for a file, without the folder's path.
+    #[track_caller]
+    pub(crate) fn refusal(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
+        let error = self.read_with(name, bytes, &DataOptions::default()).unwrap_err().to_string();
+        error.replace(self.folder.path("").to_str().unwrap(), "")
+    }
+
+    /// The mean loss over the whole data set as one batch.
+    pub(crate) fn loss(&self, dataset: &Dataset) -> f32 {
+        let all = Vec::from_iter(0..dataset.len());
+        dataset.loss(&self.model, &all, false).unwrap().mean.to_scalar().unwrap()
+    }
+}
+
+pub(crate) fn llama() -> Loaded {
+    Folder::of("llama").load()
+}
+
+pub(crate) fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// What transformers computed for the tiny models.
+pub(crate) fn outputs() -> Value {
+    read_json(&fixture("data/outputs.json"))
+}
+
+#[track_caller]
+pub(crate) fn assert_logits(actual: &[f32], expected: &Value) {
+    let expected: Vec<f32> = serde_json::from_value(expected.clone()).unwrap();
+    let close = actual.len() == expected.len() && actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4);
+    assert!(close, "{actual:?} is not {expected:?}");
+}
+
+#[track_caller]
+pub(crate) fn assert_mentions(message: impl ToString, parts: &[&str]) {
+    let message = message.to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
+}
