@@ -50,14 +50,18 @@ impl Entry {
         Ok(Self { argument, steps, spec: input.parse().map_err(expected)? })
     }
 
-    /// The place as errors show it.
-    fn place(&self) -> String {
-        let steps = self.steps.iter().map(|step| match step {
+    /// The place after the first `steps` steps, as errors show it.
+    fn place_after(&self, steps: usize) -> String {
+        let steps = self.steps.iter().take(steps).map(|step| match step {
             Step::Field(Member::Named(name)) => format!(".{}", name.unraw()),
             Step::Field(Member::Unnamed(index)) => format!(".{}", index.index),
             Step::Index(index) => format!("[{}]", index.to_token_stream()),
         });
         std::iter::once(self.argument.unraw().to_string()).chain(steps).collect()
+    }
+
+    fn place(&self) -> String {
+        self.place_after(self.steps.len())
     }
 }
 
@@ -164,11 +168,12 @@ impl Checks<'_> {
         let (root, place, sizes) = (self.root, entry.place(), local("sizes"));
         let span = pointing_at(&entry.argument);
         let mut value = entry.argument.to_token_stream();
-        for step in &entry.steps {
+        for (depth, step) in entry.steps.iter().enumerate() {
+            let container = entry.place_after(depth);
             value = match step {
                 Step::Field(member) => quote!(#value.#member),
                 Step::Index(index) => {
-                    quote_spanned!(span=> #root::__private::Indexed::element(&#value, #index, #place)?)
+                    quote_spanned!(span=> #root::__private::Indexed::element(&#value, #index, #container)?)
                 }
             };
         }

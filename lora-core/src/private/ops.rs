@@ -144,11 +144,17 @@ impl Differentiable<'_> {
         written.where_cond(&zeros.scatter(indexes, source, dim)?, self.0)
     }
 
+    // candle's backward pass fails unless the source has the destination's shape, so this adds into a flat copy.
     pub fn scatter_add(self, indexes: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor> {
-        if !self.0.track_op() {
+        if !(self.0.track_op() || source.track_op()) || indexes.dims() != source.dims() {
             return self.0.scatter_add(indexes, source, dim);
         }
-        self.0 + self.0.zeros_like()?.scatter_add(indexes, source, dim)?
+        // Positions count from 1, since `gather` gives 0 for the index that candle takes to mean "nowhere".
+        let count = self.0.elem_count();
+        let positions = Tensor::arange(1, count as i64 + 1, self.0.device())?.reshape(self.0.shape())?;
+        let targets = positions.gather(indexes, dim)?.flatten_all()?;
+        let flat = self.0.flatten_all()?.pad_with_zeros(0, 1, 0)?;
+        flat.index_add(&targets, &source.flatten_all()?.contiguous()?, 0)?.narrow(0, 1, count)?.reshape(self.0.shape())
     }
 }
 

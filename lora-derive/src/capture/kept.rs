@@ -93,7 +93,7 @@ impl Kept {
             Self::Cloned(ty) => copy(ty, quote!(&#place), root),
             Self::Borrowed(ty) => copy(ty, place, root),
             Self::Reborrowed(inner) => inner.keep(quote!((*#place)), root),
-            _ => self.each(&place, &|part, place| part.keep(place, root)),
+            _ => self.each(&place, root, &|part, place| part.keep(place, root)),
         }
     }
 
@@ -106,12 +106,17 @@ impl Kept {
                 let inner = inner.lend(place, root);
                 quote!(&#inner)
             }
-            _ => self.each(&place, &|part, place| part.lend(place, root)),
+            _ => self.each(&place, root, &|part, place| part.lend(place, root)),
         }
     }
 
     /// The container at `place`, with `convert` applied to each element.
-    fn each(&self, place: &TokenStream, convert: &dyn Fn(&Self, TokenStream) -> TokenStream) -> TokenStream {
+    fn each(
+        &self,
+        place: &TokenStream,
+        root: &Path,
+        convert: &dyn Fn(&Self, TokenStream) -> TokenStream,
+    ) -> TokenStream {
         let value = local("value");
         let closure = |inner| {
             let converted = convert(inner, quote!((*#value)));
@@ -128,7 +133,7 @@ impl Kept {
             }
             Self::List(inner) => {
                 let closure = closure(inner);
-                quote!(#place.iter().map(#closure).collect::<::std::vec::Vec<_>>())
+                quote!(#root::__private::each::<_, _, ::std::vec::Vec<_>>(#place.iter(), #closure))
             }
             Self::Tuple(parts) => {
                 let indices = (0..parts.len()).map(syn::Index::from);
