@@ -10,6 +10,8 @@ mod model;
 mod replace;
 mod shapes;
 mod syntax;
+#[cfg(test)]
+mod tests;
 
 use proc_macro::TokenStream;
 
