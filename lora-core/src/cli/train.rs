@@ -120,7 +120,10 @@ impl Job {
     pub(super) fn describe(&self, checkpoint: &Checkpoint, output: &Output) -> Result<()> {
         let (architecture, parameters) = (self.model.architecture(), grouped(checkpoint.parameter_count()));
         output.note("Model", format!("{} ({architecture}, {parameters} parameters)", checkpoint.name()));
-        output.note("Adapter", self.model.summary()?);
+        let summary = self.model.summary()?;
+        let (layers, trained) = (counted(summary.layers().len(), "layer"), summary.trainable_parameters());
+        let share = 100.0 * trained as f64 / summary.total_parameters() as f64;
+        output.note("Adapter", format!("{layers}, {} trainable parameters ({share:.2}%)", grouped(trained)));
         output.note("Data", self.dataset.stats());
         self.held_out.iter().for_each(|held_out| output.note("Held out", held_out.stats()));
         Ok(())
