@@ -1,0 +1,17 @@
+//! The trainer, as a library and through the command.
+
+mod bad_input;
+mod classifiers;
+mod command;
+mod decoders;
+mod evaluation;
+mod inspect;
+#[cfg(unix)]
+mod killed;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod optimizer;
+mod saving;
+mod state;
+mod terminal;
+mod toy;
