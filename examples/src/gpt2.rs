@@ -1,12 +1,13 @@
 //! GPT-2.
 
 use candle_core::{D, Module, Result, Tensor};
-use candle_nn::{Activation, Embedding, LayerNorm, Linear, VarBuilder, embedding, layer_norm, linear, linear_no_bias};
+use candle_nn::{Activation, Embedding, LayerNorm, Linear, VarBuilder, embedding, layer_norm, linear};
 use lora_core::checkpoint::Checkpoint;
 use lora_core::ops::{self, Attention};
 use lora_core::prelude::*;
 use lora_core::{Adapted, Loader, Model};
 
+use crate::head::lm_head;
 use crate::settings::Settings;
 use crate::tensors::{has_all, may_be, with_prefix};
 
@@ -101,11 +102,7 @@ impl Decoder {
     fn new(config: &Config, vb: VarBuilder) -> Result<Self> {
         let body = vb.pp("transformer");
         let tokens = embedding(config.vocab_size, config.hidden_size, body.pp("wte"))?;
-        let lm_head = if config.tie_word_embeddings {
-            Linear::new(tokens.embeddings().clone(), None)
-        } else {
-            linear_no_bias(config.hidden_size, config.vocab_size, vb.pp("lm_head"))?
-        };
+        let lm_head = lm_head(&tokens, config.tie_word_embeddings, vb.pp("lm_head"))?;
         let block = |index| Block::new(index, config, body.pp("h").pp(index));
         Ok(Self {
             tokens,

@@ -11,12 +11,13 @@
 
 mod bert;
 mod gpt2;
+mod head;
 mod llama;
 mod settings;
 mod tensors;
 mod vit;
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use lora_core::checkpoint::{Checkpoint, LoadOptions};
 use lora_core::{ArchRegistry, Model, Result, capture};
@@ -34,11 +35,12 @@ pub use crate::vit::Vit;
 /// use lora_core::checkpoint::LoadOptions;
 /// use lora_core::ops::Quantization;
 ///
-/// let small = lora_models::load("HuggingFaceTB/SmolLM2-135M", LoadOptions::default().quantization(Quantization::Q4_0))?;
+/// let quantized = LoadOptions::default().quantization(Quantization::Q4_0);
+/// let small = lora_models::load("HuggingFaceTB/SmolLM2-135M", quantized)?;
 /// let full = small.reinit_with(|args| args.options = LoadOptions::default())?;
 /// # Ok::<(), lora_core::Error>(())
 /// ```
 #[capture]
-pub fn load(location: impl Into<PathBuf> + Clone + 'static, options: LoadOptions) -> Result<Model> {
-    ArchRegistry::linked()?.load(&Checkpoint::open(location.into())?, &options)
+pub fn load(location: impl AsRef<Path>, options: LoadOptions) -> Result<Model> {
+    ArchRegistry::linked()?.load(&Checkpoint::open(location)?, &options)
 }

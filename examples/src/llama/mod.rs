@@ -5,13 +5,14 @@ mod family;
 mod rope;
 
 use candle_core::{Module, Result, Tensor};
-use candle_nn::{Activation, Embedding, Linear, RmsNorm, VarBuilder, embedding, linear_b, linear_no_bias, rms_norm};
+use candle_nn::{Activation, Embedding, Linear, RmsNorm, VarBuilder, embedding, linear_b, rms_norm};
 use lora_core::Adapted;
 use lora_core::ops::{self, Attention};
 use lora_core::prelude::*;
 
 use self::config::Config;
 pub use self::family::{Llama, Mistral, Qwen2, Qwen3};
+use crate::head::lm_head;
 
 #[replace_layer_fields]
 #[derive(Debug, Clone, LoraModel)]
@@ -30,11 +31,7 @@ struct Decoder {
 impl Decoder {
     fn new(config: &Config, vb: VarBuilder) -> Result<Self> {
         let embed_tokens = embedding(config.vocab_size, config.hidden_size, vb.pp("model.embed_tokens"))?;
-        let lm_head = if config.tie_word_embeddings {
-            Linear::new(embed_tokens.embeddings().clone(), None)
-        } else {
-            linear_no_bias(config.hidden_size, config.vocab_size, vb.pp("lm_head"))?
-        };
+        let lm_head = lm_head(&embed_tokens, config.tie_word_embeddings, vb.pp("lm_head"))?;
         let block = |index| Block::new(index, config, vb.pp("model.layers").pp(index));
         Ok(Self {
             embed_tokens,

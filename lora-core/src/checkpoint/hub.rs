@@ -6,6 +6,8 @@
 use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -25,6 +27,8 @@ pub(crate) struct Repository {
     endpoint: String,
     token: Option<String>,
     offline: bool,
+    /// Set once the hub has failed to answer, so that each further file does not wait for it again.
+    gave_up: Arc<AtomicBool>,
 }
 
 // By hand, to keep the token out of logs.
@@ -44,11 +48,16 @@ struct Version {
 enum Answer {
     Found(Version),
     NoSuchFile,
+    Refused(String),
     Unreachable(String),
 }
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn folder_name(id: &str) -> String {
+    format!("models--{}", id.replace('/', "--"))
 }
 
 impl Repository {
@@ -63,7 +72,7 @@ impl Repository {
         let is_on = |value: String| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str());
         Ok(Self {
             id: id.to_owned(),
-            cache: cache.join(format!("models--{}", id.replace('/', "--"))),
+            cache: cache.join(folder_name(id)),
             endpoint: variable("HF_ENDPOINT")
                 .as_deref()
                 .unwrap_or("https://huggingface.co")
@@ -71,6 +80,7 @@ impl Repository {
                 .to_owned(),
             token: token.map(|token| token.trim().to_owned()).filter(|token| is_header_value(token)),
             offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            gave_up: Arc::default(),
         })
     }
 
@@ -87,7 +97,8 @@ impl Repository {
             if path.exists() {
                 return Ok(Some(path));
             }
-            if self.offline || self.cache.join(".no_exist").join(commit).join(name).exists() {
+            let is_offline = self.offline || self.gave_up.load(Ordering::Relaxed);
+            if is_offline || self.cache.join(".no_exist").join(commit).join(name).exists() {
                 return Ok(None);
             }
         }
@@ -97,15 +108,21 @@ impl Repository {
             );
         }
         let revision = commit.as_deref().unwrap_or("main");
-        match (self.ask(revision, name)?, &commit) {
+        match (self.ask(revision, name), &commit) {
             (Answer::Found(version), _) => self.download(revision, name, &version).map(Some),
             (Answer::NoSuchFile, Some(commit)) => {
                 // Only a shortcut for next time: the cache may well be read-only.
                 let _ = atomic::write(&self.cache.join(".no_exist").join(commit).join(name), "");
                 Ok(None)
             }
-            (Answer::NoSuchFile, None) | (Answer::Unreachable(_), Some(_)) => Ok(None),
-            (Answer::Unreachable(cause), None) => {
+            (Answer::NoSuchFile, None) => Ok(None),
+            // A model that was downloaded keeps working without the network, or without its token.
+            (Answer::Refused(_) | Answer::Unreachable(_), Some(commit)) if self.has_weights(commit) => {
+                self.gave_up.store(true, Ordering::Relaxed);
+                Ok(None)
+            }
+            (Answer::Refused(message), _) => Err(self.error(message)),
+            (Answer::Unreachable(cause), _) => {
                 Err(self.error(format!("is not a folder and not in the cache, and the hub cannot be reached: {cause}")))
             }
         }
@@ -139,7 +156,7 @@ impl Repository {
         }
     }
 
-    fn ask(&self, revision: &str, name: &str) -> Result<Answer> {
+    fn ask(&self, revision: &str, name: &str) -> Answer {
         let mut url = self.url(revision, name);
         for _ in 0..MAX_REDIRECTS {
             let response = match self.request("HEAD", &url, 0).call() {
@@ -147,7 +164,7 @@ impl Repository {
                 Err(ureq::Error::Status(status, response)) => {
                     return self.refusal(status, response.header("x-error-code"));
                 }
-                Err(ureq::Error::Transport(cause)) => return Ok(Answer::Unreachable(cause.to_string())),
+                Err(ureq::Error::Transport(cause)) => return Answer::Unreachable(cause.to_string()),
             };
             // A redirect within the hub is a renamed repository. One that leaves it points at the file's content.
             let location = response.header("location");
@@ -163,37 +180,45 @@ impl Repository {
                 response.header("x-linked-size").or(response.header("content-length").filter(|_| location.is_none()));
             return match (word("x-repo-commit"), word("x-linked-etag").or_else(|| word("etag"))) {
                 (Some(commit), Some(etag)) => {
-                    Ok(Answer::Found(Version { commit, etag, bytes: bytes.and_then(|bytes| bytes.parse().ok()) }))
+                    Answer::Found(Version { commit, etag, bytes: bytes.and_then(|bytes| bytes.parse().ok()) })
                 }
-                _ => Ok(Answer::Unreachable(format!("{} does not answer as a hub; check HF_ENDPOINT", self.endpoint))),
+                _ => Answer::Unreachable(format!("{} does not answer as a hub; check HF_ENDPOINT", self.endpoint)),
             };
         }
-        Ok(Answer::Unreachable("it redirects too often".to_owned()))
+        Answer::Unreachable("it redirects too often".to_owned())
     }
 
-    fn refusal(&self, status: u16, code: Option<&str>) -> Result<Answer> {
+    fn refusal(&self, status: u16, code: Option<&str>) -> Answer {
+        let refused = |message: &str| Answer::Refused(message.to_owned());
         match (status, code) {
-            (_, Some("GatedRepo")) => Err(self.error(format!(
+            (_, Some("GatedRepo")) => Answer::Refused(format!(
                 "is gated; accept its terms at {}/{}, then set HF_TOKEN to an access token",
                 self.endpoint, self.id
-            ))),
-            (401, _) | (_, Some("RepoNotFound")) => Err(self.error(
+            )),
+            (401, _) | (_, Some("RepoNotFound")) => refused(
                 "no such folder, and no such repository on the hub; check the spelling, or set HF_TOKEN if it is private",
-            )),
-            (403, _) => Err(self.error(
+            ),
+            (403, _) => refused(
                 "no such folder, and the hub refuses access (403); check the spelling, or set HF_TOKEN if it is gated",
-            )),
-            (404, _) => Ok(Answer::NoSuchFile),
-            _ => Err(self.error(format!("the hub answered with status {status}; try again later"))),
+            ),
+            (404, _) => Answer::NoSuchFile,
+            _ => Answer::Unreachable(format!("it answered with status {status}")),
         }
+    }
+
+    fn has_weights(&self, commit: &str) -> bool {
+        let is_weights = |path: PathBuf| path.extension().is_some_and(|end| end == "safetensors" || end == "bin");
+        let snapshot = fs::read_dir(self.cache.join("snapshots").join(commit));
+        snapshot.into_iter().flatten().flatten().any(|entry| is_weights(entry.path()))
     }
 
     fn download(&self, revision: &str, name: &str, version: &Version) -> Result<PathBuf> {
         let blob = self.cache.join("blobs").join(&version.etag);
         let link = self.cache.join("snapshots").join(&version.commit).join(name);
         let partial = blob.with_file_name(format!("{}.partial", version.etag));
-        let lock_path = blob.with_file_name(format!("{}.lock", version.etag));
-        for folder in [blob.parent(), link.parent()].into_iter().flatten() {
+        let lock_path =
+            self.cache.with_file_name(".locks").join(folder_name(&self.id)).join(format!("{}.lock", version.etag));
+        for folder in [blob.parent(), link.parent(), lock_path.parent()].into_iter().flatten() {
             fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
         }
         // Several processes, such as the ranks of one job, may want the file at once: one fetches, the others wait.

@@ -99,7 +99,7 @@ fn check_destination(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
     {
         return Err(Error::file(out, "holds the base model, which would be lost; choose another folder"));
     }
-    if out.join("adapter_config.json").exists() {
+    if out.join(crate::adapter::CONFIG_FILE).exists() {
         return Err(Error::file(out, "holds an adapter, which transformers would apply twice; choose another folder"));
     }
     Ok(())

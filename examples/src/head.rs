@@ -1,0 +1,22 @@
+//! The output layer of a language model.
+
+use candle_core::Result;
+use candle_nn::{Embedding, Linear, VarBuilder, linear_no_bias};
+
+/// The head over `table`'s vocabulary, which shares its weight if the config calls them `tied`.
+///
+/// As in transformers, a stored head that differs from the table overrules the config.
+pub(crate) fn lm_head(table: &Embedding, tied: bool, vb: VarBuilder) -> Result<Linear> {
+    let table = table.embeddings();
+    let shared = Linear::new(table.clone(), None);
+    if tied && !vb.contains_tensor("weight") {
+        return Ok(shared);
+    }
+    let own = linear_no_bias(table.dim(1)?, table.dim(0)?, vb)?;
+    let is_copy = || -> Result<bool> {
+        let weight = own.weight().to_dtype(table.dtype())?;
+        Ok(weight.ne(table)?.flatten_all()?.max(0)?.to_scalar::<u8>()? == 0)
+    };
+    // While a checkpoint is only being inspected, its tensors are strided placeholders with nothing to compare.
+    Ok(if tied && (!table.is_contiguous() || is_copy()?) { shared } else { own })
+}
