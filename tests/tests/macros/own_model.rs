@@ -79,8 +79,9 @@ fn base() -> (Net, VarMap) {
     build();
     let mut named: Vec<_> = weights.data().lock().unwrap().clone().into_iter().collect();
     named.sort_by(|left, right| left.0.cmp(&right.0));
-    for (seed, (_, var)) in (0..).zip(named) {
-        var.set(&(random(var.dims(), seed) * 0.5).unwrap()).unwrap();
+    for (seed, (name, var)) in (0..).zip(named) {
+        let centre = if name.ends_with("norm.weight") { 1.0 } else { 0.0 };
+        var.set(&random(var.dims(), seed).affine(0.5, centre).unwrap()).unwrap();
     }
     (build(), weights)
 }
@@ -165,7 +166,7 @@ fn the_steepest_entry_of_each_gradient_matches_a_central_difference() {
         };
         let (measured, computed) = ((loss_at(0.005) - loss_at(-0.005)) / 0.01, gradient[entry]);
         loss_at(0.0);
-        assert!(computed.abs() > 1e-3, "{name}: {computed} is too small to tell anything");
+        assert!(computed.abs() > 2e-3, "{name}: {computed} is too small to tell anything");
         assert!((measured - computed).abs() < 0.02 * computed.abs() + 1e-4, "{name}: {measured} against {computed}");
     }
 }
