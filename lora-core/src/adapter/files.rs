@@ -36,7 +36,7 @@ pub trait AdapterFiles: LoraModel {
     /// It is named `default` and takes the place of any adapter of that name, with new variables. If a tensor of the
     /// file has no place in the model, or one is missing, the error lists them all and the model is unchanged.
     fn load_adapter(&mut self, source: impl AsRef<Path>) -> Result<()> {
-        let saved = SavedAdapter::open(source)?;
+        let saved = SavedAdapter::open(source.as_ref())?;
         let mut snapshot = Snapshot::of(self)?;
         snapshot.remove(DEFAULT_ADAPTER)?;
         load::attach(&mut snapshot, DEFAULT_ADAPTER, &saved)?;
@@ -48,7 +48,7 @@ pub trait AdapterFiles: LoraModel {
     fn load_named_adapter(&mut self, name: &str, source: impl AsRef<Path>) -> Result<()> {
         let mut snapshot = Snapshot::of(self)?;
         snapshot.check_name_is_free(name)?;
-        load::attach(&mut snapshot, name, &SavedAdapter::open(source)?)?;
+        load::attach(&mut snapshot, name, &SavedAdapter::open(source.as_ref())?)?;
         snapshot.activate_if_first(name)?;
         snapshot.commit(self)
     }

@@ -41,7 +41,7 @@ fn is_json(path: &Path) -> bool {
 impl SavedAdapter {
     /// Opens a folder, either of an adapter's files, or a hub id.
     pub(crate) fn open(location: impl AsRef<Path>) -> Result<Self> {
-        let source = Source::open(location)?;
+        let source = Source::open(location.as_ref())?;
         let weights = match source.named_file().filter(|file| !is_json(file)) {
             Some(file) => Some(file.to_owned()),
             None => source.file(WEIGHTS_FILE)?.map_or_else(|| source.file(OLD_WEIGHTS_FILE), |file| Ok(Some(file)))?,

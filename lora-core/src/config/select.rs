@@ -11,7 +11,7 @@ const MAX_PATTERN_BYTES: usize = 1 << 16;
 const MAX_COMPILED_BYTES: usize = 1 << 22;
 const MAX_BACKTRACKS: usize = 100_000;
 /// Each match is bounded; this bounds a config that holds very many slow ones.
-const TIME_LIMIT: Duration = Duration::from_secs(20);
+const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// Whether `name` is `path`, or its end after a dot.
 fn names_layer(name: &str, path: &str) -> bool {

@@ -4,6 +4,9 @@ use crate::error::{Error, Result};
 
 /// Far above any rank in use, and low enough that a mistyped one is not allocated.
 const MAX_RANK: usize = 8192;
+/// Each name or pattern is tried on each layer, so their number is bounded.
+const MAX_NAMES: usize = 65_536;
+const MAX_PATTERNS: usize = 8192;
 
 /// Which of the base model's biases an adapter trains: PEFT's `bias`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -233,7 +236,27 @@ impl LoraConfig {
         alpha / if self.rslora { (rank as f64).sqrt() } else { rank as f64 }
     }
 
+    fn check_lengths(&self) -> Result<()> {
+        let names = |names: &Option<Names>| if let Some(Names::List(names)) = names { names.len() } else { 0 };
+        let lengths = [
+            ("target_modules", names(&self.targets), MAX_NAMES),
+            ("exclude_modules", names(&self.exclude), MAX_NAMES),
+            ("modules_to_save", self.modules_to_save.len(), MAX_NAMES),
+            ("layers_to_transform", self.layers_to_transform.len(), MAX_NAMES),
+            ("layers_pattern", self.layers_pattern.len(), MAX_PATTERNS),
+            ("rank_pattern", self.rank_pattern.len(), MAX_PATTERNS),
+            ("alpha_pattern", self.alpha_pattern.len(), MAX_PATTERNS),
+        ];
+        match lengths.into_iter().find(|(_, length, limit)| length > limit) {
+            Some((setting, length, limit)) => {
+                Err(Error::invalid(format!("{setting} has {length} entries; the limit is {limit}")))
+            }
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
+        self.check_lengths()?;
         let named = |pattern: &str| format!(" for {pattern:?}");
         let ranks = self.rank_pattern.iter().map(|(pattern, rank)| (named(pattern), *rank));
         for (place, rank) in [(String::new(), self.rank)].into_iter().chain(ranks) {

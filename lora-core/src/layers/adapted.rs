@@ -39,8 +39,7 @@ where
     let mut layer = Layer::new(kind, weight, bias);
     let any: &dyn Any = &**base;
     if !(any.is::<Linear>() || any.is::<Conv1d>() || any.is::<Conv2d>() || any.is::<Embedding>()) {
-        let tracked = weight.track_op() || bias.is_some_and(Tensor::track_op);
-        layer.custom = Some(if tracked { Custom::Variable(base.clone()) } else { Custom::Constant(base.clone()) });
+        layer.custom = Some(Custom::lent(base.clone(), &layer));
     }
     layer
 }

@@ -1,13 +1,15 @@
 //! Base layers that bring their own forward pass.
 
 use std::fmt::{self, Debug};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use candle_core::backend::BackendStorage;
 use candle_core::quantized::QMatMul;
-use candle_core::{CpuStorage, CudaStorage, CustomOp2, DType, Device, Layout, MetalStorage, Module, Shape, Tensor};
+use candle_core::{
+    CpuStorage, CudaStorage, CustomOp2, DType, Device, Layout, MetalStorage, Module, Shape, Tensor, Var,
+};
 
-use super::{Draws, Kind, Layer};
+use super::{Draws, Kind, Layer, Weights};
 use crate::error::{Error, Result};
 use crate::ops;
 
@@ -61,28 +63,42 @@ impl OpaqueLinear for QMatMul {
 
 #[derive(Clone)]
 pub(super) enum Custom {
-    /// A differentiable forward over constant weights.
-    Constant(Arc<dyn Module + Send + Sync>),
-    /// A differentiable forward over variables, which must get no gradient.
-    Variable(Arc<dyn Module + Send + Sync>),
+    /// A layer that lends its weights.
+    Lent(Arc<Lent>),
     Opaque(Arc<dyn OpaqueLinear>),
 }
 
 impl Custom {
+    pub(super) fn lent(module: Arc<dyn Module + Send + Sync>, layer: &Layer) -> Self {
+        Self::Lent(Arc::new(Lent { module, kind: layer.kind, weights: layer.base.clone(), is_plain: OnceLock::new() }))
+    }
+
+    /// The layer's own output. Only the input gets a gradient, whatever the weights are.
     pub(super) fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        match self {
-            Self::Constant(layer) => layer.forward(x),
-            Self::Variable(layer) if x.track_op() => {
-                let layer = Arc::clone(layer);
-                // Only the input's gradient is taken from the second run.
-                ops::recompute(x, &[], move |x: &Tensor| {
-                    layer.forward(x).map(|y| if ops::grad_enabled() { y } else { y.detach() })
-                })
+        let y = match self {
+            // Only its own backward pass knows what else such a layer does.
+            Self::Lent(lent) if x.track_op() && lent.is_plain() != Some(true) => {
+                let module = Arc::clone(&lent.module);
+                return ops::recompute(x, &[], move |x: &Tensor| {
+                    module.forward(x).map(|y| if ops::grad_enabled() { y } else { y.detach() })
+                });
             }
-            Self::Variable(layer) => Ok(layer.forward(x)?.detach()),
-            Self::Opaque(layer) => {
-                let y = layer.forward(&x.detach().contiguous()?)?.detach();
-                if x.track_op() { x.apply_op2(&y.force_contiguous()?, Reattach(Arc::clone(layer))) } else { Ok(y) }
+            Self::Lent(lent) => lent.module.forward(&x.detach())?.detach(),
+            Self::Opaque(layer) => layer.forward(&x.detach().contiguous()?)?.detach(),
+        };
+        if x.track_op() { x.apply_op2(&y.force_contiguous()?, Reattach(self.clone())) } else { Ok(y) }
+    }
+
+    fn input_gradient(&self, x: &Tensor, gradient: &Tensor) -> candle_core::Result<Tensor> {
+        match self {
+            Self::Opaque(layer) => layer.input_gradient(gradient),
+            Self::Lent(lent) if lent.kind == Kind::Linear => ops::linear(gradient, &lent.weights.weight.t()?, None),
+            // The layer's own would go through candle's convolutions, whose gradients are wrong for some shapes.
+            Self::Lent(lent) => {
+                let x = Var::from_tensor(&x.detach())?;
+                let y = lent.kind.apply(&x, &lent.weights.weight, None)?;
+                let mut gradients = (y * gradient.detach())?.sum_all()?.backward()?;
+                gradients.remove(&x).map_or_else(|| x.zeros_like(), |gradient| Ok(gradient.detach()))
             }
         }
     }
@@ -94,8 +110,47 @@ impl Debug for Custom {
     }
 }
 
-/// Returns its second operand, an opaque layer's output, and sends the gradient to the first, that layer's input.
-struct Reattach(Arc<dyn OpaqueLinear>);
+pub(super) struct Lent {
+    module: Arc<dyn Module + Send + Sync>,
+    kind: Kind,
+    weights: Weights,
+    is_plain: OnceLock<Option<bool>>,
+}
+
+impl Lent {
+    /// Whether the layer just applies its weights, or none if it does not take the input that would tell.
+    fn is_plain(&self) -> Option<bool> {
+        *self.is_plain.get_or_init(|| self.compare_on_a_probe().ok())
+    }
+
+    fn compare_on_a_probe(&self) -> candle_core::Result<bool> {
+        let Weights { weight, bias } = &self.weights;
+        let dims = weight.dims();
+        if dims.len() != self.kind.weight_rank() {
+            return Ok(false);
+        }
+        let dilation = match self.kind {
+            Kind::Conv1d(config) => config.dilation,
+            Kind::Conv2d(config) => config.dilation,
+            _ => 1,
+        };
+        let probe = if self.kind == Kind::Embedding {
+            Tensor::new(&[[0, dims[0].saturating_sub(1) as u32]], weight.device())?
+        } else {
+            let window = dims[2..].iter().map(|kernel| kernel * dilation + 1);
+            let shape: Vec<_> = [2, self.kind.sizes(dims).1].into_iter().chain(window).collect();
+            Draws::new(0).uniform(1.0, &shape, weight.device())?.to_dtype(weight.dtype())?
+        };
+        let plain = self.kind.apply(&probe, weight, bias.as_ref())?.to_dtype(DType::F32)?;
+        let own = self.module.forward(&probe)?.to_dtype(DType::F32)?;
+        let largest = |tensor: &Tensor| tensor.abs()?.max_all()?.to_scalar::<f32>();
+        let tolerance = if weight.dtype() == DType::F32 { 1e-3 } else { 3e-2 };
+        Ok(own.dims() == plain.dims() && largest(&(own - &plain)?)? <= tolerance * largest(&plain)?)
+    }
+}
+
+/// Returns its second operand, a custom layer's output, and sends the gradient to the first, that layer's input.
+struct Reattach(Custom);
 
 macro_rules! second_operand {
     ($($method:ident: $storage:ty),*) => {$(
@@ -107,7 +162,7 @@ macro_rules! second_operand {
 
 impl CustomOp2 for Reattach {
     fn name(&self) -> &'static str {
-        "opaque-linear"
+        "custom-layer"
     }
 
     second_operand!(cpu_fwd: CpuStorage, cuda_fwd: CudaStorage, metal_fwd: MetalStorage);
@@ -119,42 +174,20 @@ impl CustomOp2 for Reattach {
         _: &Tensor,
         gradient: &Tensor,
     ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
-        Ok((Some(self.0.input_gradient(gradient)?.to_dtype(x.dtype())?), None))
+        Ok((Some(self.0.input_gradient(x, gradient)?.to_dtype(x.dtype())?), None))
     }
 }
 
 impl Layer {
     /// Refuses a custom layer that does more than apply its weights, before those are used in its stead.
     pub(super) fn check_plain_forward(&self) -> Result<()> {
-        let Some(Custom::Constant(custom) | Custom::Variable(custom)) = &self.custom else { return Ok(()) };
-        let (dims, weight) = (self.base_dims(), &self.base.weight);
-        let dilation = match self.kind {
-            Kind::Conv1d(config) => config.dilation,
-            Kind::Conv2d(config) => config.dilation,
-            _ => 1,
-        };
-        let probe = if self.kind == Kind::Embedding {
-            Tensor::new(&[[0, dims[0] as u32 - 1]], weight.device())?
-        } else {
-            let window = dims[2..].iter().map(|kernel| kernel * dilation + 1);
-            let shape: Vec<_> = [2, self.kind.sizes(&dims).1].into_iter().chain(window).collect();
-            let dtype = if weight.dtype().is_float() { weight.dtype() } else { DType::F32 };
-            Draws::new(0).uniform(1.0, &shape, weight.device())?.to_dtype(dtype)?
-        };
-        let plain = self.kind.apply(&probe, weight, self.base.bias.as_ref())?.to_dtype(DType::F32)?;
-        // A layer that does not take this input cannot be compared, so it is taken at its word.
-        let Ok(own) = custom.forward(&probe) else { return Ok(()) };
-        let largest = |tensor: &Tensor| tensor.abs()?.max_all()?.to_scalar::<f32>();
-        let tolerance = if weight.dtype() == DType::F32 { 1e-3 } else { 3e-2 };
-        if own.dims() == plain.dims()
-            && largest(&(own.to_dtype(DType::F32)? - &plain)?)? <= tolerance * largest(&plain)?
-        {
-            return Ok(());
+        match &self.custom {
+            Some(Custom::Lent(lent)) if lent.is_plain() == Some(false) => Err(Error::invalid(format!(
+                "this custom layer's forward is not a plain {} of its weight and bias, which merging, DoRA and \
+                 training its own tensors rely on; use an unmerged low-rank adapter on it",
+                self.kind
+            ))),
+            _ => Ok(()),
         }
-        Err(Error::invalid(format!(
-            "this custom layer's forward is not a plain {} of its weight and bias, which merging, DoRA and training \
-             its own tensors rely on; use an unmerged low-rank adapter on it",
-            self.kind
-        )))
     }
 }

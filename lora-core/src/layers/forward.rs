@@ -21,14 +21,20 @@ impl Layer {
         let mut updates =
             live.iter().filter_map(|(part, weight)| Some((part.update.as_ref()?, *weight, self.dropout(part, masks))));
 
-        let fusable = |update: &Update| {
-            self.kind == Kind::Linear && self.custom.is_none() && update.dora.is_none() && update.bias.is_none()
+        // DoRA's change splits into two products when it has a weight or sees dropped inputs.
+        let fusable = |(update, weight, dropout): &mut (&Update, f64, Option<Dropout>)| {
+            let is_one_product = update.dora.is_none() || (*weight == 1.0 && dropout.is_none());
+            self.kind == Kind::Linear && self.custom.is_none() && update.bias.is_none() && is_one_product
         };
         let mut first = updates.next();
-        let mut y = match first.take_if(|(update, ..)| fusable(update)) {
+        let mut y = match first.take_if(fusable) {
             Some((update, weight, dropout)) => {
                 let low_rank = LowRank::new(update.a.tensor(), update.b.tensor(), weight * update.scale);
-                ops::lora_linear(x, self.weight(), self.bias_like(x)?.as_ref(), &low_rank.dropout(dropout))?
+                let y = ops::lora_linear(x, self.weight(), self.bias_like(x)?.as_ref(), &low_rank.dropout(dropout))?;
+                match &update.dora {
+                    Some(dora) => self.scale_but_for_bias(&y, &self.dora_factor(update, dora)?)?,
+                    None => y,
+                }
             }
             None => self.without_updates(x)?,
         };
@@ -81,10 +87,23 @@ impl Layer {
         y.broadcast_add(&self.kind.per_output(&shift)?.to_dtype(y.dtype())?)
     }
 
-    /// DoRA's change, `weight · (f − 1) · (y − b) + f · change`, where `f` is magnitude over norm.
+    /// DoRA's `f`, magnitude over norm, shaped to multiply the output.
+    fn dora_factor(&self, update: &Update, dora: &Dora) -> Result<Tensor> {
+        self.kind.per_output(&(dora.magnitude.tensor().flatten_all()? / update.row_norms(dora, self)?)?)
+    }
+
+    /// `f · (y − b) + b` for a linear layer, written so that `f = 1` leaves `y` exactly as it is.
+    fn scale_but_for_bias(&self, y: &Tensor, factor: &Tensor) -> Result<Tensor> {
+        let mut scaled = y.to_dtype(DType::F32)?.broadcast_mul(factor)?;
+        if let Some(bias) = self.bias_like(factor)? {
+            scaled = scaled.broadcast_add(&(bias * factor.affine(-1.0, 1.0)?)?)?;
+        }
+        scaled.to_dtype(y.dtype())
+    }
+
+    /// DoRA's change in general, `weight · (f − 1) · (y − b) + f · change`.
     fn rescale(&self, update: &Update, dora: &Dora, weight: f64, y: &Tensor, change: &Tensor) -> Result<Tensor> {
-        let factor = (dora.magnitude.tensor().flatten_all()? / update.row_norms(dora, self)?)?;
-        let factor = self.kind.per_output(&factor)?;
+        let factor = self.dora_factor(update, dora)?;
         let mut unbiased = y.to_dtype(DType::F32)?;
         if let Some(bias) = self.bias_like(&unbiased)? {
             unbiased = unbiased.broadcast_sub(&self.kind.per_output(&bias)?)?;

@@ -29,18 +29,19 @@ const RANDOM_DIRECTIONS: u64 = 2;
 const LISTED_LAYERS: usize = 24;
 
 const KNOWN_FAULTS: &str = "\
-The fault lies between the last of these layers and the loss. These parts of candle drop or miscompute gradients:
-  RmsNorm and LayerNorm fields           put #[replace_layer_fields] on their struct
-  ops::rms_norm, ops::layer_norm         lora_core::ops::rms_norm, layer_norm
-  ops::softmax_last_dim                  lora_core::ops::softmax_last_dim
-  rotary_emb::rope, rope_i, rope_thd     lora_core::ops::rope, rope_i, rope_thd
-  ops::sdpa, flash attention             lora_core::ops::sdpa, or lora_core::ops::Attention
-  conv1d (batch above 1), conv2d         lora_core::ops::conv1d, conv2d
-  QMatMul                                mark the field #[lora(layer)]
-  slice_set, as in a key-value cache     Tensor::cat, or no cache while training
-  max_pool2d                             reshape, then max over the window's dimensions
-  upsample_nearest, scatter, scatter_add index_select, broadcast_as or index_add
-#[replace_layer_fields] on an impl or a function redirects the calls of ops:: and rotary_emb:: by itself.";
+The fault lies between the last of these layers and the loss. candle drops or miscomputes the gradients below.
+#[replace_layer_fields] on the struct, and on the impl or function that holds the call, fixes these:
+  RmsNorm, LayerNorm                   become lora_core::RmsNorm, LayerNorm
+  rms_norm, layer_norm                 become lora_core::ops::rms_norm, layer_norm
+  softmax_last_dim, sdpa               become lora_core::ops::softmax_last_dim, sdpa
+  rope, rope_i, rope_thd               become lora_core::ops::rope, rope_i, rope_thd
+  conv1d, conv2d                       become lora_core::ops::conv1d, conv2d
+  pooling, upsampling, scatter         become versions with a right gradient
+These need an edit:
+  those, if renamed, boxed or skipped  use its replacement directly
+  flash attention                      use lora_core::ops::sdpa or Attention
+  QMatMul                              mark the field #[lora(layer)]
+  slice_set, as in a key-value cache   use Tensor::cat, or no cache while training";
 
 /// What [`check_gradients`] found when no layer disagreed. Print it for a line of text.
 #[derive(Debug, Clone)]

@@ -21,4 +21,5 @@ pub(crate) use operations::{DEFAULT_ADAPTER, set_embedding_dtype};
 pub use recompute::checkpointed;
 pub(crate) use snapshot::{NamedLayer, Snapshot, layers};
 pub use summary::Summary;
+pub(crate) use summary::with_commas;
 pub use visit::{LoraModel, Visitor, VisitorMut};

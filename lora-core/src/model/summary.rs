@@ -75,7 +75,8 @@ fn describe(part: &Part) -> String {
     }
 }
 
-fn with_commas(number: usize) -> String {
+/// `1234567` as `1,234,567`.
+pub(crate) fn with_commas(number: usize) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", with_commas(number / 1000), number % 1000) }
 }
 
