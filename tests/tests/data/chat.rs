@@ -63,6 +63,15 @@ fn a_template_of_plain_text_supervises_the_answers_and_a_final_end_token() {
 }
 
 #[test]
+fn a_turn_is_found_though_the_generation_prompt_opens_a_thought() {
+    let template = "{% if tools is iterable %}{{ tools | length }}{% endif %}{% for m in messages %}\
+                    <|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}\
+                    {{ '<|im_start|>assistant\n<think>' if add_generation_prompt }}";
+    let record = chat(&[("user", "a"), ("assistant", "a"), ("user", "b"), ("assistant", "<think>x</think>c")]);
+    assert_eq!(Folder::of("llama").with_template(template).load().shown(record), TWO_ROUNDS);
+}
+
+#[test]
 fn a_list_of_templates_gives_its_default() {
     let list =
         json!([{"name": "tool_use", "template": "x"}, {"name": "default", "template": "{{ messages[-1].content }}!"}]);

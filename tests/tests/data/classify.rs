@@ -37,7 +37,7 @@ fn class_ids_follow_the_sorted_names() {
     let folder = Folder::of("bert");
     let labels = |text: &str| data::labels(folder.write("a.csv", text), &DataOptions::default()).unwrap();
     assert_eq!(labels("text,label\na,spam\nb, ham \nc,spam\n").unwrap(), ["ham", "spam"]);
-    assert_eq!(labels("text,label\na,10\nb,2.0\nc,-1\n").unwrap(), ["-1", "2", "10"]);
+    assert_eq!(labels("text,label\na,10\nb,2.0\nc,-1\nd,1E+01\n").unwrap(), ["-1", "2", "10"]);
     assert_eq!(labels("text,label\na,TRUE\nb,False\nc,true\n").unwrap(), ["false", "true"]);
     assert_eq!(labels("prompt,completion\na,b\n"), None);
 
@@ -63,6 +63,7 @@ fn bad_labels_are_named() {
     let loaded = Folder::of("roberta").load();
     let cases = [
         (json!({"text": "a", "label": "glad"}), r#"no class "glad" (it has "negative", "neutral", "positive")"#),
+        (json!({"text": "a", "label": "NaN"}), "missing value"),
         (json!({"text": "a", "label": 3}), r#"no class "3""#),
         (json!({"text": "a", "label": " "}), r#""label" is empty"#),
         (json!({"text": "a", "label": [0, 1]}), "each record has one class"),

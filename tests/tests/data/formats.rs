@@ -43,6 +43,8 @@ fn texts() -> Vec<(&'static str, String)> {
         ("bars.txt", plain("prompt¦completion", "|")),
         ("header.csv", plain("\" PROMPT \"¦ Completion ", ",")),
         ("title.csv", plain("[Draft] Pairs, first batch¦\nText\n\nprompt¦completion", ";")),
+        ("spaced.csv", plain("prompt¦completion", ", ")),
+        ("notes.csv", plain("# Exported: today\nValues¦\nprompt¦completion", ",")),
         ("hint.csv", plain("sep=;\nprompt¦completion", ";")),
         ("empty-rows.csv", table("prompt¦completion\n¦", |row| format!("{row}\n\n ¦"), ",")),
         ("extra-columns.csv", table("¦id¦prompt¦completion¦note¦", |row| format!("0¦1¦{row}¦x¦"), ",")),
@@ -88,6 +90,11 @@ fn quotes_and_commas_are_text_where_a_table_has_no_quoting() {
     let tabs = preview("a.tsv", "prompt\tcompletion\n\"Hi\" she said\ta\n\"open\tb\n");
     assert_mentions(tabs, &["\"Hi\" she said⟦a<", "\"open⟦b<"]);
     assert_mentions(preview("a.csv", "text\na cat, the dog\n\"a cat, sat\"\n"), &["a⟦ cat, the dog<", "a⟦ cat, sat<"]);
+}
+
+#[test]
+fn a_space_that_starts_a_cell_is_text() {
+    assert_mentions(llama().read("a.csv", "prompt,completion\na, cat\n").preview(1).unwrap(), &["a⟦ cat<"]);
 }
 
 #[test]

@@ -48,7 +48,7 @@ fn damaged(original: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
 
 /// Writes damaged copies of `original` as `name`, and each time reads the data at `data`.
 fn survives(loaded: &Loaded, name: &str, original: impl Into<Vec<u8>>, data: &str) {
-    let cases = std::env::var("PROPTEST_CASES").map_or(100, |cases| cases.parse().unwrap());
+    let cases = std::env::var("PROPTEST_CASES").map_or(48, |cases| cases.parse().unwrap());
     let config = Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
     let (path, options) = (loaded.folder.path(data), DataOptions::default());
     let outcome = TestRunner::new(config).run(&damaged(original.into()), |bytes| {

@@ -9,7 +9,7 @@ use crate::support::{Folder, assert_mentions, llama, outputs};
 
 #[test]
 fn tokens_and_targets_are_those_of_transformers() {
-    for style in ["chatml", "headers", "brackets", "thinking"] {
+    for style in ["chatml", "headers", "brackets", "thinking", "gpt2-class", "llama-class"] {
         let loaded = Folder::of("llama").with_tokenizer(style).load();
         let open = |name| loaded.open(loaded.folder.path(name), &DataOptions::default()).unwrap();
         let (ours, theirs) = (open("records.jsonl"), open("tokens.jsonl"));

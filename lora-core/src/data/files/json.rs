@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::{Deserializer, Value};
 
 use super::{Lines, Place, Visit, check_record_size};
+use crate::data::terminal::quoted;
 use crate::error::{Error, Result};
 
 /// Names under which exporters wrap the list of records.
@@ -36,9 +37,13 @@ pub(super) fn read(path: &Path, text: &str, visit: Visit<'_>) -> Result<()> {
                 let mut values = Deserializer::from_str(rest).into_iter::<Value>();
                 let fields = match values.next() {
                     Some(Ok(Value::Object(fields))) => fields,
-                    Some(Err(error)) => return Err(Error::at_line(path, line, explain(&error, line))),
+                    Some(Err(error)) if rest.starts_with('{') => {
+                        return Err(Error::at_line(path, line, explain(&error, line)));
+                    }
                     _ => {
-                        let message = r#"a record must be a JSON object, such as {"text": "..."}"#;
+                        let found = quoted(rest.lines().next().unwrap_or_default());
+                        let message =
+                            format!(r#"a record must be a JSON object such as {{"text": "..."}}, not {found}"#);
                         return Err(Error::at_line(path, line, message));
                     }
                 };

@@ -51,7 +51,7 @@ impl<'a> Header<'a> {
             let same_shape = |other: &&Self| (other.delimiter, other.names.len()) == (header.delimiter, named);
             let alike =
                 if named > 1 && !header.has_wanted() { candidates.iter().filter(same_shape).count() } else { 0 };
-            // A data row of one wanted word must not beat a header of several columns, nor a one-word title either.
+            // A title that is one wanted word, such as "Text", loses to a header of several columns.
             (header.wanted.len(), alike, named > 1, Reverse(header.body))
         };
         let best = (0..candidates.len()).rev().max_by_key(|&index| rank(&candidates[index]))?;
@@ -63,7 +63,20 @@ impl<'a> Header<'a> {
     }
 
     pub(super) fn read(&self, path: &Path, visit: Visit<'_>) -> Result<()> {
-        let mut lines = Lines::new(self.text.as_bytes());
+        let line = self.text[..self.body].lines().next_back().unwrap_or_default();
+        let mut names = line.split(char::from(self.delimiter));
+        // A header typed as `a, b` shows that a space belongs to the delimiter. Elsewhere it belongs to the text.
+        let is_spaced = names.next().is_some_and(|first| first.trim() == first)
+            && names.all(|name| name.strip_prefix(' ') == Some(name.trim()));
+        if is_spaced && matches!(self.delimiter, b',' | b';') {
+            let (above, rows) = self.text.split_at(self.body);
+            return self.read_rows(path, &(above.to_owned() + &without_spacing(rows, self.delimiter.into())), visit);
+        }
+        self.read_rows(path, self.text, visit)
+    }
+
+    fn read_rows(&self, path: &Path, text: &str, visit: Visit<'_>) -> Result<()> {
+        let mut lines = Lines::new(text.as_bytes());
         let header_line = lines.at(self.body - 1);
         for name in self.wanted.iter().map(|&column| &self.names[column]) {
             if self.names.iter().filter(|other| other.eq_ignore_ascii_case(name)).count() > 1 {
@@ -72,7 +85,7 @@ impl<'a> Header<'a> {
             }
         }
         // Many programs write TSV, and people write single columns, with no quoting: a quote there is just text.
-        let rows = |quoting| Rows::new(self.text, self.body, self.delimiter, quoting);
+        let rows = |quoting| Rows::new(text, self.body, self.delimiter, quoting);
         let quoting = !matches!(self.delimiter, b'\t' | NO_DELIMITER) || rows(true).all(|row| row.is_well_quoted());
         for row in rows(quoting) {
             let place = Place::Line(lines.at(row.offset));
@@ -103,6 +116,23 @@ impl<'a> Header<'a> {
         }
         Ok(())
     }
+}
+
+/// `rows` without the one space that follows each delimiter outside quotes.
+fn without_spacing(rows: &str, delimiter: char) -> String {
+    let (mut tight, mut quoted_cell, mut in_quotes) = (String::with_capacity(rows.len()), false, false);
+    let mut characters = rows.chars().peekable();
+    while let Some(c) = characters.next() {
+        if !in_quotes && (tight.is_empty() || tight.ends_with([delimiter, '\n'])) {
+            quoted_cell = c == '"';
+        }
+        in_quotes ^= quoted_cell && c == '"';
+        tight.push(c);
+        if c == delimiter && !in_quotes {
+            characters.next_if_eq(&' ');
+        }
+    }
+    tight
 }
 
 struct Row<'a> {

@@ -22,6 +22,8 @@ pub(super) struct ChatTemplate {
     template: Template,
     /// The text between a user's message and the answer, such as `<|im_end|>\n<|im_start|>assistant\n`.
     opener: String,
+    /// What an answer starts with in the middle of a chat. A reasoning model's generation prompt goes on beyond it.
+    header: String,
     /// The special token that follows every answer, which need not be the tokenizer's end token.
     closer: Option<String>,
     /// The tokens that end generation.
@@ -45,17 +47,17 @@ impl ChatTemplate {
     ) -> Result<Self> {
         let template = Template::compile(path, source, special)?;
         // A template may refuse these probes and still take the user's chats, which are then searched more slowly.
-        let after = |chat: Chat, prompt: bool| {
-            let text = template.render(&chat.messages, None, prompt).ok()?;
-            text.rsplit_once(CLOSE).map(|(_, rest)| rest.to_owned())
+        let probe = |turns: &[(&str, &str)], prompt| {
+            template.render(&Chat::new(turns.iter().copied()).messages, None, prompt).unwrap_or_default()
         };
-        let probe = format!("a{CLOSE}");
-        let opener = after(Chat::new([("user", &*probe)]), true).unwrap_or_default();
-        let ending =
-            after(Chat::new([("user", "a"), ("assistant", &*probe), ("user", "a")]), false).unwrap_or_default();
+        let mark = CLOSE.to_string();
+        let opener = probe(&[("user", &mark)], true).rsplit_once(CLOSE).unwrap_or_default().1.to_owned();
+        let round = probe(&[("user", "a"), ("assistant", &mark), ("user", "a")], false);
+        let (before, ending) = round.rsplit_once(CLOSE).unwrap_or_default();
+        let header = before.strip_prefix(&probe(&[("user", "a")], false)).unwrap_or_default().to_owned();
         let candidates = control_tokens.iter().chain(&stops).filter(|token| !token.is_empty());
         let closer = candidates.filter(|token| ending.trim_start().starts_with(*token)).max_by_key(|token| token.len());
-        Ok(Self { template, opener, closer: closer.cloned(), stops })
+        Ok(Self { template, opener, header, closer: closer.cloned(), stops })
     }
 
     pub(super) fn closer(&self) -> Option<&str> {
@@ -87,7 +89,12 @@ impl ChatTemplate {
                 let before = text.get(floor..content.start.filter(|_| follows_user)?)?;
                 before.rfind(&self.opener).map(|found| floor + found + self.opener.len())
             };
-            let start = after_opener().or_else(|| length_of(&chat.messages[..index], true)).or(content.start);
+            let after_header = || {
+                let earlier = length_of(&chat.messages[..index], false)?;
+                text[earlier..].starts_with(&self.header).then_some(earlier + self.header.len())
+            };
+            let start = after_opener().or_else(|| length_of(&chat.messages[..index], true));
+            let start = start.or(content.start).or_else(after_header);
             let start = start.filter(|&start| start >= floor).ok_or_else(|| self.lost(index))?;
 
             let answered = content.end.filter(|&end| end >= start);

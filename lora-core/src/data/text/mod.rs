@@ -1,6 +1,7 @@
 //! Turns the records of a file into tokens and targets.
 
 mod chat;
+mod class_rules;
 mod encode;
 mod record;
 mod schema;

@@ -111,9 +111,16 @@ impl<'a> Schema<'a> {
             return Ok(Record::Instruction { system, request, answer });
         }
         let has_half_of_pair = filled(self.prompt).or(filled(self.completion)).is_some();
-        match get(self.text) {
-            Some(value) if !has_half_of_pair => record::text(self.text, value).map(Record::Text),
-            _ if get(self.prompt).or(get(self.completion)).is_some() => pair(),
+        match find(fields, self.text) {
+            Some(_) if !has_half_of_pair => text(self.text, "--text-field").map(Record::Text),
+            _ if find(fields, self.prompt).or(find(fields, self.completion)).is_some() => pair(),
+            _ if find(fields, "instruction").or(find(fields, "output")).is_some() => {
+                let (name, flag) = match get("instruction") {
+                    Some(_) => ("output", "--prompt-field instruction --completion-field"),
+                    None => ("instruction", "--completion-field output --prompt-field"),
+                };
+                Err(self.missing(fields, name, flag))
+            }
             _ => Err(format!(
                 "no known fields (found {}); records need \"prompt\" and \"completion\", \"text\", \"messages\" or \
                  \"input_ids\"; name others with --prompt-field and --completion-field, or --text-field",
@@ -127,8 +134,8 @@ impl<'a> Schema<'a> {
             return format!("{} is null; fill it in or remove the record", quoted(name));
         }
         let in_use = if self.classifies { [self.text, self.label] } else { [self.prompt, self.completion] };
-        let unused: Vec<&String> =
-            fields.keys().filter(|key| !in_use.iter().any(|used| same_name(key, used))).collect();
+        let is_used = |key: &str| in_use.into_iter().chain(flag.split(' ')).any(|used| same_name(key, used));
+        let unused: Vec<&String> = fields.keys().filter(|key| !is_used(key)).collect();
         let is_plain = |name: &str| name.len() <= 60 && name.chars().all(|c| c.is_alphanumeric() || c == '_');
         let suggestion = match unused[..] {
             [only] if is_plain(only) => only.clone(),

@@ -48,6 +48,8 @@ impl Template {
             .set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &bounded(value.clone())?));
         environment.add_filter("_bounded", bounded);
         environment.add_filter("tojson", to_json);
+        // minijinja can loop over none, but templates use this test to rule it out.
+        environment.add_test("iterable", |value: &Jinja| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<Jinja, _>(failure(message)));
         environment.add_function("strftime_now", |format: &str| {
             let mut text = String::new();

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use tokenizers::{PostProcessor, TruncationDirection};
 
 use super::chat::ChatTemplate;
+use super::class_rules;
 use super::record::Chat;
 use crate::checkpoint::{Checkpoint, read_text};
 use crate::data::terminal::printable;
@@ -41,6 +42,7 @@ impl Tokenizer {
         let (settings, older) = (json("tokenizer_config.json")?, json("special_tokens_map.json")?);
         let (config, generation) = (json("config.json")?, json("generation_config.json")?);
 
+        guarded(&path, "does not suit its tokenizer_class", || class_rules::apply(&mut tokenizer.inner, &settings))?;
         for name in SPECIAL_NAMES {
             let named = |file: &Value| file[name].as_str().or(file[name]["content"].as_str()).map(str::to_owned);
             // GPT-2's files name no special token, but its config has their ids.
