@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, load_queries, masked};
+use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_queries, masked, prefetch_head};
 use super::{Angles, Attention, Packing};
 use crate::ops::cpu::{Block, Left, Packed, Panels, Start, math, pool, sweep, vectorized};
 
@@ -91,6 +91,8 @@ impl Head<'_> {
         for first in (0..len).step_by(TILE_QUERIES) {
             let positions = first..len.min(first + TILE_QUERIES);
             let rows = positions.len();
+            prefetch_head(attention, &self.grad[first * width..], rows);
+            prefetch_head(attention, &self.output[first * width..], rows);
             load_queries(attention, self.angles, &self.q[first * width..], &positions, &mut queries);
             for (row, position) in positions.clone().enumerate() {
                 let grad = &self.grad[position * width..][..dim];
@@ -102,18 +104,9 @@ impl Head<'_> {
             let grad = Left::strided(&self.grad[first * width..], rows, dim, width);
 
             for (page, keys) in self.pages.tiles(attention, &positions) {
-                let slot = keys.start % PAGE_KEYS;
                 let Some(value_columns) = &page.value_columns else { unreachable!("the pages are a backward pass's") };
-                for (tile, left, right) in
-                    [(&mut weights, queries, &page.key_columns), (&mut score_grads, grad, value_columns)]
-                {
-                    sweep(
-                        &mut Block::new(tile, rows, keys.len(), TILE_STRIDE),
-                        Start::Zero,
-                        &[left],
-                        right.from(0, slot),
-                    );
-                }
+                fill_tile(&mut weights, rows, &keys, queries, &page.key_columns);
+                fill_tile(&mut score_grads, rows, &keys, grad, value_columns);
                 let tile_rows = weights.chunks_mut(TILE_STRIDE).zip(score_grads.chunks_mut(TILE_STRIDE));
                 for ((position, (scores, grads)), expected) in positions.clone().zip(tile_rows).zip(expected) {
                     let normaliser = self.normalisers[position * attention.heads];
@@ -126,7 +119,7 @@ impl Head<'_> {
                     [&weights, &score_grads].map(|tile| Left::strided(tile, rows, keys.len(), TILE_STRIDE));
                 add_to(&mut v_grad, &keys, weights.t(), packed_grad.from(0, 0));
                 add_to(&mut k_grad, &keys, score_grads.t(), packed_queries.from(0, 0));
-                add_to(&mut q_grad, &positions, score_grads, page.rows.from(slot, 0));
+                add_to(&mut q_grad, &positions, score_grads, page.rows.from(keys.start % PAGE_KEYS, 0));
             }
         }
         math::scale(&mut q_grad, attention.scale);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, load_queries, masked};
+use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_queries, masked};
 use super::{Angles, Attention, Packing};
 use crate::ops::cpu::{Block, Left, Start, math, pool, sweep, vectorized};
 
@@ -63,32 +63,33 @@ impl Strip<'_> {
     #[inline(always)]
     fn attend(mut self, attention: &Attention, angles: &Angles) {
         let (rows, dim) = (self.positions.len(), attention.dim);
-        let mut scratch = vec![0.0; rows * (dim + TILE_STRIDE)];
-        let (queries, scores) = scratch.split_at_mut(rows * dim);
+        let mut scratch = vec![0.0; rows * (2 * dim + TILE_STRIDE)];
+        let (queries, scratch) = scratch.split_at_mut(rows * dim);
+        let (mixed, scores) = scratch.split_at_mut(rows * dim);
+        let mut mixed = Block::new(mixed, rows, dim, dim);
         load_queries(attention, angles, self.q, &self.positions, queries);
         // The highest score so far, and the sum of weights relative to it. A finite start avoids ∞ - ∞.
         let mut running = [(f32::MIN, 0f32); TILE_QUERIES];
 
         for (page, keys) in self.pages.tiles(attention, &self.positions) {
-            let slot = keys.start % PAGE_KEYS;
-            let mut tile = Block::new(scores, rows, keys.len(), TILE_STRIDE);
-            sweep(&mut tile, Start::Zero, &[Left::new(queries, dim)], page.key_columns.from(0, slot));
+            fill_tile(scores, rows, &keys, Left::new(queries, dim), &page.key_columns);
             for (row, (scores, (highest, total))) in scores.chunks_mut(TILE_STRIDE).zip(&mut running).enumerate() {
                 let scores = masked(scores, &keys, attention.visible(self.positions.start + row, self.pages.len()));
                 let most = math::max(scores);
                 if most > *highest {
                     let shrink = math::exp(*highest - most);
-                    math::scale(self.output.row(row), shrink);
+                    math::scale(mixed.row(row), shrink);
                     (*highest, *total) = (most, *total * shrink);
                 }
                 math::exp_shifted(scores, *highest);
                 *total += math::sum(scores);
             }
             let weights = Left::strided(scores, rows, keys.len(), TILE_STRIDE);
-            sweep(&mut self.output, Start::Output, &[weights], page.rows.from(slot, 0));
+            sweep(&mut mixed, Start::Output, &[weights], page.rows.from(keys.start % PAGE_KEYS, 0));
         }
         for (row, (highest, total)) in running[..rows].iter().enumerate() {
-            math::scale(self.output.row(row), total.recip());
+            math::scale(mixed.row(row), total.recip());
+            self.output.row(row).copy_from_slice(mixed.row(row));
             self.normalisers.row(row)[0] = highest + total.ln();
         }
     }

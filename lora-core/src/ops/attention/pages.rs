@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use super::{Angles, Attention, Packing};
-use crate::ops::cpu::{LANES, Packed, pool, vectorized};
+use crate::ops::cpu::{Block, LANES, Left, Packed, Start, pool, prefetch, sweep, vectorized};
 
 /// Keys in a page, and so the width of a tile of scores.
 pub(super) const PAGE_KEYS: usize = 128;
@@ -125,6 +125,21 @@ impl Page {
     }
 }
 
+/// Computes `left · right` into a tile, for whole vectors of keys, which is quicker than a ragged edge.
+#[inline(always)]
+pub(super) fn fill_tile(tile: &mut [f32], rows: usize, keys: &Range<usize>, left: Left<'_>, columns: &Packed) {
+    let mut tile = Block::new(tile, rows, keys.len().next_multiple_of(LANES), TILE_STRIDE);
+    sweep(&mut tile, Start::Zero, &[left], columns.from(0, keys.start % PAGE_KEYS));
+}
+
+/// Starts fetching one head of the first `rows` rows. They are too far apart for the processor to foresee.
+#[inline(always)]
+pub(super) fn prefetch_head(attention: &Attention, tensor: &[f32], rows: usize) {
+    for row in tensor.chunks(attention.heads * attention.dim).take(rows) {
+        prefetch(row.as_ptr(), attention.dim);
+    }
+}
+
 /// The scores of one query against a tile's `keys`, in whole vectors, with minus infinity for those it does not see.
 #[inline(always)]
 pub(super) fn masked<'a>(row: &'a mut [f32], keys: &Range<usize>, visible: Range<usize>) -> &'a mut [f32] {
@@ -145,6 +160,7 @@ pub(super) fn load_queries(
     out: &mut [f32],
 ) {
     let dim = attention.dim;
+    prefetch_head(attention, q, positions.len());
     for ((position, query), row) in
         positions.clone().zip(out.chunks_exact_mut(dim)).zip(q.chunks(attention.heads * dim))
     {

@@ -5,10 +5,10 @@ use std::ops::Range;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::simd;
+use super::simd::prefetch;
 use crate::ops::weight::{BLOCK, Quantization};
 
-/// The left operand: f32 with any strides, read where it lies.
+/// The left operand: f32, read where it lies. One of its two strides is 1.
 #[derive(Clone, Copy)]
 pub(in crate::ops) struct Left<'a> {
     pub(super) data: &'a [f32],
@@ -105,21 +105,19 @@ impl<'a> Right<'a> {
         buffer
     }
 
-    /// Starts fetching a part of one run, if there is such a run.
+    /// Starts fetching a part of one run, which may lie past the end.
     #[inline(always)]
     pub(super) fn prefetch(&self, run: usize, part: &Range<usize>) {
-        if run >= self.runs {
-            return;
-        }
-        let range = run * self.width + part.start..run * self.width + part.end;
-        simd::prefetch(match self.elements {
-            Elements::F32(data) => bytemuck::cast_slice(&data[range]),
-            Elements::F16(data) => bytemuck::cast_slice(&data[range]),
-            Elements::BF16(data) => bytemuck::cast_slice(&data[range]),
+        let start = run * self.width + part.start;
+        match self.elements {
+            Elements::F32(data) => prefetch(data.as_ptr().wrapping_add(start), part.len()),
+            Elements::F16(data) => prefetch(data.as_ptr().wrapping_add(start), part.len()),
+            Elements::BF16(data) => prefetch(data.as_ptr().wrapping_add(start), part.len()),
             Elements::Quantized(data, format) => {
-                &data[range.start / BLOCK * format.block_bytes()..range.end.div_ceil(BLOCK) * format.block_bytes()]
+                let bytes = format.block_bytes();
+                prefetch(data.as_ptr().wrapping_add(start / BLOCK * bytes), (part.len() / BLOCK + 2) * bytes);
             }
-        });
+        }
     }
 }
 

@@ -18,6 +18,6 @@ pub(super) use block::Block;
 pub(super) use gemm::{multiply, product};
 pub(super) use matrix::{Left, Right};
 pub(super) use pack::{Packed, Panels};
-pub(super) use simd::{LANES, vectorized};
+pub(super) use simd::{LANES, prefetch, vectorized};
 pub(super) use tile::{Start, sweep};
 pub(super) use view::{Floats, WeightView, fusable, tensor};

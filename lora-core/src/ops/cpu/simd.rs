@@ -48,14 +48,16 @@ pub(in crate::ops) fn vectorized<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-/// Hints that `data` is about to be read.
+/// Hints that `len` elements from `start` are about to be used. The addresses need not be valid.
 #[inline(always)]
-pub(super) fn prefetch(data: &[u8]) {
-    for line in data.chunks(size_of::<Line>()) {
+pub(in crate::ops) fn prefetch<T>(start: *const T, len: usize) {
+    let bytes = start.addr() % size_of::<Line>() + len * size_of::<T>();
+    for offset in 0..bytes.div_ceil(size_of::<Line>()) {
+        let line = start.cast::<Line>().wrapping_add(offset);
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: SSE is part of x86-64, and a prefetch changes nothing that the program can see.
+        // SAFETY: SSE is part of x86-64, and a prefetch neither faults nor changes anything.
         unsafe {
-            _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast())
+            _mm_prefetch::<_MM_HINT_T0>(line.cast())
         };
         #[cfg(not(target_arch = "x86_64"))]
         let _ = line;

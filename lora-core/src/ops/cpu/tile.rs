@@ -5,8 +5,8 @@ use std::arch::x86_64::{__m256, __m512};
 
 use super::block::Block;
 use super::matrix::Left;
-use super::pack::Panels;
-use super::simd::{ISA, Isa, LANES, Lanes, Line};
+use super::pack::{Aligned, Panels};
+use super::simd::{ISA, Isa, LANES, Lanes, Line, prefetch};
 
 /// Rows in a tile. Twelve accumulators hide the latency of AVX2's multiply-add and leave registers for its operands.
 pub(super) const TILE_ROWS: usize = 6;
@@ -49,6 +49,7 @@ struct Job<'a> {
     right: Panels<'a>,
 }
 
+#[expect(clippy::needless_range_loop, reason = "constant ranges unroll, which keeps the sums in registers")]
 impl<'a> Job<'a> {
     fn checked(out: &'a mut Block<'_>, start: Start<'a>, lefts: &'a [Left<'a>], right: Panels<'a>) -> Option<Self> {
         let (rows, columns, stride) = (out.rows(), out.columns(), out.stride());
@@ -113,28 +114,21 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant ranges unroll, which keeps the sums in registers")]
     unsafe fn tile<V: Lanes, const ROWS: usize, const PANELS: usize>(&self, row: usize, panel: usize) {
         // SAFETY: `checked` showed that every row and depth of each left, and every line of each panel, is in bounds.
         unsafe {
+            self.prefetch::<ROWS, PANELS>(row, panel);
             let mut sums = [[V::splat(0.0); PANELS]; ROWS];
             let mut line = self.right.lines.as_ptr().add(panel * self.right.stride);
             for left in self.lefts {
-                let mut factor = left.data.as_ptr().wrapping_add(row * left.row_stride);
-                for _ in 0..left.depth {
-                    let mut lines = [V::splat(0.0); PANELS];
-                    for p in 0..PANELS {
-                        lines[p] = V::load((*line.add(p * self.right.stride)).0);
-                    }
-                    for r in 0..ROWS {
-                        let factor = V::splat(*factor.add(r * left.row_stride));
-                        for p in 0..PANELS {
-                            sums[r][p] = sums[r][p].add_product(factor, lines[p]);
-                        }
-                    }
-                    line = line.add(1);
-                    factor = factor.wrapping_add(left.depth_stride);
+                let first = left.data.as_ptr().wrapping_add(row * left.row_stride);
+                // With one stride known, an address needs no arithmetic, which would crowd out the multiply-adds.
+                if left.depth_stride == 1 {
+                    self.accumulate(&mut sums, first, [left.row_stride, 1], left.depth, line);
+                } else {
+                    self.accumulate(&mut sums, first, [1, left.depth_stride], left.depth, line);
                 }
+                line = line.add(left.depth);
             }
             for p in 0..PANELS {
                 let column = (panel + p) * LANES;
@@ -148,6 +142,77 @@ impl<'a> Job<'a> {
                         lines[r] = sums[r][p].store();
                     }
                     self.store_edge(row, column, &lines);
+                }
+            }
+        }
+    }
+
+    /// Fetches this tile's output, and a share of the rows that the next strip of tiles multiplies.
+    #[inline(always)]
+    fn prefetch<const ROWS: usize, const PANELS: usize>(&self, row: usize, panel: usize) {
+        // Shallow products are attention's tiles, which are in the cache already.
+        const LEAST_DEPTH: usize = 160;
+        let Some(left) = self.lefts.first().filter(|left| left.depth >= LEAST_DEPTH) else { return };
+        for r in 0..ROWS {
+            prefetch(self.out.wrapping_add((row + r) * self.stride + panel * LANES), PANELS * LANES);
+        }
+        if left.depth_stride == 1 {
+            for next in panel..TILE_ROWS.min(panel + PANELS) {
+                prefetch(left.data.as_ptr().wrapping_add((row + TILE_ROWS + next) * left.row_stride), left.depth);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate<V: Lanes, const ROWS: usize, const PANELS: usize>(
+        &self,
+        sums: &mut [[V; PANELS]; ROWS],
+        first: *const f32,
+        [row_stride, depth_stride]: [usize; 2],
+        depth: usize,
+        line: *const Aligned,
+    ) {
+        const UNROLL: usize = 4;
+        let mut rows = [first; ROWS];
+        for r in 1..ROWS {
+            rows[r] = first.wrapping_add(r * row_stride);
+        }
+        if depth_stride == 1 && row_stride != 1 {
+            // Hides how the rows are related, so that each keeps a register instead of being derived from the last.
+            rows = std::hint::black_box(rows);
+        }
+        // SAFETY: the caller's rows and lines are `depth` long.
+        unsafe {
+            for group in 0..depth / UNROLL {
+                for offset in 0..UNROLL {
+                    let at = group * UNROLL + offset;
+                    self.step(sums, &rows, at * depth_stride, line.add(at));
+                }
+            }
+            for at in depth - depth % UNROLL..depth {
+                self.step(sums, &rows, at * depth_stride, line.add(at));
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn step<V: Lanes, const ROWS: usize, const PANELS: usize>(
+        &self,
+        sums: &mut [[V; PANELS]; ROWS],
+        rows: &[*const f32; ROWS],
+        at: usize,
+        line: *const Aligned,
+    ) {
+        // SAFETY: the caller's position lies in each row, and its line in each panel.
+        unsafe {
+            let mut lines = [V::splat(0.0); PANELS];
+            for p in 0..PANELS {
+                lines[p] = V::load((*line.add(p * self.right.stride)).0);
+            }
+            for r in 0..ROWS {
+                let factor = V::splat(*rows[r].add(at));
+                for p in 0..PANELS {
+                    sums[r][p] = sums[r][p].add_product(factor, lines[p]);
                 }
             }
         }
