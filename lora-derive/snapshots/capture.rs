@@ -33,7 +33,7 @@ pub fn build(width: usize, name: &str) -> ::lora_core::Captured<Net, BuildArgs> 
     }
     let args = BuildArgs {
         width: <usize as ::lora_core::__private::Keep>::keep(&width),
-        name: <str as ::lora_core::__private::Keep>::keep(name),
+        name: <str as ::std::borrow::ToOwned>::to_owned(name),
     };
     let value = __captured_build(width, name);
     let own = ::lora_core::__private::OwnWay::of(&value).reinit();
@@ -50,6 +50,7 @@ pub fn build(width: usize, name: &str) -> ::lora_core::Captured<Net, BuildArgs> 
     )
 }
 ///The arguments of `Net::load`.
+#[allow(private_interfaces, private_bounds)]
 struct NetLoadArgs<'__0> {
     ///The argument `vb`.
     vb: VarBuilder<'__0>,

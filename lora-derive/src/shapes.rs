@@ -9,7 +9,7 @@ use syn::visit::Visit;
 use syn::{Expr, ItemFn, Lit, Member, PatIdent, Path, ReturnType, Signature, Token};
 
 use crate::errors::Errors;
-use crate::syntax::{self, local, parse_root, pointing_at};
+use crate::syntax::{self, local, local_at, moved_to, parse_root, pointing_at};
 
 /// `batch.ids = [batch, seq]`.
 struct Entry {
@@ -165,8 +165,8 @@ struct Checks<'a> {
 
 impl Checks<'_> {
     fn statement(&mut self, entry: &Entry) -> TokenStream {
-        let (root, place, sizes) = (self.root, entry.place(), local("sizes"));
         let span = pointing_at(&entry.argument);
+        let (root, place, sizes) = (moved_to(self.root, span), entry.place(), local_at("sizes", span));
         let mut value = entry.argument.to_token_stream();
         for (depth, step) in entry.steps.iter().enumerate() {
             let container = entry.place_after(depth);

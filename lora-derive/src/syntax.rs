@@ -51,6 +51,17 @@ pub(crate) fn pointing_at(tokens: &impl Spanned) -> Span {
     Span::call_site().located_at(tokens.span())
 }
 
+/// `path`, resolved as before but with errors reported at `span`. An error underlines all the tokens of an expression,
+/// so one that stayed at the attribute would stretch it over the whole item.
+pub(crate) fn moved_to(path: &Path, span: Span) -> TokenStream {
+    let moved = |mut tree: TokenTree| {
+        // Only `$crate` depends on where it was written.
+        tree.set_span(if tree.to_string() == "$crate" { tree.span().located_at(span) } else { span });
+        tree
+    };
+    path.to_token_stream().into_iter().map(moved).collect()
+}
+
 /// Whether the attribute is `#[name]`, however its path is spelt.
 pub(crate) fn is_named(attr: &Attribute, name: &str) -> bool {
     attr.path().segments.last().is_some_and(|segment| segment.ident == name)

@@ -11,24 +11,20 @@ pub fn captured<T, A>(value: T, args: A, constructor: Rebuild<A, T>, own_way: Op
     Captured::new(value, args, constructor, own_way)
 }
 
-/// `ToOwned`, with an error that speaks of capturing.
+/// `Clone`, with an error that speaks of capturing.
 #[diagnostic::on_unimplemented(
     message = "an argument of type `{Self}` cannot be kept for `reinit`",
     label = "not `Clone`",
     note = "make the type `Clone`, or pass it in an `Arc`"
 )]
-pub trait Keep {
-    type Owned;
-
-    fn keep(&self) -> Self::Owned;
+pub trait Keep: Sized {
+    fn keep(&self) -> Self;
 }
 
 #[diagnostic::do_not_recommend]
-impl<T: ToOwned + ?Sized> Keep for T {
-    type Owned = T::Owned;
-
-    fn keep(&self) -> T::Owned {
-        self.to_owned()
+impl<T: Clone> Keep for T {
+    fn keep(&self) -> T {
+        self.clone()
     }
 }
 

@@ -78,9 +78,12 @@ impl<'a> Arguments<'a> {
             let name = &parameter.name;
             copy(&self.field_type(parameter), quote!(&self.#name), root)
         });
+        // A `pub fn` of a private type may take private types, and the type's visibility is not known here.
+        let lints = self.owner.map(|_| quote!(#[allow(private_interfaces, private_bounds)]));
         quote! {
             #cfgs
             #[doc = #doc]
+            #lints
             #vis struct #name #generics #where_clause {
                 #(#[doc = #docs] #vis #names: #types,)*
                 #marker

@@ -91,7 +91,8 @@ impl Kept {
     pub(super) fn keep(&self, place: TokenStream, root: &Path) -> TokenStream {
         match self {
             Self::Cloned(ty) => copy(ty, quote!(&#place), root),
-            Self::Borrowed(ty) => copy(ty, place, root),
+            Self::Borrowed(ty) if self.owned() == *ty => copy(ty, place, root),
+            Self::Borrowed(ty) => quote_spanned!(pointing_at(ty)=> <#ty as ::std::borrow::ToOwned>::to_owned(#place)),
             Self::Reborrowed(inner) => inner.keep(quote!((*#place)), root),
             _ => self.each(&place, root, &|part, place| part.keep(place, root)),
         }

@@ -98,10 +98,11 @@ impl Context<'_> {
             let converter = match replacement {
                 Some(Replacement { ty, either, parameters, bounds, conversion }) => {
                     field.ty = ty.clone();
+                    let where_clause = (!bounds.is_empty()).then(|| quote!(where #(#bounds),*));
                     quote! {
                         fn #name<#(#parameters),*>(#value: #either)
                             -> #root::__private::Field<Self, #either, #original, #ty>
-                        where #(#bounds,)*
+                        #where_clause
                         {
                             #root::__private::Field::new(#value, |#value| #conversion)
                         }

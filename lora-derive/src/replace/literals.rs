@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use proc_macro2::Ident;
-use quote::quote;
+use quote::quote_spanned;
 use syn::visit_mut::{self, VisitMut};
 use syn::{Block, Expr, ExprPath, Macro, Member, Path, PathSegment, parse_quote, parse_quote_spanned};
 
-use super::{converter_name, visit_macro_arguments};
-use crate::syntax::{local, pointing_at};
+use super::{converter_name, is_capitalised, visit_macro_arguments};
+use crate::syntax::{local, moved_to, pointing_at};
 
 /// The types whose literals are converted, besides `Self`.
 pub(super) struct Owners<'a> {
@@ -54,15 +54,16 @@ struct Literals<'a> {
 
 impl Literals<'_> {
     fn target(&self, path: &Path) -> Option<Target> {
-        if let Some(inferred) = self.owner(path) {
+        // `Layer::Dense` is a variant, even where a struct `Dense` is an owner.
+        let is_inside_a_type = path.segments.iter().rev().nth(1).is_some_and(|parent| is_capitalised(&parent.ident));
+        if let Some(inferred) = self.owner(path).filter(|_| !is_inside_a_type) {
             return Some(Target { ty: path.clone(), variant: None, inferred });
         }
         let mut ty = path.clone();
         let variant = ty.segments.pop()?.into_value();
         ty.segments.pop_punct();
         // `Self::Dense(..)` is a variant, and `Self::new(..)` a call.
-        let is_variant = variant.ident.to_string().starts_with(char::is_uppercase);
-        let inferred = self.owner(&ty).filter(|_| is_variant)?;
+        let inferred = self.owner(&ty).filter(|_| is_capitalised(&variant.ident))?;
         Some(Target { ty, variant: Some(variant.ident), inferred })
     }
 
@@ -81,15 +82,10 @@ impl Literals<'_> {
     }
 
     fn route(&mut self, target: &Target, member: &Member, value: &mut Expr) {
-        let name = converter_name(target.variant.as_ref(), member);
-        let (ty, owner) = (&target.ty, local("owner"));
-        let tied = target.inferred.then(|| quote!(.of(#owner)));
-        // The type's name moves to the value too, so that an error underlines just the value.
-        let span = pointing_at(value);
-        let mut ty = ty.clone();
-        if let Some(first) = ty.segments.first_mut() {
-            first.ident.set_span(first.ident.span().located_at(span));
-        }
+        let (span, owner) = (pointing_at(value), local("owner"));
+        let mut name = converter_name(target.variant.as_ref(), member);
+        name.set_span(span);
+        let (ty, tied) = (moved_to(&target.ty, span), target.inferred.then(|| quote_spanned!(span=> .of(#owner))));
         *value = parse_quote_spanned!(span=> #ty::#name(#value)#tied.finish());
         self.converters.insert(name);
     }

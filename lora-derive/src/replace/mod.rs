@@ -111,6 +111,11 @@ fn converter_name(variant: Option<&Ident>, member: &Member) -> Ident {
     format_ident!("__lora_{variant}{field}", span = Span::call_site())
 }
 
+/// Whether the name is that of a type or a variant, going by convention.
+fn is_capitalised(name: &Ident) -> bool {
+    name.unraw().to_string().starts_with(char::is_uppercase)
+}
+
 /// Visits the expressions in `vec![..]` and `dbg!(..)`. Other macros may hold patterns that look like expressions.
 fn visit_macro_arguments(visitor: &mut impl VisitMut, call: &mut Macro) {
     if !call.path.segments.last().is_some_and(|name| name.ident == "vec" || name.ident == "dbg") {

@@ -8,8 +8,8 @@ use syn::visit::Visit;
 use syn::visit_mut::{self, VisitMut};
 use syn::{Block, Expr, ExprMethodCall, ExprPath, Macro, PatIdent, Path, Signature, parse_quote_spanned};
 
-use super::visit_macro_arguments;
-use crate::syntax::pointing_at;
+use super::{is_capitalised, visit_macro_arguments};
+use crate::syntax::{moved_to, pointing_at};
 
 /// The module in `candle_nn`, the name, and the number of arguments.
 const FUNCTIONS: [(&str, &str, usize); 7] = [
@@ -77,7 +77,8 @@ impl Ops<'_> {
         let last = path.segments.last().filter(|last| last.arguments.is_none())?;
         let (module, name, _) = (FUNCTIONS.iter())
             .find(|(_, name, count)| last.ident == name && arguments.is_none_or(|given| given == *count))?;
-        let (root, span) = (self.root, pointing_at(last));
+        let span = pointing_at(last);
+        let root = moved_to(self.root, span);
         let (module, name) = (Ident::new(module, span), Ident::new(name, span));
 
         let parents: Vec<_> = path.segments.iter().rev().skip(1).map(|segment| &segment.ident).collect();
@@ -86,7 +87,7 @@ impl Ops<'_> {
                 return Some(parse_quote_spanned!(span=> #root::ops::#name));
             }
             // The constructor `candle_nn::rms_norm`, or a function of some type.
-            [parent, ..] if parent == "candle_nn" || parent.to_string().starts_with(char::is_uppercase) => return None,
+            [parent, ..] if parent == "candle_nn" || is_capitalised(parent) => return None,
             [_, ..] => None,
             [] => match self.variables.0.get(&last.ident) {
                 None => None,
@@ -110,8 +111,9 @@ impl Ops<'_> {
         let is_faulty = METHODS.iter().any(|(name, count)| call.method == name && call.args.len() == *count);
         let on_self = matches!(&*call.receiver, Expr::Path(receiver) if receiver.path.is_ident("self"));
         if is_faulty && !on_self {
-            let (root, tensor) = (self.root, &call.receiver);
-            *call.receiver = parse_quote_spanned!(pointing_at(tensor)=> #root::__private::Differentiable(&#tensor));
+            let (span, tensor) = (pointing_at(&call.method), &call.receiver);
+            let root = moved_to(self.root, span);
+            *call.receiver = parse_quote_spanned!(span=> #root::__private::Differentiable(&#tensor));
         }
     }
 }

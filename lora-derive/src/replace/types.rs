@@ -5,7 +5,7 @@ use quote::{format_ident, quote, quote_spanned};
 use syn::{Generics, Path, Type, WherePredicate, parse_quote, parse_quote_spanned};
 
 use crate::attr::Options;
-use crate::syntax::{last_segment, local, local_at, mentions, pointing_at, type_argument};
+use crate::syntax::{last_segment, local, local_at, mentions, moved_to, pointing_at, type_argument};
 
 const ADAPTED: [&str; 4] = ["Linear", "Conv1d", "Conv2d", "Embedding"];
 const NORMS: [&str; 2] = ["LayerNorm", "RmsNorm"];
@@ -55,7 +55,7 @@ type Leaf = (Type, TokenStream);
 
 fn new_leaf(leaf: &Type, options: &Options, root: &Path) -> Option<Leaf> {
     let (span, segment) = (pointing_at(leaf), last_segment(leaf)?);
-    let value = local_at("value", span);
+    let (root, value) = (moved_to(root, span), local_at("value", span));
     let is_any = |names: &[&str]| segment.arguments.is_none() && names.iter().any(|name| segment.ident == name);
     if is_any(&NORMS) {
         let name = Ident::new(&segment.ident.to_string(), span);

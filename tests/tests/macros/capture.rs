@@ -275,3 +275,19 @@ fn a_types_own_way_takes_precedence_where_the_signature_shows_it() {
     assert_eq!(*reinit(&unbounded(Counter(1))).unwrap(), Counter(1));
     assert_eq!(reinit(&Counter(1)).unwrap(), Counter(101));
 }
+
+#[derive(Clone)]
+struct Settings(u32);
+
+#[capture]
+impl Counter {
+    #[capture]
+    pub fn with(settings: &Settings) -> Self {
+        Self(settings.0)
+    }
+}
+
+#[test]
+fn a_public_constructor_of_a_private_type_may_take_private_types() {
+    assert_eq!(*Counter::with(&Settings(1)).reinit_with(|args| args.settings.0 = 2).unwrap(), Counter(2));
+}

@@ -93,7 +93,21 @@ fn every_macro_takes_the_crates_path() {
         Ok(Outer(Inner(linear(seed)), linear(seed)))
     }
 
+    struct Declared;
+
+    #[lora_core::architecture(id = "declared", before = ["absent"], crate = facade::framework)]
+    impl lora_core::Architecture for Declared {
+        fn detect(_: &lora_core::checkpoint::Checkpoint) -> bool {
+            false
+        }
+
+        fn load(_: &mut lora_core::Loader) -> lora_core::Result<lora_core::Model> {
+            Err(lora_core::Error::invalid("never detected"))
+        }
+    }
+
     assert_eq!(adapt_all(&mut build(1).unwrap()), ["0.0", "1"]);
+    assert!(lora_core::ArchRegistry::linked().unwrap().contains("declared"));
 }
 
 mod library {

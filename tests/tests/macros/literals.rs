@@ -200,3 +200,24 @@ fn an_impl_may_be_annotated_though_its_type_is_not() {
     let rotary = Rotary::new();
     assert_eq!((rotary.base, rotary.name.to_string()), (2.0, "rope".to_owned()));
 }
+
+#[test]
+fn a_variant_may_share_the_name_of_the_struct_that_it_holds() {
+    #[replace_layer_fields]
+    #[derive(LoraModel)]
+    struct Dense(Linear);
+
+    #[derive(LoraModel)]
+    enum Layer {
+        Dense(Dense),
+    }
+
+    #[replace_layer_fields(Dense)]
+    impl Layer {
+        fn both() -> [Self; 2] {
+            [Self::Dense(Dense(linear(0))), Layer::Dense(Dense(linear(1)))]
+        }
+    }
+
+    assert_eq!(adapt_all(&mut Layer::both()), ["0.0", "1.0"]);
+}
