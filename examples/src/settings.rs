@@ -45,7 +45,11 @@ impl Settings<'_> {
     /// The number of blocks, whose tensors are named `<prefix>.<index>.<tensor>`.
     pub(crate) fn depth(self, key: &str, prefix: &str, tensor: &str) -> Result<usize> {
         let present = (0..).take_while(|index| self.0.shape(&format!("{prefix}.{index}.{tensor}")).is_some());
-        self.size_or(key, present.count())
+        let present = present.count();
+        match self.size_or(key, present)? {
+            depth if depth <= present => Ok(depth),
+            depth => Err(self.0.setting_error(key, format!("is {depth}, but {prefix}.{present}.{tensor} is missing"))),
+        }
     }
 
     /// A number of heads, which must divide `total`.

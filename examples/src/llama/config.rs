@@ -40,6 +40,10 @@ impl Config {
         };
         let heads = settings.divisor("num_attention_heads", rows("q_proj"))?;
         let head_dim = settings.size_or("head_dim", rows("q_proj") / heads)?;
+        if heads * head_dim != rows("q_proj") {
+            let message = format!("is {head_dim}, but the {heads} attention heads share {} rows", rows("q_proj"));
+            return Err(settings.0.setting_error("head_dim", message));
+        }
         let kv_heads = settings.size_or("num_key_value_heads", rows("k_proj") / head_dim)?;
         if !heads.is_multiple_of(kv_heads) {
             let message = format!("is {kv_heads}, which does not divide the {heads} attention heads");

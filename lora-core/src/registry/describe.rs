@@ -3,7 +3,9 @@
 use super::ArchRegistry;
 use crate::checkpoint::{Checkpoint, LoadOptions};
 use crate::error::Result;
+use crate::layers::Kind;
 use crate::model;
+use crate::task::{Model, Task};
 
 #[derive(Debug)]
 pub(crate) struct Description {
@@ -35,10 +37,9 @@ impl ArchRegistry {
     }
 }
 
-fn of_model(model: &crate::task::Model) -> Result<Vec<LayerSize>> {
-    use crate::layers::Kind;
-
-    let is_headless = model.labels().is_empty() && !matches!(model.task(), crate::task::Task::CausalLm(_));
+fn of_model(model: &Model) -> Result<Vec<LayerSize>> {
+    // A classifier with no head was given a stand-in, so that it could be built.
+    let is_headless = model.labels().is_empty() && !matches!(model.task(), Task::CausalLm(_));
     let is_placeholder = |named: &model::NamedLayer| named.head && is_headless;
     let sized = model::layers(model)?.into_iter().filter(|named| !is_placeholder(named)).filter_map(|named| {
         let kind = match named.layer.kind() {

@@ -10,11 +10,13 @@ use rand_chacha::ChaCha8Rng;
 use super::ArchEntry;
 use crate::checkpoint::{Checkpoint, LoadOptions};
 use crate::error::{Error, Result};
+use crate::layers::Kind;
 use crate::model::{self, Conventions};
 use crate::task::{CausalLm, Facts, ImageClassifier, Model, Network, TextClassifier};
 
 /// The standard deviation with which transformers starts a new layer.
 const NEW_WEIGHT_DEVIATION: f32 = 0.02;
+const MAX_NEW_WEIGHTS: usize = 1 << 30;
 
 /// One load of one checkpoint, as [`Architecture::load`](super::Architecture::load) sees it.
 #[derive(Debug)]
@@ -101,8 +103,7 @@ impl Loader {
     pub fn causal_lm(&self, model: impl CausalLm + Clone + 'static) -> Result<Model> {
         // A tied embedding has the same weight, so the kind is compared too.
         let is_head = |named: &model::NamedLayer| {
-            matches!(named.layer.kind(), crate::layers::Kind::Linear)
-                && named.layer.weight().id() == model.head().weight().id()
+            matches!(named.layer.kind(), Kind::Linear) && named.layer.weight().id() == model.head().weight().id()
         };
         let head = model::layers(&model)?.into_iter().rfind(is_head).map(|named| named.path);
         let conventions = Conventions::new().output_head(head.as_deref().unwrap_or("lm_head")).task_type("CAUSAL_LM");
@@ -177,8 +178,12 @@ impl Loader {
             let message = "has no classification head; train one with `lora train`, and pass the result as --adapter";
             return Err(self.checkpoint.error(message));
         }
+        let count = inputs.checked_mul(outputs).filter(|&count| count <= MAX_NEW_WEIGHTS).ok_or_else(|| {
+            self.checkpoint
+                .error(format!("a new layer of {outputs} x {inputs} passes the limit of {MAX_NEW_WEIGHTS} weights"))
+        })?;
         let normal = (&mut self.rng).sample_iter::<f32, _>(rand_distr::StandardNormal);
-        let values: Vec<f32> = normal.take(inputs * outputs).map(|value| value * NEW_WEIGHT_DEVIATION).collect();
+        let values: Vec<f32> = normal.take(count).map(|value| value * NEW_WEIGHT_DEVIATION).collect();
         let weight = Tensor::from_vec(values, (outputs, inputs), device)?.to_dtype(*dtype)?;
         Ok(Linear::new(weight, Some(Tensor::zeros(outputs, *dtype, device)?)))
     }

@@ -1,5 +1,6 @@
 //! Finds the architecture of a checkpoint and loads it.
 
+#[cfg(feature = "cli")]
 mod describe;
 mod entry;
 mod loader;
@@ -8,7 +9,6 @@ mod order;
 use std::ops::Index;
 use std::sync::Arc;
 
-pub(crate) use self::describe::{Description, LayerSize};
 pub use self::entry::{ArchEntry, Architecture};
 pub use self::loader::Loader;
 use crate::checkpoint::{Checkpoint, LoadOptions};
@@ -136,11 +136,6 @@ impl ArchRegistry {
     /// Loads `checkpoint` with the first architecture that recognises it.
     pub fn load(&self, checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Model> {
         self.detect(checkpoint)?.load(checkpoint, options)
-    }
-
-    /// `checkpoint` under the tensor names that its architecture loads by.
-    pub(crate) fn canonical(&self, checkpoint: &Checkpoint) -> Result<Checkpoint> {
-        self.detect(checkpoint)?.canonical(checkpoint)
     }
 
     fn why_unsupported(&self, checkpoint: &Checkpoint) -> String {

@@ -112,3 +112,23 @@ fn what_would_lose_something_is_refused() {
     model.save_adapter(&out).unwrap();
     assert_refused(save_merged(&model, &checkpoint("llama"), &out, None), &["holds an adapter"]);
 }
+
+#[test]
+fn a_table_with_more_rows_than_the_tokenizer_is_not_resized() {
+    assert!(read_json(model_folder("bert/tokenizer.json"))["model"]["vocab"].as_object().unwrap().len() < 200);
+    let folder = TempDir::new().unwrap();
+    let [data, adapter, out] = ["data.jsonl", "adapter", "merged"].map(|name| folder.path().join(name));
+    fs::write(&data, "{\"text\": \"good film\", \"label\": \"up\"}\n{\"text\": \"bad\", \"label\": \"down\"}").unwrap();
+    json_of(
+        lora()
+            .args(["train", "--steps", "2", "--model"])
+            .arg(model_folder("bert"))
+            .arg("--data")
+            .arg(&data)
+            .arg("--out")
+            .arg(&adapter),
+    );
+    json_of(lora().arg("merge").arg("--adapter").arg(&adapter).arg("--out").arg(&out));
+    let model = load(&out);
+    assert_eq!((model.vocab_size(), model.labels()), (Some(320), &["down", "up"].map(String::from)[..]));
+}

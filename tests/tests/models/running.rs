@@ -124,3 +124,26 @@ fn inputs_of_the_wrong_shape_are_named() {
     let Task::ImageClassifier(vit) = vit.task() else { panic!("ViT classifies images") };
     assert_refused(vit.logits(&random(&[1, 3, 16, 20], 0), &Pass::default()).map_err(Into::into), &["pixels", "20"]);
 }
+
+#[test]
+fn one_adapter_leaves_no_trace_under_the_next() {
+    let expected = logits(&adapted("llama", "llama-regex"));
+    for earlier in ["llama-grown", "llama-saved-head", "llama-dora"] {
+        let mut model = adapted("llama", earlier);
+        model.load_adapter(peft("llama-regex")).unwrap();
+        assert_eq!(model.vocab_size(), Some(320));
+        assert_close(&logits(&model), &expected, 0.0);
+    }
+}
+
+#[test]
+fn merging_in_memory_changes_only_its_side_of_a_tie() {
+    for adapter in ["llama-head", "llama-embedding", "llama-dora-embedding", "llama-dora"] {
+        let mut model = adapted("llama", adapter);
+        let expected = logits(&model);
+        model.merge().unwrap();
+        assert_close(&logits(&model), &expected, 1e-4);
+        model.unmerge().unwrap();
+        assert_close(&logits(&model), &expected, 0.0);
+    }
+}

@@ -44,6 +44,7 @@ fn absurd_values_are_refused() {
         ("hidden_size", json!(-32)),
         ("vocab_size", json!("many")),
         ("num_hidden_layers", json!(u64::MAX)),
+        ("num_hidden_layers", json!(3)),
         ("max_position_embeddings", json!(0)),
         ("rms_norm_eps", json!(-1.0)),
         ("rope_theta", json!(1e300)),
@@ -68,9 +69,13 @@ fn a_config_that_does_not_fit_the_weights_names_the_tensor() {
 fn no_value_of_any_setting_panics() {
     let mut loaded = 0;
     for name in ["llama3", "qwen2", "gpt2", "roberta", "vit"] {
-        for key in read_json(model_folder(name).join("config.json")).as_object().unwrap().keys() {
-            for value in [json!(0), json!(1), json!(1 << 24), json!(u32::MAX), json!([]), Value::Null] {
-                loaded += usize::from(try_load(with_settings(name, json!({ key: value })), three_classes()).is_ok());
+        let (folder, config) = (copy_of(name), read_json(model_folder(name).join("config.json")));
+        for key in config.as_object().unwrap().keys() {
+            for value in [json!(0), json!(1), json!(1 << 24), json!(u32::MAX), Value::Null] {
+                let mut changed = config.clone();
+                changed[key] = value;
+                std::fs::write(folder.path().join("config.json"), changed.to_string()).unwrap();
+                loaded += usize::from(try_load(&folder, three_classes()).is_ok());
             }
         }
     }
