@@ -49,7 +49,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<ExitCode> {
     let trainer = Trainer::new().lr(1e-3).warmup(2).batch_size(4).steps(flags.steps);
     let trainer = trainer.with(flags.out.as_ref(), Trainer::out).overwrite(flags.overwrite);
     trainer.check(false)?;
-    output.note("Demo", "teaching a small model to answer like a pirate; the first run downloads it");
+    output.note("Demo", "fetching a small model, to teach it to answer like a pirate");
     let files = Files::open(Some(&flags.model), None)?;
     let mut model = files.load(flags.device.load_options()?, output)?;
     let dataset = Dataset::from_text("the demo's chats", &chats(), &model, &files.checkpoint, &DataOptions::default())?;

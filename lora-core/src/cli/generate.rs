@@ -13,7 +13,8 @@ use crate::generate::{GenerateOptions, Generator};
 #[command(after_help = "\
 Examples:
   lora generate --adapter my-adapter --prompt \"Why is the sky blue?\"
-  lora generate --model distilbert/distilgpt2 --prompt \"Once upon a time\" --temperature 0.8 --top-p 0.95")]
+  lora generate --model distilbert/distilgpt2 --prompt \"Once upon a time\" \\
+    --temperature 0.8 --top-p 0.95")]
 pub(super) struct Flags {
     #[command(flatten)]
     model: ModelFlags,

@@ -91,7 +91,13 @@ pub fn main() -> ExitCode {
         unsafe { std::env::set_var("RAYON_NUM_THREADS", threads.to_string()) };
     }
     let mut output = Output::new(cli.json);
-    match run(cli.command, &mut output) {
+    let outcome = run(cli.command, &mut output);
+    conclude(outcome, &output)
+}
+
+/// Reports a failure, and gives the exit status.
+fn conclude(outcome: Result<ExitCode>, output: &Output) -> ExitCode {
+    match outcome {
         Ok(status) => status,
         // The reader has all it wants, as with `| head`.
         Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,

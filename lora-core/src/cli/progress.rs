@@ -19,8 +19,8 @@ impl Bar {
             return Self(ProgressBar::hidden());
         }
         let (template, characters) = match output.can_colour() {
-            true => ("{prefix:9.bold} {bar:20.cyan/black.bright} {pos}/{len}  {wide_msg}", "━╸━"),
-            false => ("{prefix:9} {bar:20} {pos}/{len}  {wide_msg}", "━╸·"),
+            true => ("{prefix:9.bold} {bar:16.cyan/black.bright} {pos}/{len}  {wide_msg}", "━╸━"),
+            false => ("{prefix:9} {bar:16} {pos}/{len}  {wide_msg}", "━╸·"),
         };
         let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::new(total as u64).with_style(style.progress_chars(characters)).with_prefix(heading);

@@ -12,7 +12,7 @@ use super::load::Files;
 use super::output::{Output, counted, grouped};
 use super::progress::TrainingProgress;
 use super::train_flags::Flags;
-use super::{INTERRUPTED, eval, memory, program_name};
+use super::{INTERRUPTED, conclude, eval, memory, program_name};
 use crate::checkpoint::Checkpoint;
 use crate::data::{self, Dataset};
 use crate::error::Result;
@@ -26,7 +26,12 @@ pub(super) fn run(flags: &Flags, output: &mut Output) -> Result<ExitCode> {
     if cluster.rank() > 0 {
         output.silence();
     }
-    let Some(mut job) = cluster.agree(prepare(flags, flags.trainer().cluster(&cluster), output))? else {
+    // A failure is reported while the cluster stands, since `mpirun` may kill all ranks once one has exited.
+    Ok(conclude(run_in(&cluster, flags, output), output))
+}
+
+fn run_in(cluster: &Cluster, flags: &Flags, output: &Output) -> Result<ExitCode> {
+    let Some(mut job) = cluster.agree(prepare(flags, flags.trainer().cluster(cluster), output))? else {
         return Ok(ExitCode::SUCCESS);
     };
     let report = job.train(flags.checkpointing, output)?;

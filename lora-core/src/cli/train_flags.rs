@@ -17,13 +17,16 @@ Examples:
   lora train --model HuggingFaceTB/SmolLM2-135M-Instruct --data train.jsonl --out my-adapter
 
   See what the model will be given, with other column names:
-  lora train --model MODEL --data qa.csv --prompt-field question --completion-field answer --dry-run
+  lora train --model MODEL --data qa.csv \\
+    --prompt-field question --completion-field answer --dry-run
 
   Classify images from photos/CLASS/*.jpg, keeping the adapter that scores best:
-  lora train --model google/vit-base-patch16-224 --data photos --eval-split 0.1 --keep-best --out my-adapter
+  lora train --model google/vit-base-patch16-224 --data photos \\
+    --eval-split 0.1 --keep-best --out my-adapter
 
   A long run in little memory; repeat the line to go on after a stop:
-  lora train --model MODEL --data train.jsonl --out run --quantize q4_0 --checkpointing --save-every 50 --resume")]
+  lora train --model MODEL --data train.jsonl --out run \\
+    --quantize q4_0 --checkpointing --save-every 50 --resume")]
 pub(super) struct Flags {
     #[command(flatten)]
     pub(super) model: ModelFlags,

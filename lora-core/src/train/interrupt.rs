@@ -1,6 +1,7 @@
 //! Turns Ctrl-C and a polite kill into a request to save and stop.
 
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use libc::c_int;
@@ -9,6 +10,8 @@ const SIGNALS: [c_int; 2] = [libc::SIGINT, libc::SIGTERM];
 
 /// When the first signal came, in seconds since 1970; 0 before that.
 static SIGNALLED_AT: AtomicI64 = AtomicI64::new(0);
+
+static IS_IN_TERMINAL: AtomicBool = AtomicBool::new(false);
 
 /// How many runs are watching, and the handlers to put back after the last.
 static WATCHERS: Mutex<(usize, Vec<platform::Handler>)> = Mutex::new((0, Vec::new()));
@@ -22,6 +25,7 @@ impl Interrupt {
         let mut watchers = WATCHERS.lock().unwrap_or_else(PoisonError::into_inner);
         if watchers.0 == 0 {
             SIGNALLED_AT.store(0, Ordering::SeqCst);
+            IS_IN_TERMINAL.store(std::io::stderr().is_terminal(), Ordering::SeqCst);
             watchers.1 = SIGNALS.map(|signal| platform::replace(signal, &platform::calling(on_signal))).to_vec();
         }
         watchers.0 += 1;
@@ -49,16 +53,22 @@ extern "C" fn on_signal(signal: c_int) {
     // SAFETY: `time` accepts a null pointer, and may be called in a signal handler.
     #[allow(clippy::unnecessary_cast, reason = "`time_t` is narrower on some platforms")]
     let now = (unsafe { libc::time(std::ptr::null_mut()) } as i64).max(1);
-    // `timeout` and launchers deliver one request twice, so only a later Ctrl-C means "now".
-    if let Err(first) = SIGNALLED_AT.compare_exchange(0, now, Ordering::SeqCst, Ordering::SeqCst)
-        && signal == libc::SIGINT
-        && now > first + 1
-    {
-        // SAFETY: both may be called in a signal handler; the default action ends the process.
-        unsafe {
-            libc::signal(signal, libc::SIG_DFL);
-            libc::raise(signal);
+    match SIGNALLED_AT.compare_exchange(0, now, Ordering::SeqCst, Ordering::SeqCst) {
+        // A batch can take minutes. Without a word, people press again and lose the run.
+        Ok(_) if signal == libc::SIGINT && IS_IN_TERMINAL.load(Ordering::SeqCst) => {
+            const NOTICE: &str = "\nSaving after this batch. Ctrl-C again quits without saving.\n";
+            // SAFETY: the pointer and the length are those of one string, and `write` may be called in a handler.
+            unsafe { libc::write(2, NOTICE.as_ptr().cast(), NOTICE.len() as _) };
         }
+        // `timeout` and launchers deliver one request twice, so only a later Ctrl-C means "now".
+        Err(first) if signal == libc::SIGINT && now > first + 1 => {
+            // SAFETY: both may be called in a signal handler; the default action ends the process.
+            unsafe {
+                libc::signal(signal, libc::SIG_DFL);
+                libc::raise(signal);
+            }
+        }
+        _ => {}
     }
 }
 
