@@ -72,9 +72,10 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<ExitCode> {
 
     let program = program_name();
     if let Some(out) = flags.out.as_ref().map(|out| out.display()) {
-        output.note("Saved", format!("{out}; try `{program} generate --adapter {out} --prompt TEXT`"));
+        output.note("Saved", &out);
+        output.note("Try", format!("{program} generate --adapter {out} --prompt TEXT"));
     }
-    output.note("Next", format!("your own data: `{program} train --model MODEL --data FILE --out DIR`"));
+    output.note("Next", format!("{program} train --model MODEL --data YOUR_FILE --out DIR"));
     output.json(json!({ "prompt": QUESTION, "before": before.text(), "after": after.text() }))?;
     Ok(ExitCode::SUCCESS)
 }

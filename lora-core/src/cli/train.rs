@@ -44,12 +44,13 @@ fn run_in(cluster: &Cluster, flags: &Flags, output: &Output) -> Result<ExitCode>
         (Ending::Interrupted, 0) => {}
         (Ending::Interrupted, _) => output.note("Saved", format!("{}; add --resume to go on", out.display())),
         _ => {
-            let usage = match job.model.task() {
-                Task::CausalLm(_) => format!("generate --adapter {} --prompt TEXT", out.display()),
-                Task::ImageClassifier(_) => format!("predict --adapter {} IMAGE", out.display()),
-                _ => format!("predict --adapter {} TEXT", out.display()),
+            let (command, input) = match job.model.task() {
+                Task::CausalLm(_) => ("generate", "--prompt TEXT  (add --raw unless the data were chats)"),
+                Task::ImageClassifier(_) => ("predict", "IMAGE"),
+                _ => ("predict", "TEXT"),
             };
-            output.note("Saved", format!("{}; try `{} {usage}`", out.display(), program_name()));
+            output.note("Saved", out.display());
+            output.note("Try", format!("{} {command} --adapter {} {input}", program_name(), out.display()));
         }
     }
     let is_interrupted = report.ending() == Ending::Interrupted;
