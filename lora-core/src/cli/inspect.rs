@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::output::{Output, grouped, size};
+use super::output::{Output, size};
 use crate::adapter::{self, SavedAdapter};
 use crate::checkpoint::{self, Checkpoint, Source};
 use crate::error::Result;
+use crate::model::with_commas;
 use crate::registry::ArchRegistry;
 use crate::train::memory;
 
@@ -38,7 +39,7 @@ fn describe_checkpoint(location: &Path) -> Result<(Vec<String>, Value)> {
     let mut lines = vec![
         fact("Checkpoint", checkpoint.name()),
         fact("Architecture", &found.architecture),
-        fact("Parameters", format!("{} ({})", grouped(found.parameters), size(bytes))),
+        fact("Parameters", format!("{} ({})", with_commas(found.parameters), size(bytes))),
     ];
     if !found.unknown_settings.is_empty() {
         lines.push(fact("Unknown", found.unknown_settings.join(", ")));
@@ -69,7 +70,7 @@ fn describe_adapter(location: &Path) -> Result<(Vec<String>, Value)> {
     lines.extend(architecture.iter().map(|architecture| fact("Architecture", architecture)));
     let (rank, alpha, dropout) = (config.rank, config.alpha, &peft["lora_dropout"]);
     lines.push(fact("Method", format!("{}, rank {rank}, alpha {alpha}, dropout {dropout}", method.concat())));
-    lines.push(fact("Parameters", grouped(saved.parameters())));
+    lines.push(fact("Parameters", with_commas(saved.parameters())));
     if !config.labels.is_empty() {
         lines.push(fact("Classes", config.labels.join(", ")));
     }

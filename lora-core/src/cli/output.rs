@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::data::printable;
 use crate::error::{Error, Result};
+use crate::model::with_commas;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Output {
@@ -93,14 +94,9 @@ fn json_line(json: &Value) -> String {
     line + "\n"
 }
 
-/// `1,234,567`.
-pub(super) fn grouped(number: usize) -> String {
-    if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
-}
-
 /// `1 step`, `2,000 steps`.
 pub(super) fn counted(number: usize, noun: &str) -> String {
-    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
+    format!("{} {noun}{}", with_commas(number), if number == 1 { "" } else { "s" })
 }
 
 /// `12 kB`, `340 MB`, `1.2 GB`.

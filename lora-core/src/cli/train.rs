@@ -9,14 +9,14 @@ use serde_json::json;
 
 use super::flags::With;
 use super::load::Files;
-use super::output::{Output, counted, grouped};
+use super::output::{Output, counted};
 use super::progress::TrainingProgress;
 use super::train_flags::Flags;
 use super::{INTERRUPTED, conclude, eval, memory, program_name};
 use crate::checkpoint::Checkpoint;
 use crate::data::{self, Dataset};
 use crate::error::Result;
-use crate::model::LoraOps;
+use crate::model::{LoraOps, with_commas};
 use crate::task::{Model, Task};
 use crate::train::memory::Estimate;
 use crate::train::{Cluster, Ending, Examples, Report, Trainer};
@@ -124,12 +124,12 @@ fn identity(model: &Model, checkpoint: &Checkpoint) -> String {
 
 impl Job {
     pub(super) fn describe(&self, checkpoint: &Checkpoint, output: &Output) -> Result<()> {
-        let (architecture, parameters) = (self.model.architecture(), grouped(checkpoint.parameter_count()));
+        let (architecture, parameters) = (self.model.architecture(), with_commas(checkpoint.parameter_count()));
         output.note("Model", format!("{} ({architecture}, {parameters} parameters)", checkpoint.name()));
         let summary = self.model.summary()?;
         let (layers, trained) = (counted(summary.layers().len(), "layer"), summary.trainable_parameters());
         let share = 100.0 * trained as f64 / summary.total_parameters() as f64;
-        output.note("Adapter", format!("{layers}, {} trainable parameters ({share:.2}%)", grouped(trained)));
+        output.note("Adapter", format!("{layers}, {} trainable parameters ({share:.2}%)", with_commas(trained)));
         output.note("Data", self.dataset.stats());
         self.held_out.iter().for_each(|held_out| output.note("Held out", held_out.stats()));
         Ok(())
