@@ -148,7 +148,8 @@ fn a_batch_that_counts_for_nothing_changes_nothing() {
 
 #[test]
 fn a_deep_graph_does_not_overflow_the_stack() {
-    let deep = Examples::new(1, |model, indices| (0..200_000).try_fold(loss(model, indices)?, |it: Tensor, _| it + 0.0));
+    let deep =
+        Examples::new(1, |model, indices| (0..200_000).try_fold(loss(model, indices)?, |it: Tensor, _| it + 0.0));
     let (mut model, mut shallow) = (toy(None), toy(None));
     let trainer = Trainer::new().steps(1);
     trainer.train(&mut model, &deep, |_| ()).unwrap();
