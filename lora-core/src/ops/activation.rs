@@ -7,7 +7,7 @@ use candle_nn::Activation;
 
 use super::cpu::math::exp;
 use super::cpu::{self, Floats, pool, vectorized};
-use super::graph::{Node, if_tracked};
+use super::tape::Fused;
 
 /// `activation(x)`. SiLU, ReLU and both GELUs are fused.
 pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
@@ -15,10 +15,12 @@ pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
         return plain_activate(x, activation);
     };
     let [output] = curve.map([x], |[_], value, _| [value])?;
-    x.apply_op1(Node::new("activation", (output, x.shape()), move |[x], _, grad| {
-        let [x_grad] = curve.map([x, grad], |[_, grad], _, slope| [grad * slope])?;
-        Ok([if_tracked(x, || x_grad)?])
-    }))
+    let (input, again) = (x.detach(), x.detach());
+    let op = Fused::new("activation", [x], output, x.shape()).remade_by(move || activate(&again, activation));
+    op.record(move |[x], grad| {
+        let [x_grad] = curve.map([&input, grad], |[_, grad], _, slope| [grad * slope])?;
+        Ok([x.gradient(|| x_grad)?])
+    })
 }
 
 /// `activation(gate) · up`, as in SwiGLU, without keeping the activated gate.
@@ -27,12 +29,13 @@ pub fn gated(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tenso
         return plain_gated(gate, up, activation);
     };
     let [output] = curve.map([gate, up], |[_, up], value, _| [value * up])?;
-    let node = Node::new("gated-activation", (output, gate.shape()), move |[gate, up], _, grad| {
-        let [gate_grad, up_grad] =
-            curve.map([gate, up, grad], |[_, up, grad], value, slope| [grad * up * slope, grad * value])?;
-        Ok([if_tracked(gate, || gate_grad)?, if_tracked(up, || up_grad)?])
-    });
-    gate.apply_op2(up, node)
+    let [inputs, again] = [(); 2].map(|()| [gate.detach(), up.detach()]);
+    let op = Fused::new("gated-activation", [gate, up], output, gate.shape());
+    op.remade_by(move || gated(&again[0], &again[1], activation)).record(move |[gate, up], grad| {
+        let slopes = |[_, up, grad]: [f32; 3], value, slope| [grad * up * slope, grad * value];
+        let [gate_grad, up_grad] = curve.map([&inputs[0], &inputs[1], grad], slopes)?;
+        Ok([gate.gradient(|| gate_grad)?, up.gradient(|| up_grad)?])
+    })
 }
 
 /// The twin of [`activate`](super::activate).

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::cpu::{self, Floats, pool, vectorized};
-use super::graph::{Node, if_tracked};
+use super::tape::Fused;
 
 /// One dropout mask, for a tensor of any size.
 #[derive(Clone, Copy, Debug)]
@@ -62,10 +62,10 @@ pub fn dropout(x: &Tensor, mask: Dropout) -> Result<Tensor> {
     }
     mask.check()?;
     let output = mask.apply(Floats::of(x)?.as_slice());
-    x.apply_op1(Node::new("dropout", (output, x.shape()), move |[x], _, grad| {
+    Fused::new("dropout", [x], output, x.shape()).record(move |[x], grad| {
         let grad = Floats::of(grad)?;
-        Ok([if_tracked(x, || mask.apply(grad.as_slice()))?])
-    }))
+        Ok([x.gradient(|| mask.apply(grad.as_slice()))?])
+    })
 }
 
 /// The twin of [`dropout`](super::dropout()).

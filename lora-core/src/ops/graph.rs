@@ -35,8 +35,8 @@ pub(super) fn with_grad<R>(enabled: bool, work: impl FnOnce() -> R) -> R {
 /// The gradient of each input. One that is tracked and is not a variable must have one, or candle panics.
 pub(super) type Gradients<const N: usize> = Result<[Option<Tensor>; N]>;
 
-/// From an operation's inputs, its output and the output's gradient.
-type Backward<const N: usize> = Box<dyn Fn([&Tensor; N], &Tensor, &Tensor) -> Gradients<N> + Send + Sync>;
+/// From an operation's inputs and its output's gradient.
+type Backward<const N: usize> = Box<dyn Fn([&Tensor; N], &Tensor) -> Gradients<N> + Send + Sync>;
 
 /// An operation on `N` tensors whose result is already known.
 pub(super) struct Node<const N: usize> {
@@ -49,7 +49,7 @@ impl<const N: usize> Node<N> {
     pub(super) fn new(
         name: &'static str,
         output: impl Into<Output>,
-        backward: impl Fn([&Tensor; N], &Tensor, &Tensor) -> Gradients<N> + Send + Sync + 'static,
+        backward: impl Fn([&Tensor; N], &Tensor) -> Gradients<N> + Send + Sync + 'static,
     ) -> Self {
         let Output(storage, shape) = output.into();
         Self { name, output: Mutex::new(Some((storage, shape))), backward: Box::new(backward) }
@@ -101,16 +101,16 @@ macro_rules! hand_over {
 impl CustomOp1 for Node<1> {
     hand_over!(_a);
 
-    fn bwd(&self, a: &Tensor, output: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
-        (self.backward)([a], output, grad).map(|[a]| a)
+    fn bwd(&self, a: &Tensor, _: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
+        (self.backward)([a], grad).map(|[a]| a)
     }
 }
 
 impl CustomOp2 for Node<2> {
     hand_over!(_a, _b);
 
-    fn bwd(&self, a: &Tensor, b: &Tensor, output: &Tensor, grad: &Tensor) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        (self.backward)([a, b], output, grad).map(Into::into)
+    fn bwd(&self, a: &Tensor, b: &Tensor, _: &Tensor, grad: &Tensor) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        (self.backward)([a, b], grad).map(Into::into)
     }
 }
 
@@ -122,14 +122,32 @@ impl CustomOp3 for Node<3> {
         a: &Tensor,
         b: &Tensor,
         c: &Tensor,
-        output: &Tensor,
+        _: &Tensor,
         grad: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        (self.backward)([a, b, c], output, grad).map(Into::into)
+        (self.backward)([a, b, c], grad).map(Into::into)
     }
 }
 
-/// The gradient that `compute` gives, in the shape of `input`, if anything needs it.
-pub(super) fn if_tracked(input: &Tensor, compute: impl FnOnce() -> Vec<f32>) -> Result<Option<Tensor>> {
-    input.track_op().then(|| super::cpu::tensor(compute(), input.shape())).transpose()
+/// Applies a node to as many tensors as it takes.
+pub(super) trait Apply<const N: usize> {
+    fn apply(self, inputs: [&Tensor; N]) -> Result<Tensor>;
+}
+
+impl Apply<1> for Node<1> {
+    fn apply(self, [a]: [&Tensor; 1]) -> Result<Tensor> {
+        a.apply_op1(self)
+    }
+}
+
+impl Apply<2> for Node<2> {
+    fn apply(self, [a, b]: [&Tensor; 2]) -> Result<Tensor> {
+        a.apply_op2(b, self)
+    }
+}
+
+impl Apply<3> for Node<3> {
+    fn apply(self, [a, b, c]: [&Tensor; 3]) -> Result<Tensor> {
+        a.apply_op3(b, c, self)
+    }
 }

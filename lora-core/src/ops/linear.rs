@@ -4,7 +4,8 @@ use candle_core::{Result, Shape, Tensor, bail};
 
 use super::cpu::{self, Block, Floats, Left, Right, Start, WeightView, math, multiply, product};
 use super::dropout::{Dropout, plain_dropout};
-use super::graph::{Gradients, Node, if_tracked};
+use super::graph::Gradients;
+use super::tape::{Fused, Input, Kept, keep};
 use super::weight::{dense, weight_dims};
 
 /// The update `scale · B A` of a linear layer.
@@ -41,15 +42,16 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
         let (x, weight, bias) = (Floats::of(x)?, WeightView::of(weight), frozen(bias)?);
         product(&[(Left::new(x.as_slice(), inputs), weight.matrix()?.t())], bias.as_ref().map(Floats::as_slice))
     };
-    let node = Node::new("linear", (output, shape), move |[x, weight], _, grad| {
-        let (grad, input, stored) = (Floats::of(grad)?, Floats::of(x)?, WeightView::of(weight));
+    let (stored, input) = (weight.detach(), weight.track_op().then(|| keep(x)));
+    let output = Fused::new("linear", [x, weight], output, shape).record(move |[x, weight], grad| {
+        let (grad, stored) = (Floats::of(grad)?, WeightView::of(&stored));
         let (grad, matrix) = (grad.as_slice(), stored.matrix()?);
-        Ok([
-            if_tracked(x, || product(&[(Left::new(grad, outputs), matrix)], None))?,
-            if_tracked(weight, || outer_products(grad, outputs, input.as_slice(), inputs))?,
-        ])
-    });
-    add_trained(x.apply_op2(weight, node)?, bias)
+        let x_grad = x.gradient(|| product(&[(Left::new(grad, outputs), matrix)], None))?;
+        let Some(input) = input.as_ref().map(|kept| kept()).transpose()? else { return Ok([x_grad, None]) };
+        let input = Floats::of(&input)?;
+        Ok([x_grad, weight.gradient(|| outer_products(grad, outputs, input.as_slice(), inputs))?])
+    })?;
+    add_trained(output, bias)
 }
 
 /// `x Wᵀ + bias + scale · dropout(x) Aᵀ Bᵀ`, as one operation.
@@ -76,14 +78,17 @@ pub fn lora_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update: &
         let update = (Left::new(&hidden, rank), Right::new(b.as_slice(), rank).t());
         (product(&[base, update], bias.as_ref().map(Floats::as_slice)), hidden)
     };
-    let saved = Saved { weight: weight.clone(), hidden, scale: scale as f32, dropout };
-    let node = Node::new("lora-linear", (output, shape), move |inputs, _, grad| saved.backward(inputs, grad));
-    add_trained(x.apply_op3(a, b, node)?, bias)
+    let factors = [a.detach(), b.detach()];
+    let saved = Saved { input: keep(x), weight: weight.clone(), factors, hidden, scale: scale as f32, dropout };
+    let op = Fused::new("lora-linear", [x, a, b], output, shape);
+    add_trained(op.record(move |inputs, grad| saved.backward(inputs, grad))?, bias)
 }
 
-/// What the backward pass of [`lora_linear`] needs beside its inputs.
+/// What the backward pass of [`lora_linear`] needs.
 struct Saved {
+    input: Kept,
     weight: Tensor,
+    factors: [Tensor; 2],
     /// `scale · dropout(x) Aᵀ`.
     hidden: Vec<f32>,
     scale: f32,
@@ -91,22 +96,23 @@ struct Saved {
 }
 
 impl Saved {
-    fn backward(&self, [x, a, b]: [&Tensor; 3], grad: &Tensor) -> Gradients<3> {
-        let ((rank, inputs), outputs) = (a.dims2()?, b.dim(0)?);
-        let (grad, input, down, up) = (Floats::of(grad)?, Floats::of(x)?, Floats::of(a)?, Floats::of(b)?);
+    fn backward(&self, [x, a, b]: &[Input; 3], grad: &Tensor) -> Gradients<3> {
+        let (input, [down, up]) = ((self.input)()?, &self.factors);
+        let ((rank, inputs), outputs) = (down.dims2()?, up.dim(0)?);
+        let (grad, input, down, up) = (Floats::of(grad)?, Floats::of(&input)?, Floats::of(down)?, Floats::of(up)?);
         let (grad, input, weight) = (grad.as_slice(), input.as_slice(), WeightView::of(&self.weight));
 
         let mut hidden_grad = product(&[(Left::new(grad, outputs), Right::new(up.as_slice(), rank))], None);
         math::scale(&mut hidden_grad, self.scale);
-        let b_grad = if_tracked(b, || outer_products(grad, outputs, &self.hidden, rank))?;
-        let a_grad = if_tracked(a, || {
+        let b_grad = b.gradient(|| outer_products(grad, outputs, &self.hidden, rank))?;
+        let a_grad = a.gradient(|| {
             let dropped = self.dropout.map(|mask| mask.apply(input));
             outer_products(&hidden_grad, rank, dropped.as_deref().unwrap_or(input), inputs)
         })?;
 
         let base = (Left::new(grad, outputs), weight.matrix()?);
         let update = (Left::new(&hidden_grad, rank), Right::new(down.as_slice(), inputs));
-        let x_grad = if_tracked(x, || match self.dropout {
+        let x_grad = x.gradient(|| match self.dropout {
             None => product(&[base, update], None),
             Some(mask) => {
                 let mut x_grad = mask.apply(&product(&[update], None));

@@ -3,9 +3,9 @@
 use candle_core::{D, DType, Result, Tensor, bail};
 
 use super::cpu::{self, Block, Floats, Left, Start, WeightView, math, multiply, pool, vectorized};
-use super::graph::Node;
 use super::linear::{frozen, is_fusable, linear, plain_linear, sizes};
 use super::norm::wide_dtype;
+use super::tape::Fused;
 
 /// Rows of logits held at once. Fewer would spend too large a share of the time widening the head's weight.
 const CHUNK_ROWS: usize = 192;
@@ -106,12 +106,8 @@ fn score(logits: &mut [f32], classes: usize, stride: usize, targets: &[u32]) -> 
 
 /// The scalar `total / rows`, given the gradient of `total` with respect to `input`.
 fn mean_loss(input: &Tensor, total: f64, rows: usize, grad: Vec<f32>) -> Result<Tensor> {
-    input.apply_op1(Node::new(
-        "cross-entropy",
-        (vec![(total / rows as f64) as f32], ()),
-        move |[input], _, upstream| {
-            let factor = upstream.to_scalar::<f32>()? / rows as f32;
-            Ok([Some(cpu::tensor(grad.iter().map(|value| value * factor).collect(), input.shape())?)])
-        },
-    ))
+    Fused::new("cross-entropy", [input], vec![(total / rows as f64) as f32], ()).record(move |[input], upstream| {
+        let factor = upstream.to_scalar::<f32>()? / rows as f32;
+        Ok([input.gradient(|| grad.iter().map(|value| value * factor).collect())?])
+    })
 }

@@ -16,6 +16,7 @@
 
 mod activation;
 mod adamw;
+mod add;
 mod attention;
 mod conv;
 mod cpu;
@@ -28,10 +29,12 @@ pub mod plain;
 mod recompute;
 mod rope;
 mod softmax;
+mod tape;
 mod weight;
 
 pub use activation::{activate, gated};
 pub(crate) use adamw::{AdamWStep, adamw_update, sum_of_squares};
+pub use add::add;
 pub use attention::{Attention, KvCache, Packing, Rope};
 pub use conv::{conv1d, conv2d};
 pub(crate) use cpu::keep_freed_memory;

@@ -3,7 +3,7 @@
 use candle_core::{D, DType, Result, Tensor, bail};
 
 use super::cpu::{self, Floats, math, pool, vectorized};
-use super::graph::{Node, if_tracked};
+use super::tape::Fused;
 
 /// `x / √(mean(x²) + eps) · weight`. It stands in for `candle_nn::ops::rms_norm`, which drops the gradient.
 pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
@@ -70,9 +70,11 @@ impl Norm {
                 );
             })
         };
-        let weight = weight.clone();
-        x.apply_op1(Node::new("norm", (output, x.shape()), move |[x], _, grad| {
-            let (input, weight, grad) = (Floats::of(x)?, Floats::of(&weight)?, Floats::of(grad)?);
+        let (input, weight) = (x.detach(), weight.clone());
+        let again = (input.clone(), weight.clone(), bias.cloned());
+        let op = Fused::new("norm", [x], output, x.shape());
+        op.remade_by(move || self.fused(&again.0, &again.1, again.2.as_ref())).record(move |[x], grad| {
+            let (input, weight, grad) = (Floats::of(&input)?, Floats::of(&weight)?, Floats::of(grad)?);
             let (input, weight, grad) = (input.as_slice(), weight.as_slice(), grad.as_slice());
             let backward = |row: std::ops::Range<usize>, output: &mut [f32]| {
                 vectorized(
@@ -80,8 +82,8 @@ impl Norm {
                     || self.backward(&input[row.clone()], weight, &grad[row], output),
                 );
             };
-            Ok([if_tracked(x, || pool::build_rows(input.len(), width, backward))?])
-        }))
+            Ok([x.gradient(|| pool::build_rows(input.len(), width, backward))?])
+        })
     }
 
     /// A row's centre, and one over its deviation from it.

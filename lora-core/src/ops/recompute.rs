@@ -30,17 +30,17 @@ pub(crate) fn recompute(
     let mut chain = zero.clone();
     for (index, param) in params.iter().enumerate() {
         let slots = slots.clone();
-        let link = Node::new("checkpoint-parameter", Output::copy_of(&zero)?, move |[_, _], _, grad| {
+        let link = Node::new("checkpoint-parameter", Output::copy_of(&zero)?, move |[_, _], grad| {
             Ok([Some(grad.clone()), slots[index].lock().unwrap_or_else(PoisonError::into_inner).take()])
         });
         chain = chain.apply_op2(param, link)?;
     }
 
     let params = params.to_vec();
-    let block = Node::new("checkpoint", Output::copy_of(&output)?, move |[x, _], _, grad| {
+    let block = Node::new("checkpoint", Output::copy_of(&output)?, move |[x, _], grad| {
         let input = if x.track_op() { Var::from_tensor(&x.detach())?.into_inner() } else { x.clone() };
         let grad = grad.clone();
-        let seed = Node::new("checkpoint-seed", Output::copy_of(&zero)?, move |[_], _, _| Ok([Some(grad.clone())]));
+        let seed = Node::new("checkpoint-seed", Output::copy_of(&zero)?, move |[_], _| Ok([Some(grad.clone())]));
         let mut grads = with_grad(true, || forward(&input))?.apply_op1(seed)?.backward()?;
         for (slot, param) in slots.iter().zip(&params) {
             *slot.lock().unwrap_or_else(PoisonError::into_inner) = grads.remove(param).map(|grad| grad.detach());

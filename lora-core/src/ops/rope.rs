@@ -5,7 +5,7 @@
 use candle_core::{D, Result, Tensor, bail};
 
 use super::cpu::{self, Floats, pool, vectorized};
-use super::graph::{Node, if_tracked};
+use super::tape::Fused;
 
 /// Rotates element `i` with element `i + dim / 2` of `x`, which is `[batch, heads, length, dim]`.
 pub fn rope(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
@@ -95,10 +95,10 @@ impl Layout {
         }
         let (cos, sin) = (self.angles(x, cos)?, self.angles(x, sin)?);
         let output = self.rotate(x, &cos, &sin, 1.0)?;
-        x.apply_op1(Node::new("rope", (output, x.shape()), move |[x], _, grad| {
+        Fused::new("rope", [x], output, x.shape()).record(move |[x], grad| {
             let x_grad = self.rotate(grad, &cos, &sin, -1.0)?;
-            Ok([if_tracked(x, || x_grad)?])
-        }))
+            Ok([x.gradient(|| x_grad)?])
+        })
     }
 
     fn rotate(self, x: &Tensor, cos: &Tensor, sin: &Tensor, direction: f32) -> Result<Vec<f32>> {

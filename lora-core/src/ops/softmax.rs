@@ -3,8 +3,8 @@
 use candle_core::{D, Result, Tensor, bail};
 
 use super::cpu::{self, Floats, math, pool, vectorized};
-use super::graph::{Node, if_tracked};
 use super::norm::wide_dtype;
+use super::tape::Fused;
 
 /// Softmax over the last dimension. It stands in for `candle_nn::ops::softmax_last_dim`, which drops the gradient.
 pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
@@ -23,7 +23,7 @@ pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
             );
         })
     };
-    x.apply_op1(Node::new("softmax", (output, x.shape()), move |[x], probabilities, grad| {
+    Fused::new("softmax", [x], output, x.shape()).record_keeping_result(move |[x], probabilities, grad| {
         let (probabilities, grad) = (Floats::of(probabilities)?, Floats::of(grad)?);
         let (probabilities, grad) = (probabilities.as_slice(), grad.as_slice());
         let x_grad = pool::build_rows(grad.len(), width, |row, output| {
@@ -38,8 +38,8 @@ pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
                 },
             );
         });
-        Ok([if_tracked(x, || x_grad)?])
-    }))
+        Ok([x.gradient(|| x_grad)?])
+    })
 }
 
 /// The twin of [`softmax_last_dim`](super::softmax_last_dim).

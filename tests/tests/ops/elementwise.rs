@@ -1,6 +1,6 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{Activation, rotary_emb};
-use lora_core::ops::{self, Dropout, plain};
+use lora_core::ops::{self, Dropout, LowRank, plain};
 use lora_tests::{assert_close, random, values};
 use proptest::prelude::*;
 
@@ -38,6 +38,26 @@ proptest! {
             assert_twins(&inputs[..1], &|t| ops::activate(&t[0], kind), &|t| plain::activate(&t[0], kind));
             assert_twins(&inputs, &|t| ops::gated(&t[0], &t[1], kind), &|t| plain::gated(&t[0], &t[1], kind));
         }
+    }
+
+    /// Between fused ops, values are computed again rather than kept, and gradients bypass candle.
+    #[test]
+    fn a_chain_of_kernels_matches_the_chain_of_twins(x in matrix()) {
+        let width = x.dim(1)?;
+        let (scale, weight) = (random(&[width], 2), (random(&[width, width], 3) * 0.1)?);
+        macro_rules! block {
+            ($ops:ident, $add:path) => {
+                &|t| {
+                    let update = LowRank::new(&t[1], &t[2], 0.1);
+                    let normed = $ops::rms_norm(&t[0], &scale, 0.1)?;
+                    let gate = $ops::lora_linear(&normed, &weight, None, &update)?;
+                    let inner = $ops::gated(&gate, &$ops::activate(&normed, Activation::Gelu)?, Activation::Silu)?;
+                    $add(&$add(&gate, &gate)?, &$ops::lora_linear(&inner, &weight, None, &update)?)
+                }
+            };
+        }
+        let inputs = [x, random(&[3, width], 4), random(&[width, 3], 5)];
+        assert_twins(&inputs, block!(ops, ops::add), block!(plain, Tensor::add));
     }
 
     #[test]

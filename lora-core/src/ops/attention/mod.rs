@@ -20,7 +20,7 @@ use rotary::Angles;
 pub use rotary::Rope;
 
 use super::cpu::{self, Floats};
-use super::graph::{Node, if_tracked};
+use super::tape::{Fused, keep};
 
 /// Multi-head attention, `softmax(q kᵀ · scale) v`, with memory that grows with the length and not its square.
 ///
@@ -95,14 +95,14 @@ impl Attention {
             let pages = Pages::of_batch(self, &angles, [k.as_slice(), v.as_slice()], packing, false);
             forward::attend(self, &angles, q.as_slice(), &pages, packing)
         };
-        let (attention, packing) = (self.clone(), packing.clone());
-        let node = Node::new("attention", (output, q.shape()), move |[q, k, v], output, grad| {
-            let floats = [q, k, v, output, grad].into_iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
-            let tensors = std::array::from_fn(|index| floats[index].as_slice());
-            let [q_grad, k_grad, v_grad] = backward::gradients(&attention, &angles, tensors, &normalisers, &packing);
-            Ok([if_tracked(q, || q_grad)?, if_tracked(k, || k_grad)?, if_tracked(v, || v_grad)?])
-        });
-        q.apply_op3(k, v, node)
+        let (attention, packing, kept) = (self.clone(), packing.clone(), [q, k, v].map(keep));
+        Fused::new("attention", [q, k, v], output, q.shape()).record_keeping_result(move |[q, k, v], output, grad| {
+            let tensors = [kept[0]()?, kept[1]()?, kept[2]()?, output.clone(), grad.clone()];
+            let floats = tensors.iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
+            let slices = std::array::from_fn(|index| floats[index].as_slice());
+            let [q_grad, k_grad, v_grad] = backward::gradients(&attention, &angles, slices, &normalisers, &packing);
+            Ok([q.gradient(|| q_grad)?, k.gradient(|| k_grad)?, v.gradient(|| v_grad)?])
+        })
     }
 
     /// Continues one sequence: adds the new keys and values to `cache`, then attends over all of it.

@@ -1,0 +1,219 @@
+//! Records the fused operations in candle's graph without keeping their results alive.
+//!
+//! A node of candle's graph owns its value, so each intermediate would live until the backward pass, needed or
+//! not. Here an operation is two nodes: a scalar *link*, which has the backward function, and the result, whose
+//! only parent is the link. A fused operation that takes such a result hangs on its link instead, so the result is
+//! freed once the caller drops it, unless a backward function has kept it.
+//!
+//! Between links, gradients go through an inbox, which also spares candle's habit of adding each to fresh zeros.
+//! What candle passes along those edges is a count of the deliveries.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+
+use candle_core::{Result, Shape, Tensor, TensorId, bail};
+
+use super::cpu::tensor;
+use super::graph::{Apply, Gradients, Node};
+
+/// The link of each live result.
+static LINKS: LazyLock<Mutex<HashMap<TensorId, Weak<Link>>>> = LazyLock::new(Mutex::default);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Gives an untracked value back, in the backward pass.
+pub(super) type Kept = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
+
+/// Keeps the value of `x`, or a way to compute it again if its operation offers one.
+pub(super) fn keep(x: &Tensor) -> Kept {
+    Link::of(x).and_then(|link| link.remake.clone()).unwrap_or_else(|| {
+        let value = x.detach();
+        Arc::new(move || Ok(value.clone()))
+    })
+}
+
+struct Link {
+    node: Tensor,
+    inbox: Arc<Inbox>,
+    remake: Option<Kept>,
+    result: OnceLock<TensorId>,
+}
+
+impl Link {
+    fn of(x: &Tensor) -> Option<Arc<Self>> {
+        lock(&LINKS).get(&x.id())?.upgrade()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if let Some(result) = self.result.get() {
+            lock(&LINKS).remove(result);
+        }
+    }
+}
+
+/// The sum of the gradients delivered so far, and their number.
+#[derive(Default)]
+struct Inbox(Mutex<Option<(Tensor, f32)>>);
+
+impl Inbox {
+    /// Returns the receipt that stands for the gradient in candle's graph.
+    fn deliver(&self, gradient: Tensor) -> Result<Tensor> {
+        let mut contents = lock(&self.0);
+        *contents = Some(match contents.take() {
+            Some((sum, count)) => ((sum + gradient)?, count + 1.0),
+            None => (gradient, 1.0),
+        });
+        tensor(vec![1.0], ())
+    }
+
+    fn collect(&self, receipts: &Tensor) -> Result<Tensor> {
+        match lock(&self.0).take() {
+            Some((sum, count)) if count == receipts.to_scalar::<f32>()? => Ok(sum),
+            _ => bail!("a backward pass through this graph failed or is still running; run the forward pass again"),
+        }
+    }
+}
+
+/// What a backward function knows of an input. To have its value, it must [`keep`] it.
+pub(super) struct Input {
+    shape: Shape,
+    is_tracked: bool,
+    inbox: Option<Arc<Inbox>>,
+}
+
+impl Input {
+    pub(super) fn is_tracked(&self) -> bool {
+        self.is_tracked
+    }
+
+    /// The gradient that `compute` gives, if anything needs it.
+    pub(super) fn gradient(&self, compute: impl FnOnce() -> Vec<f32>) -> Result<Option<Tensor>> {
+        self.is_tracked.then(|| tensor(compute(), &self.shape)).transpose()
+    }
+}
+
+/// A fused operation whose result has been computed.
+pub(super) struct Fused<'a, const N: usize> {
+    name: &'static str,
+    inputs: [&'a Tensor; N],
+    values: Vec<f32>,
+    shape: Shape,
+    remake: Option<Kept>,
+}
+
+impl<'a, const N: usize> Fused<'a, N>
+where
+    Node<N>: Apply<N>,
+{
+    pub(super) fn new(name: &'static str, inputs: [&'a Tensor; N], values: Vec<f32>, shape: impl Into<Shape>) -> Self {
+        Self { name, inputs, values, shape: shape.into(), remake: None }
+    }
+
+    /// Offers a cheap way to compute the result again, from what the backward function keeps anyway.
+    pub(super) fn remade_by(self, remake: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Self {
+        Self { remake: Some(Arc::new(remake)), ..self }
+    }
+
+    /// The result. `backward` turns its gradient into one for each tracked input.
+    pub(super) fn record(
+        self,
+        backward: impl Fn(&[Input; N], &Tensor) -> Gradients<N> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        if !self.inputs.iter().any(|input| input.track_op()) {
+            return tensor(self.values, self.shape);
+        }
+        let (links, nothing) = (self.inputs.map(Link::of), tensor(vec![0.0], ())?);
+        let parents = std::array::from_fn(|index| match &links[index] {
+            Some(link) => &link.node,
+            None if self.inputs[index].track_op() => self.inputs[index],
+            None => &nothing,
+        });
+        let inputs: [Input; N] = std::array::from_fn(|index| Input {
+            shape: self.inputs[index].shape().clone(),
+            is_tracked: self.inputs[index].track_op(),
+            inbox: links[index].as_ref().map(|link| link.inbox.clone()),
+        });
+
+        let inbox = Arc::<Inbox>::default();
+        let own_inbox = inbox.clone();
+        let node = Node::new(self.name, (vec![0.0], ()), move |_, receipts| {
+            let mut gradients = backward(&inputs, &own_inbox.collect(receipts)?)?;
+            for (gradient, input) in gradients.iter_mut().zip(&inputs) {
+                if let Some(inbox) = &input.inbox {
+                    *gradient = gradient.take().map(|gradient| inbox.deliver(gradient)).transpose()?;
+                }
+            }
+            Ok(gradients)
+        });
+        let link = Arc::new(Link { node: node.apply(parents)?, inbox, remake: self.remake, result: OnceLock::new() });
+
+        let owned = link.clone();
+        let deliver = move |_: [&Tensor; 1], grad: &Tensor| Ok([Some(owned.inbox.deliver(grad.clone())?)]);
+        let result = link.node.apply_op1(Node::new(self.name, (self.values, self.shape), deliver))?;
+        lock(&LINKS).insert(*link.result.get_or_init(|| result.id()), Arc::downgrade(&link));
+        Ok(result)
+    }
+
+    /// As [`record`](Self::record), for a `backward` that takes the result before its gradient.
+    pub(super) fn record_keeping_result(
+        self,
+        backward: impl Fn(&[Input; N], &Tensor, &Tensor) -> Gradients<N> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        let slot = Arc::<OnceLock<Tensor>>::default();
+        let kept = slot.clone();
+        let result = self.record(move |inputs, grad| backward(inputs, kept.wait(), grad))?;
+        slot.get_or_init(|| result.detach());
+        Ok(result)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{Device, Var};
+
+    use super::*;
+
+    fn doubled(x: &Tensor) -> Result<Tensor> {
+        let twice = |x: &Tensor| (x.detach() * 2.0)?.to_vec1::<f32>();
+        Fused::new("double", [x], twice(x)?, x.shape()).record(move |[x], grad| {
+            let grad = twice(grad)?;
+            Ok([x.gradient(|| grad)?])
+        })
+    }
+
+    #[test]
+    fn a_dropped_intermediate_is_freed_and_the_gradient_still_flows() -> Result<()> {
+        let x = Var::new(&[1f32, 2.], &Device::Cpu)?;
+        let middle = doubled(&x)?;
+        let (id, y) = (middle.id(), doubled(&middle)?);
+        assert!(lock(&LINKS).contains_key(&id));
+        drop(middle);
+        assert!(!lock(&LINKS).contains_key(&id));
+        assert_eq!(y.sum_all()?.backward()?.get(&x).unwrap().to_vec1::<f32>()?, [4., 4.]);
+        Ok(())
+    }
+
+    #[test]
+    fn gradients_add_up_over_fused_and_plain_users_in_every_pass() -> Result<()> {
+        let x = Var::new(&[1f32, 2.], &Device::Cpu)?;
+        let middle = doubled(&x)?;
+        let loss = ((doubled(&middle)? + doubled(&middle)?)? + middle.sqr()?)?.sum_all()?;
+        for _ in 0..2 {
+            assert_eq!(loss.backward()?.get(&x).unwrap().to_vec1::<f32>()?, [16., 24.]);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn what_a_failed_pass_left_behind_is_an_error_and_not_a_wrong_gradient() -> Result<()> {
+        let x = Var::new(&[1f32, 2.], &Device::Cpu)?;
+        let y = doubled(&x)?;
+        Link::of(&y).unwrap().inbox.deliver(x.ones_like()?)?;
+        assert!(y.sum_all()?.backward().unwrap_err().to_string().contains("run the forward pass again"));
+        Ok(())
+    }
+}
