@@ -89,7 +89,9 @@ pub trait Holds<Leaf> {
 }
 
 macro_rules! holds {
-    ($(impl[$($generics:tt)*] $leaf:ty, for $holder:ty => |$self:ident, $place:ident, $check:ident| $body:expr;)*) => {$(
+    ($(
+        impl[$($generics:tt)*] $leaf:ty, for $holder:ty => |$self:ident, $place:ident, $check:ident| $body:expr;
+    )*) => {$(
         #[diagnostic::do_not_recommend]
         impl<$($generics)*> Holds<$leaf> for $holder {
             fn each(&$self, $place: Place, $check: Check<$leaf>) -> Result<()> {
@@ -106,7 +108,7 @@ holds! {
     impl[L, T: Holds<L> + ?Sized] L, for &mut T => |self, place, check| T::each(self, place, check);
     impl[L, T: Holds<L> + ?Sized] L, for Box<T> => |self, place, check| T::each(self, place, check);
     impl[L, T: Holds<L> + ?Sized] L, for Arc<T> => |self, place, check| T::each(self, place, check);
-    impl[L, T: Holds<L>] L, for Option<T> => |self, place, check| self.iter().try_for_each(|one| one.each(place, check));
+    impl[L, T: Holds<L>] L, for Option<T> => |self, place, check| self.iter().try_for_each(|it| it.each(place, check));
     impl[L, T: Holds<L>] L, for Vec<T> => |self, place, check| self[..].each(place, check);
     impl[L, T: Holds<L>, const N: usize] L, for [T; N] => |self, place, check| self[..].each(place, check);
     impl[L, T: Holds<L>] L, for [T] => |self, place, check| {
@@ -135,7 +137,10 @@ pub trait Indexed<Index> {
 }
 
 macro_rules! indexed {
-    ($(impl[$($generics:tt)*] $key:ty, for $holder:ty, $element:ty => |$self:ident, $index:ident, $place:ident| $body:expr;)*) => {$(
+    ($(
+        impl[$($generics:tt)*] $key:ty, for $holder:ty, $element:ty
+            => |$self:ident, $index:ident, $place:ident| $body:expr;
+    )*) => {$(
         #[diagnostic::do_not_recommend]
         impl<$($generics)*> Indexed<$key> for $holder {
             type Element = $element;

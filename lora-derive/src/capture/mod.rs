@@ -8,7 +8,7 @@ use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote};
 use syn::ext::IdentExt;
 use syn::parse::Parser;
-use syn::{Attribute, GenericParam, Generics, ImplItem, Item, ItemFn, ItemImpl, Path, Type, parse_quote};
+use syn::{Attribute, GenericParam, Generics, ImplItem, Item, ItemFn, ItemImpl, MetaList, Path, Type, parse_quote};
 
 use crate::errors::Errors;
 use crate::syntax::{self, is_named, local, mentions, parse_root, set_once, take_attributes};
@@ -120,7 +120,7 @@ impl Capture {
         let mut wrapper = function.clone();
         wrapper.sig = constructor.wrapper_signature(&arguments_type, root);
         wrapper.block = parse_quote!({ #body });
-        wrapper.attrs.retain(|attr| describes_the_interface(attr) || is_named(attr, "cfg") || is_named(attr, "allow"));
+        wrapper.attrs = function.attrs.iter().filter_map(for_the_wrapper).collect();
 
         Some(Self { arguments: arguments.definition(&function, root), wrapper, original })
     }
@@ -129,6 +129,14 @@ impl Capture {
 /// Such attributes stay with the name. The rest, such as `#[shapes]`, follow the body and so hold for `reinit` too.
 fn describes_the_interface(attr: &Attribute) -> bool {
     ["doc", "deprecated", "must_use"].iter().any(|name| is_named(attr, name))
+}
+
+fn for_the_wrapper(attr: &Attribute) -> Option<Attribute> {
+    match attr.meta.require_list() {
+        // The lint may be about the signature, which both functions have, or about the body.
+        Ok(MetaList { path, tokens, .. }) if path.is_ident("expect") => Some(parse_quote!(#[allow(#tokens)])),
+        _ => (describes_the_interface(attr) || is_named(attr, "cfg") || is_named(attr, "allow")).then(|| attr.clone()),
+    }
 }
 
 fn wrapper_body(constructor: &Constructor, arguments: &Arguments, callee: &TokenStream, root: &Path) -> TokenStream {

@@ -21,7 +21,9 @@ fn repeat(word: &str, mut times: usize) -> String {
 #[test]
 fn any_value_is_captured_and_derefs() {
     #[capture]
+    #[expect(unused_variables, reason = "an expectation about the body must follow the body")]
     fn answer() -> u32 {
+        let unused = 0;
         42
     }
 

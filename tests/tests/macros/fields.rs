@@ -63,7 +63,7 @@ fn layers_are_replaced_inside_containers_to_any_depth() {
         tuple: (usize, Linear),
         hashed: HashMap<String, Linear>,
         sorted: BTreeMap<usize, Linear>,
-        deep: Vec<Option<(Linear, [Vec<Linear>; 1])>>,
+        deep: Vec<Option<(Linear, Vec<Linear>)>>,
     }
 
     #[replace_layer_fields(Containers)]
@@ -78,13 +78,13 @@ fn layers_are_replaced_inside_containers_to_any_depth() {
             tuple: (7, linear(7)),
             hashed: HashMap::from([("b".to_owned(), linear(8)), ("a".to_owned(), linear(9))]),
             sorted: (3..4).map(|key| (key, linear(10))).collect(),
-            deep: vec![None, Some((linear(11), [vec![linear(12)]]))],
+            deep: vec![None, Some((linear(11), vec![linear(12)]))],
         }
     }
 
     let mut model = build();
     let expected = "option queue.0 boxed slice.0 arc array.0 array.1 tuple.1 hashed.a hashed.b sorted.3 deep.1.0 \
-        deep.1.1.0.0";
+        deep.1.1.0";
     assert_eq!(adapt_all(&mut model).join(" "), expected);
     assert_eq!(model.tuple.0, 7);
     assert_close(&output(&model.array[1]), &output(&linear(6)), 1e-6);

@@ -65,7 +65,11 @@ cases! {
     softmax_inside_vec(x: [2, 5]) { let parts = vec![softmax_last_dim(x)?; 2]; Tensor::cat(&parts, 0) }
     rms_norm_the_op(x: [2, 5]) { rms_norm(x, &random(&[5], 2), 0.1) }
     layer_norm_the_op(x: [2, 5]) { ops::layer_norm(x, &random(&[5], 2), &random(&[5], 3), 0.1) }
-    rope_into_a_variable_of_its_name(x: [1, 2, 3, 4]) { let mut rope = rope(x, &table(2), &table(3))?; rope = rope.neg()?; Ok(rope) }
+    rope_into_a_variable_of_its_name(x: [1, 2, 3, 4]) {
+        let mut rope = rope(x, &table(2), &table(3))?;
+        rope = rope.neg()?;
+        Ok(rope)
+    }
     rope_as_a_value(x: [1, 2, 3, 4]) { (if x.rank() == 4 { rope_i } else { rope })(x, &table(2), &table(3)) }
     rope_thd(x: [1, 3, 2, 4]) { candle_nn::rotary_emb::rope_thd(x, &table(2), &table(3)) }
     conv1d_kernel_for_a_batch(kernel: [2, 2, 3]) { random(&[3, 2, 7], 2).conv1d(kernel, 1, 2, 1, 1) }
@@ -74,10 +78,16 @@ cases! {
     max_pool_with_overlap(x: [1, 2, 5, 6]) { x.max_pool2d_with_stride((3, 2), (2, 1))?.transpose(1, 3) }
     average_pool_that_leaves_a_rest(x: [1, 2, 5, 5]) { x.avg_pool2d(2) }
     average_pool_with_overlap(x: [1, 2, 5, 6]) { x.avg_pool2d_with_stride(3, 2) }
-    upsampling_beside_another_use(x: [1, 2, 3]) { Tensor::cat(&[x.upsample_nearest1d(6)?, x.sqr()?, x.interpolate1d(7)?], 2) }
-    upsampling_by_any_factor(x: [1, 2, 3, 4]) { (x.upsample_nearest2d(7, 6)? + x.interpolate2d(7, 6)?)?.transpose(1, 3) }
+    upsampling_beside_another_use(x: [1, 2, 3]) {
+        Tensor::cat(&[x.upsample_nearest1d(6)?, x.sqr()?, x.interpolate1d(7)?], 2)
+    }
+    upsampling_by_any_factor(x: [1, 2, 3, 4]) {
+        (x.upsample_nearest2d(7, 6)? + x.interpolate2d(7, 6)?)?.transpose(1, 3)
+    }
     scatter(x: [2, 4]) { x.scatter(&indices(), &x.narrow(1, 0, 2)?.sin()?, 1) }
-    scatter_add_with_repeats_and_gaps(x: [2, 2]) { random(&[2, 4], 2).scatter_add(&Tensor::new(&[[1, 1], [u32::MAX, 3]], x.device())?, x, 1) }
+    scatter_add_with_repeats_and_gaps(x: [2, 2]) {
+        random(&[2, 4], 2).scatter_add(&Tensor::new(&[[1, 1], [u32::MAX, 3]], x.device())?, x, 1)
+    }
     scatter_add(x: [2, 4]) { x.scatter_add(&indices(), &x.narrow(1, 0, 2)?.sin()?, 1) }
 }
 
