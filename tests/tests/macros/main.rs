@@ -5,6 +5,7 @@
 
 mod allocations;
 mod capture;
+mod compile_errors;
 mod fields;
 mod hygiene;
 mod literals;
