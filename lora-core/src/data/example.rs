@@ -1,7 +1,9 @@
 //! One example, in the form that the model takes it.
 #![cfg_attr(not(all(feature = "text", feature = "image")), allow(dead_code))]
 
+use std::ops::{Deref, Range};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 /// Marks a position that adds nothing to the loss.
 pub(super) const IGNORED: u32 = u32::MAX;
@@ -9,9 +11,9 @@ pub(super) const IGNORED: u32 = u32::MAX;
 #[derive(Debug)]
 pub(super) enum Example {
     /// Tokens to continue. `labels[i]` is what the tokens before `i` must predict, so `labels[0]` is [`IGNORED`].
-    Sequence { ids: Box<[u32]>, labels: Box<[u32]>, cut: bool },
+    Sequence { ids: Ids, labels: Ids, cut: bool },
     /// Tokens to classify.
-    Text { ids: Box<[u32]>, class: u32, cut: bool },
+    Text { ids: Ids, class: u32, cut: bool },
     /// An image to classify, decoded again for each batch. `digest` stands for its pixels.
     Image { path: PathBuf, class: u32, digest: u64 },
 }
@@ -58,6 +60,46 @@ impl Example {
                 digest.add(*pixels);
             }
         }
+    }
+}
+
+/// Token ids, in a buffer that other examples may share.
+#[derive(Debug)]
+pub(super) struct Ids {
+    buffer: Arc<[u32]>,
+    range: Range<usize>,
+}
+
+impl From<Vec<u32>> for Ids {
+    fn from(ids: Vec<u32>) -> Self {
+        Self { range: 0..ids.len(), buffer: ids.into() }
+    }
+}
+
+impl Deref for Ids {
+    type Target = [u32];
+
+    fn deref(&self) -> &[u32] {
+        &self.buffer[self.range.clone()]
+    }
+}
+
+/// Moves the ids of `examples` into one buffer. Left as small allocations among the tokenizer's short-lived ones, they
+/// fragment the heap, and each further record takes longer to read.
+pub(super) fn share_buffer(examples: &mut [Example]) {
+    let mut lists = Vec::new();
+    for example in examples {
+        match example {
+            Example::Sequence { ids, labels, .. } => lists.extend([ids, labels]),
+            Example::Text { ids, .. } => lists.push(ids),
+            Example::Image { .. } => {}
+        }
+    }
+    let buffer: Arc<[u32]> = lists.iter().map(|ids| &ids[..]).collect::<Vec<_>>().concat().into();
+    let mut start = 0;
+    for ids in lists {
+        *ids = Ids { buffer: buffer.clone(), range: start..start + ids.len() };
+        start = ids.range.end;
     }
 }
 

@@ -14,13 +14,20 @@ use crate::data::terminal::printable;
 use crate::data::untrusted::contain_panic;
 use crate::error::{Error, Result};
 
+const MAX_DEPTH: usize = 128;
+
 pub(super) fn read(path: &Path, is_wanted: &dyn Fn(&str) -> bool, visit: Visit<'_>) -> Result<()> {
     let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
     let reader = guarded(path, || SerializedFileReader::new(file))?;
     let groups = reader.metadata().row_groups();
     let unpacked = groups.iter().fold(0_u64, |sum, group| sum.saturating_add(group.total_byte_size() as u64));
+    let too_large = || Error::file(path, format!("unpacks to more than the limit of {} MiB", MAX_FILE_BYTES >> 20));
     if unpacked > MAX_FILE_BYTES {
-        return Err(Error::file(path, format!("unpacks to more than the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+        return Err(too_large());
+    }
+    let columns = reader.metadata().file_metadata().schema_descr().columns();
+    if columns.iter().any(|column| column.path().parts().len() > MAX_DEPTH) {
+        return Err(Error::file(path, format!("has a column that nests deeper than the limit of {MAX_DEPTH} levels")));
     }
 
     // Other columns may be large or of types that the row reader lacks, so they are listed but not read.
@@ -32,12 +39,18 @@ pub(super) fn read(path: &Path, is_wanted: &dyn Fn(&str) -> bool, visit: Visit<'
     }
     let projection = guarded(path, || Type::group_type_builder(schema.name()).with_fields(wanted).build())?;
     let mut rows = guarded(path, || reader.get_row_iter(Some(projection)))?;
+    // The sizes in the footer count a repeated value once, so the rows are added up too.
+    let mut total = 0;
     for place in (1..).map(Place::Row) {
         let Some(row) = guarded(path, || rows.next().transpose())? else { break };
         let mut bytes = 0;
         let convert = |(name, field): (&String, &Field)| (name.clone(), to_json(field, &mut bytes));
         let mut fields: Fields = row.get_column_iter().map(convert).collect();
         check_record_size(path, place, bytes)?;
+        total += bytes as u64;
+        if total > MAX_FILE_BYTES {
+            return Err(too_large());
+        }
         if !fields.values().all(Value::is_null) {
             fields.extend(unread());
         }

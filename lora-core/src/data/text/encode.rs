@@ -51,8 +51,7 @@ impl<'a> Encoder<'a> {
         if let Some(first) = labels.first_mut() {
             *first = IGNORED;
         }
-        // Copied, because a buffer shrunk in place would leave a hole behind each example.
-        Ok(Example::Sequence { ids: ids[..].into(), labels: labels[..].into(), cut })
+        Ok(Example::Sequence { ids: ids.into(), labels: labels.into(), cut })
     }
 
     fn tokenizer(&self) -> Result<&Tokenizer> {

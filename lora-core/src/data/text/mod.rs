@@ -18,6 +18,7 @@ use self::encode::Encoder;
 use self::record::Record;
 use self::schema::Schema;
 use super::dataset::Contents;
+use super::example::share_buffer;
 use super::files::{DataFile, Place};
 use super::{DataOptions, parallel};
 use crate::checkpoint::Checkpoint;
@@ -49,6 +50,7 @@ pub(super) fn load(file: DataFile, model: &Model, checkpoint: &Checkpoint, optio
     let mut lost_to_cut = 0;
     let mut encode_round = |round: &mut Vec<(Place, Record)>| -> Result<()> {
         let encode = |(place, record): &(Place, Record)| encoder.encode(record).map_err(|why| place.error(path, why));
+        let first = contents.examples.len();
         for example in parallel::try_map(round, GRAIN, encode)? {
             if example.supervised() > 0 {
                 contents.examples.push(example);
@@ -57,6 +59,7 @@ pub(super) fn load(file: DataFile, model: &Model, checkpoint: &Checkpoint, optio
                 lost_to_cut += usize::from(example.is_cut());
             }
         }
+        share_buffer(&mut contents.examples[first..]);
         round.clear();
         Ok(())
     };
