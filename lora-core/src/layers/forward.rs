@@ -117,8 +117,12 @@ impl Layer {
         if frozen {
             return ops::linear_cross_entropy(hidden, self.weight(), self.bias_like(hidden)?.as_ref(), targets);
         }
+        let classes = self.dims().first().map_or(1, |&classes| classes.max(1));
+        self.cross_entropy_in_chunks(hidden, targets, (LOGITS_PER_CHUNK / classes).max(1))
+    }
+
+    fn cross_entropy_in_chunks(&self, hidden: &Tensor, targets: &Tensor, chunk: usize) -> Result<Tensor> {
         let (rows, _) = hidden.dims2()?;
-        let chunk = (LOGITS_PER_CHUNK / self.dims().first().map_or(1, |&classes| classes.max(1))).max(1);
         if rows <= chunk || targets.dims() != [rows] {
             return ops::cross_entropy(&self.forward(hidden)?, targets);
         }
@@ -139,5 +143,44 @@ impl Layer {
     pub(crate) fn vars(&self) -> impl Iterator<Item = &candle_core::Var> {
         let live = self.active_parts().filter(|_| self.merged.is_none());
         live.flat_map(Part::params).filter_map(|(_, param)| param.var.as_ref())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use candle_core::{Device, Var};
+
+    use super::*;
+    use crate::config::LoraConfig;
+    use crate::layers::{Adapter, Draws, Role};
+
+    #[test]
+    fn a_loss_in_chunks_has_the_gradients_of_the_plain_graph_with_dropout() -> Result<()> {
+        let random = |dims: &[usize]| Draws::new(dims[0] as u64).uniform(1.0, dims, &Device::Cpu);
+        let adapter = Arc::new(Adapter { name: "a".into(), config: LoraConfig::new(2, 3.0, Some(0.3)) });
+        let (hidden, targets) = (Var::from_tensor(&random(&[7, 4])?)?, Tensor::arange(2u32, 9, &Device::Cpu)?);
+        let low_rank = Role { low_rank: Some((2, 3.0)), ..Role::default() };
+        for role in [low_rank, Role { low_rank: None, trains_weight: true, trains_bias: true }] {
+            let mut head = Layer::new(Kind::Linear, &random(&[9, 4])?, Some(&random(&[9])?));
+            let b = random(&[9, 2])?;
+            head.add(Part::new(&head, "head", &adapter, role, |slot| (slot == Slot::B).then(|| b.clone()))?);
+            head.activate(&[("a", 1.0)])?;
+            head.masks.set_training(true);
+
+            let twin = head.clone();
+            let logits = [(0, 3), (3, 3), (6, 1)].map(|(start, rows)| twin.forward(&hidden.narrow(0, start, rows)?));
+            let logits = Tensor::cat(&logits.into_iter().collect::<Result<Vec<_>>>()?, 0)?;
+            let (plain, chunked) =
+                (ops::cross_entropy(&logits, &targets)?, head.cross_entropy_in_chunks(&hidden, &targets, 3)?);
+            let gap = |left: &Tensor, right: &Tensor| (left - right)?.abs()?.max_all()?.to_scalar::<f32>();
+            assert!(gap(&plain, &chunked)? < 1e-6);
+            let (plain, chunked) = (plain.backward()?, chunked.backward()?);
+            for var in head.vars().chain([&hidden]) {
+                assert!(gap(plain.get(var).unwrap(), chunked.get(var).unwrap())? < 1e-6);
+            }
+        }
+        Ok(())
     }
 }

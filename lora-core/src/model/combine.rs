@@ -20,10 +20,11 @@ impl Snapshot {
             if role == Role::default() && !source.layer.is_changed() {
                 continue;
             }
-            if role.low_rank.map(|(rank, _)| rank) != summed_rank(&source.layer) {
+            let same_rank = role.low_rank.map(|(rank, _)| rank) == summed_rank(&source.layer);
+            if !same_rank || role.check(&named.layer, &adapter.config).is_err() {
                 return Err(named.blame(Error::invalid(
-                    "one adapter cannot describe what these do to this layer, as when one of them saves it whole and \
-                     another adapts it; apply them together with set_adapters instead",
+                    "one adapter cannot describe what these do here: one saves it whole and another adapts it, or it is \
+                     an embedding and one has lora_bias; apply them together with set_adapters instead",
                 )));
             }
             let tensors = combined_tensors(&source.layer)?;
