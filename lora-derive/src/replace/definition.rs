@@ -2,6 +2,7 @@
 
 use proc_macro2::{Ident, TokenStream};
 use quote::quote;
+use syn::visit::{self, Visit};
 use syn::{Attribute, Data, DeriveInput, Fields, Generics, Path, Type, Visibility};
 
 use super::types::Replacement;
@@ -64,6 +65,20 @@ fn may_derive_lora_model(attrs: &[Attribute]) -> bool {
     })
 }
 
+/// Wrapping its layers can take a type past clippy's limit, which one of six parts or fewer never reaches.
+fn may_be_too_complex(ty: &Type) -> bool {
+    struct Parts(usize);
+    impl Visit<'_> for Parts {
+        fn visit_type(&mut self, ty: &Type) {
+            self.0 += 1;
+            visit::visit_type(self, ty);
+        }
+    }
+    let mut parts = Parts(0);
+    parts.visit_type(ty);
+    parts.0 > 6
+}
+
 struct Variant<'a> {
     name: &'a Ident,
     cfgs: TokenStream,
@@ -98,6 +113,9 @@ impl Context<'_> {
             let converter = match replacement {
                 Some(Replacement { ty, either, parameters, bounds, conversion }) => {
                     field.ty = ty.clone();
+                    if may_be_too_complex(&ty) {
+                        field.attrs.push(syn::parse_quote!(#[allow(clippy::type_complexity)]));
+                    }
                     let where_clause = (!bounds.is_empty()).then(|| quote!(where #(#bounds),*));
                     quote! {
                         fn #name<#(#parameters),*>(#value: #either)
