@@ -176,8 +176,8 @@ impl Block {
     fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
         let qkv = self.qkv.forward(&self.ln_1.forward(x)?)?.chunk(3, D::Minus1)?;
         let attended = pass.attend(&self.attention, self.index, &qkv[0], &qkv[1], &qkv[2])?;
-        let x = (x + self.attention_output.forward(&attended)?)?;
+        let x = ops::add(x, &self.attention_output.forward(&attended)?)?;
         let inner = ops::activate(&self.up.forward(&self.ln_2.forward(&x)?)?, self.activation)?;
-        x + self.down.forward(&inner)?
+        ops::add(&x, &self.down.forward(&inner)?)
     }
 }

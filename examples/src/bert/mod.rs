@@ -118,8 +118,9 @@ impl Block {
         let attended = pass.attend(&self.attention, self.index, &q, &k, &v)?;
         // Past the last attention no token reaches another, and the head reads only the first.
         let needed = |x: &Tensor| if self.is_last { pass.first_tokens(x) } else { Ok(x.clone()) };
-        let x = self.attention_norm.forward(&(needed(x)? + self.attention_output.forward(&needed(&attended)?)?)?)?;
+        let x = ops::add(&needed(x)?, &self.attention_output.forward(&needed(&attended)?)?)?;
+        let x = self.attention_norm.forward(&x)?;
         let inner = ops::activate(&self.up.forward(&x)?, self.activation)?;
-        self.output_norm.forward(&(x + self.down.forward(&inner)?)?)
+        self.output_norm.forward(&ops::add(&x, &self.down.forward(&inner)?)?)
     }
 }

@@ -155,8 +155,8 @@ impl Block {
         let attended = pass.attend(&self.attention, self.index, &q, &k, &v)?;
         // Past the last attention no token reaches another, and the head reads only the class token.
         let needed = |x: &Tensor| if self.is_last { pass.first_tokens(x) } else { Ok(x.clone()) };
-        let x = (needed(x)? + self.attention_output.forward(&needed(&attended)?)?)?;
+        let x = ops::add(&needed(x)?, &self.attention_output.forward(&needed(&attended)?)?)?;
         let inner = ops::activate(&self.up.forward(&self.layernorm_after.forward(&x)?)?, self.activation)?;
-        x + self.down.forward(&inner)?
+        ops::add(&x, &self.down.forward(&inner)?)
     }
 }
