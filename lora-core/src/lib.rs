@@ -1,4 +1,57 @@
-//! Declarative LoRA fine-tuning for candle models.
+//! Declarative LoRA fine-tuning for [candle](https://docs.rs/candle-core) models.
+//!
+//! Two attributes make a model's linear, convolution and embedding layers take adapters. The constructor and the
+//! forward pass stay as they were, and the adapters are saved as Hugging Face PEFT's own files.
+//!
+//! ```
+//! use candle_core::{DType, Device, Module, Result, Tensor};
+//! use candle_nn::{Linear, RmsNorm, VarBuilder, VarMap};
+//! use lora_core::prelude::*;
+//!
+//! #[replace_layer_fields]
+//! #[derive(LoraModel)]
+//! struct Block {
+//!     up: Linear,
+//!     norm: RmsNorm,
+//! }
+//!
+//! #[replace_layer_fields]
+//! impl Block {
+//!     fn new(vb: VarBuilder) -> Result<Self> {
+//!         Ok(Self { up: candle_nn::linear(4, 8, vb.pp("up"))?, norm: candle_nn::rms_norm(8, 1e-5, vb.pp("norm"))? })
+//!     }
+//!
+//!     fn forward(&self, x: &Tensor) -> Result<Tensor> {
+//!         self.norm.forward(&self.up.forward(x)?)
+//!     }
+//! }
+//!
+//! # fn main() -> Result<()> {
+//! let mut model = Block::new(VarBuilder::from_varmap(&VarMap::new(), DType::F32, &Device::Cpu))?;
+//! let summary = model.inject(&LoraConfig::new(2, 4.0, None).targets(["up"]))?;
+//! assert_eq!(summary.trainable_parameters(), 2 * (4 + 8));
+//!
+//! // candle's own `RmsNorm` would have dropped this gradient.
+//! let loss = model.forward(&Tensor::ones((1, 4), DType::F32, &Device::Cpu)?)?.sum_all()?;
+//! let gradients = loss.backward()?;
+//! assert!(model.trainable_vars().iter().all(|var| gradients.get(var).is_some()));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | convert a model | [`replace_layer_fields`], [`LoraModel`](macro@LoraModel), [`check_gradients`] |
+//! | add, switch and merge adapters | [`LoraConfig`], [`LoraOps`] |
+//! | save and load them | [`AdapterFiles`] |
+//! | train | [`train::Trainer`], or any of candle's optimisers |
+//! | write a faster forward pass | [`ops`], [`checkpointed`] |
+//! | load a checkpoint, or add an architecture | [`ArchRegistry`], [`architecture`] |
+//! | remember a constructor's arguments, or check them | [`capture`], [`shapes`](macro@shapes) |
+//! | convert layers without macros | [`Lora`] |
+//!
+//! With default features there is no HTTP client, image decoder or argument parser. The features `hub`, `text`,
+//! `parquet` and `image` add downloads and data sets, and `cli` adds all of them and the command.
 
 // The macros name this crate by its path, also when it uses them itself.
 extern crate self as lora_core;

@@ -17,12 +17,12 @@ pub(crate) enum Place {
     Field,
 }
 
-const ALL: [&str; 7] = ["rename", "skip", "flatten", "layer", "nested", "bound", "crate"];
+const ALL: [&str; 8] = ["rename", "skip", "flatten", "layer", "nested", "bound", "crate", "conventions"];
 
 impl Place {
     fn accepts(self) -> &'static [&'static str] {
         match self {
-            Self::Type => &["bound", "crate"],
+            Self::Type => &["bound", "crate", "conventions"],
             Self::Variant => &["rename", "skip"],
             Self::Field => &["rename", "skip", "flatten", "layer", "nested", "bound"],
         }
@@ -47,6 +47,7 @@ pub(crate) struct Options {
     pub(crate) nested: Option<Path>,
     pub(crate) bound: Option<Punctuated<WherePredicate, Token![,]>>,
     pub(crate) root: Option<Path>,
+    pub(crate) conventions: Option<Path>,
 }
 
 impl Options {
@@ -74,6 +75,12 @@ impl Options {
         let flag = match name.as_str() {
             "rename" => return set_once(&mut self.rename, parse_rename(meta)?, meta),
             "crate" => return set_once(&mut self.root, parse_root(meta.input)?, meta),
+            "conventions" => {
+                let expected = "expected the path of a function, as in `conventions = Self::my_conventions`";
+                let function = meta.value().and_then(|value| value.parse());
+                let function = function.map_err(|error| syn::Error::new(error.span(), expected))?;
+                return set_once(&mut self.conventions, function, meta);
+            }
             "bound" => {
                 let predicates = string(meta, "T: LoraModel")?.parse_with(Punctuated::parse_terminated);
                 let expected = "expected predicates as in a `where` clause, such as `bound = \"T: LoraModel\"`";

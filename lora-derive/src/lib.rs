@@ -45,6 +45,7 @@ pub fn replace_layer_fields(arguments: TokenStream, item: TokenStream) -> TokenS
 /// | `layer` | field | the type is a layer, whatever its name |
 /// | `nested` | field | the type is a model, though named like a layer |
 /// | `bound = "T: Trait"` | type, field | replaces the inferred bounds |
+/// | `conventions = path` | type | a `fn(&Self) -> Conventions`, for what paths do not tell, such as the head |
 /// | `crate = path` | type | where `lora-core` is, if it is not a direct dependency |
 #[proc_macro_derive(LoraModel, attributes(lora))]
 pub fn derive_lora_model(input: TokenStream) -> TokenStream {

@@ -54,6 +54,8 @@ pub(crate) fn expand(input: TokenStream) -> TokenStream {
     let [visit, visit_mut] = [quote!(), quote!(mut)]
         .map(|mutability| if errors.is_empty() { traversal(&input, &cases, &mutability) } else { quote!() });
     let (name, visitor) = (&input.ident, local("visitor"));
+    let conventions =
+        options.conventions.map(|function| quote!(fn conventions(&self) -> #root::Conventions { #function(self) }));
     quote! {
         #errors
         #[automatically_derived]
@@ -67,6 +69,8 @@ pub(crate) fn expand(input: TokenStream) -> TokenStream {
                 #visit_mut
                 ::core::result::Result::Ok(())
             }
+
+            #conventions
 
             #root::__duplicate_if_clone!();
         }

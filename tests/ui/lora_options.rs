@@ -53,4 +53,8 @@ union Either {
 #[derive(LoraModel)]
 struct Outer(Malformed, Conflicting);
 
+#[derive(LoraModel)]
+#[lora(conventions = "heads")]
+struct Quoted;
+
 fn main() {}

@@ -7,10 +7,10 @@ use candle_core::{DType, Tensor};
 
 use super::SavedAdapter;
 use super::keys::{Key, is_stored_transposed};
-use super::saved::CLASSIFIER_HEADS;
 use crate::config::{LoraConfig, Names};
 use crate::error::{Error, Result};
 use crate::layers::{Adapter, Kind, Part, Role, Slot};
+use crate::model::CLASSIFIER_HEADS;
 use crate::model::{NamedLayer, Snapshot, nearest, roles};
 use crate::shapes::{Dim, Sizes, Spec, Value};
 
@@ -185,7 +185,7 @@ impl<'a> Loader<'a> {
                 if self.is_transposed(position, slot) {
                     expected.reverse();
                 }
-                let spec = Spec::tensor(expected.iter().map(|&size| Dim::fixed(size)));
+                let spec = Spec::tensor(expected.iter().map(|&size| Dim::Fixed(size)));
                 for name in names {
                     let shape = self.shape(name);
                     if Sizes::new().check(name, &spec, &Value::shape(shape)).is_err() {
@@ -206,7 +206,7 @@ impl<'a> Loader<'a> {
         let old_size = layers[embedding].layer.base_dims()[0];
         let is_head =
             |&position: &usize| layers[position].head && layers[position].layer.base_dims().first() == Some(&old_size);
-        let (mut sizes, spec) = (Sizes::new(), Spec::tensor([Dim::named("vocabulary"), Dim::free()]));
+        let (mut sizes, spec) = (Sizes::new(), Spec::tensor([Dim::named("vocabulary"), Dim::Free]));
         for position in [embedding].into_iter().chain((0..layers.len()).filter(is_head)) {
             if let Err(clash) = sizes.check(&layers[position].path, &spec, &Value::shape(&self.dims(position)[..])) {
                 self.faults.misshapen.push(format!("{clash}; save the adapter with both in modules_to_save"));

@@ -2,12 +2,14 @@
 
 mod card;
 mod files;
+mod info;
 mod keys;
 mod load;
 mod save;
 mod saved;
 
 pub use files::AdapterFiles;
+pub use info::AdapterInfo;
 pub(crate) use saved::{SavedAdapter, is_adapter};
 
 pub(crate) const CONFIG_FILE: &str = "adapter_config.json";

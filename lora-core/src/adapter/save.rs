@@ -10,7 +10,7 @@ use super::keys::{PREFIX, is_stored_transposed};
 use super::{CONFIG_FILE, CONFIG_KEY, LABELS_KEY, WEIGHTS_FILE, card};
 use crate::atomic;
 use crate::checkpoint::save_tensors;
-use crate::config::{LoraConfig, Names, Selector};
+use crate::config::{LoraConfig, Selector};
 use crate::error::{Error, Result};
 use crate::layers::{Adapter, Role, Slot};
 use crate::model::{NamedLayer, Snapshot, roles};
@@ -83,12 +83,10 @@ fn portable_config(snapshot: &Snapshot, adapter: &Adapter) -> Result<LoraConfig>
 
 /// Whether the targets stay clear of the cases where this crate is more lenient than PEFT.
 fn is_plain_to_peft(config: &LoraConfig, layers: &[NamedLayer]) -> Result<bool> {
-    let all_linear =
-        matches!(&config.targets, Some(Names::List(names)) if names.iter().any(|name| Names::is_all_linear(name)));
     let is_top_level_block =
         |named: &NamedLayer| named.path.split('.').nth(1).is_some_and(|part| part.parse::<usize>().is_ok());
     let guesses_blocks = !config.layers_to_transform.is_empty() && config.layers_pattern.is_empty();
-    if all_linear || (guesses_blocks && layers.iter().any(is_top_level_block)) {
+    if config.has_all_linear() || (guesses_blocks && layers.iter().any(is_top_level_block)) {
         return Ok(false);
     }
     // PEFT fails on a target that it cannot adapt: a norm, or a module of layers.

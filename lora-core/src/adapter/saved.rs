@@ -10,11 +10,9 @@ use crate::checkpoint::{Source, TensorFile, read_json};
 use crate::config::LoraConfig;
 use crate::error::{Error, Result};
 use crate::layers::Slot;
+use crate::model::CLASSIFIER_HEADS;
 
 const OLD_WEIGHTS_FILE: &str = "adapter_model.bin";
-
-/// The modules that PEFT saves whole for a classifier, whether the config lists them or not.
-pub(super) const CLASSIFIER_HEADS: [&str; 2] = ["classifier", "score"];
 
 /// An adapter's config, and the names and shapes of its tensors.
 #[derive(Debug)]

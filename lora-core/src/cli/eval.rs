@@ -44,6 +44,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     if flags.reading.dry_run {
         return preview(&dataset, None, output);
     }
+    crate::ops::keep_freed_memory();
     output.note("Data", dataset.stats());
 
     let bar = Bar::new("Scoring", dataset.len(), output);

@@ -80,6 +80,10 @@ pub struct LoraConfig {
 }
 
 impl LoraConfig {
+    pub(crate) fn has_all_linear(&self) -> bool {
+        matches!(&self.targets, Some(Names::List(names)) if names.iter().any(|name| Names::is_all_linear(name)))
+    }
+
     /// A config for the model's default targets, which unless it says otherwise are all its linear layers but the head.
     pub const fn new(rank: usize, alpha: f64, dropout: Option<f32>) -> Self {
         Self {

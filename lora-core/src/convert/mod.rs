@@ -3,6 +3,7 @@
 mod layers;
 mod select;
 
+pub use either::Either;
 pub use layers::{
     LoraConv1d, LoraConv1dConfig, LoraConv2d, LoraConv2dConfig, LoraEmbedding, LoraEmbeddingConfig, LoraLinear,
     LoraLinearConfig, Merge, MergeError, MergeErrorOrError,

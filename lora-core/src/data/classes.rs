@@ -25,23 +25,23 @@ pub fn labels(path: impl AsRef<Path>, options: &DataOptions) -> Result<Option<Ve
 }
 
 /// Finds the model's id for a class that the data names.
-pub(super) struct ClassIds<'a> {
-    names: &'a [String],
-    ids: HashMap<&'a str, u32>,
+pub(super) struct ClassIds {
+    names: Vec<String>,
+    ids: HashMap<String, u32>,
     /// Whether a number can only mean a position, as with data labelled 0 and 1 for NEGATIVE and POSITIVE.
     numbers_are_ids: bool,
 }
 
-impl<'a> ClassIds<'a> {
-    pub(super) fn new(names: &'a [String]) -> Self {
-        let ids = names.iter().enumerate().rev().map(|(id, name)| (name.as_str(), id as u32)).collect();
-        Self { names, ids, numbers_are_ids: names.iter().all(|name| name.parse::<i64>().is_err()) }
+impl ClassIds {
+    pub(super) fn new(names: Vec<String>) -> Self {
+        let ids = names.iter().enumerate().rev().map(|(id, name)| (name.clone(), id as u32)).collect();
+        Self { numbers_are_ids: names.iter().all(|name| name.parse::<i64>().is_err()), names, ids }
     }
 
     pub(super) fn get(&self, name: &str) -> Result<u32, String> {
         let by_number = || name.parse().ok().filter(|&id| self.numbers_are_ids && (id as usize) < self.names.len());
         self.ids.get(name).copied().or_else(by_number).ok_or_else(|| {
-            let (name, known) = (quoted(name), listed(self.names));
+            let (name, known) = (quoted(name), listed(&self.names));
             format!("the model has no class {name} (it has {known}); correct the label, or train a head that has it")
         })
     }

@@ -41,7 +41,8 @@ pub fn predict(
         let mut predictions = Vec::with_capacity(inputs.len());
         for batch in inputs.chunks(batch_size.max(1)) {
             let rows: Vec<Vec<f32>> = ops::no_grad(|| logits(batch))?.to_dtype(DType::F32)?.to_vec2()?;
-            predictions.extend(rows.into_iter().map(|logits| prediction(logits, model.labels())));
+            let labels = model.labels();
+            predictions.extend(rows.into_iter().map(|logits| prediction(logits, &labels)));
         }
         Ok(predictions)
     };

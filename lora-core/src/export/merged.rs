@@ -179,8 +179,8 @@ fn merged_config(model: &Model, checkpoint: &Checkpoint, dtype: DType, untied: b
     }
     match model.task() {
         Task::CausalLm(_) => {}
-        Task::TextClassifier(_) => record_classes(&mut config, model.labels(), "ForSequenceClassification"),
-        Task::ImageClassifier(_) => record_classes(&mut config, model.labels(), "ForImageClassification"),
+        Task::TextClassifier(_) => record_classes(&mut config, &model.labels(), "ForSequenceClassification"),
+        Task::ImageClassifier(_) => record_classes(&mut config, &model.labels(), "ForImageClassification"),
     }
     Value::Object(config)
 }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::{Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, Embedding, Linear};
@@ -104,6 +105,7 @@ impl<L> Adapted<L> {
     ///
     /// An unmerged low-rank update is not in it. For an [`OpaqueLinear`] it is empty.
     pub fn weight(&self) -> &Tensor {
+        self.layer.active_parts().for_each(|part| part.weight_was_read.store(true, Ordering::Relaxed));
         self.layer.weight()
     }
 
@@ -139,7 +141,7 @@ impl Adapted<Conv2d> {
 impl<L: EmbeddingLayerLike> Adapted<L> {
     /// The table in effect, chosen as for [`weight`](Self::weight).
     pub fn embeddings(&self) -> &Tensor {
-        self.layer.weight()
+        self.weight()
     }
 
     /// The length of each vector.
@@ -171,7 +173,7 @@ macro_rules! from_candle {
     )*};
 }
 
-from_candle!(Conv1d, Conv2d, Embedding);
+from_candle!(Conv1d, Conv2d, Embedding, candle_core::quantized::QMatMul);
 
 impl<L> Module for Adapted<L> {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {

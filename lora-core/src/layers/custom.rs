@@ -120,10 +120,11 @@ pub(super) struct Lent {
 impl Lent {
     /// Whether the layer just applies its weights, or none if it does not take the input that would tell.
     fn is_plain(&self) -> Option<bool> {
-        *self.is_plain.get_or_init(|| self.compare_on_a_probe().ok())
+        let with_rank_3 = |_| self.compare_on_a_probe(&[1, 2]);
+        *self.is_plain.get_or_init(|| self.compare_on_a_probe(&[2]).or_else(with_rank_3).ok())
     }
 
-    fn compare_on_a_probe(&self) -> candle_core::Result<bool> {
+    fn compare_on_a_probe(&self, batch: &[usize]) -> candle_core::Result<bool> {
         let Weights { weight, bias } = &self.weights;
         let dims = weight.dims();
         if dims.len() != self.kind.weight_rank() {
@@ -138,7 +139,7 @@ impl Lent {
             Tensor::new(&[[0, dims[0].saturating_sub(1) as u32]], weight.device())?
         } else {
             let window = dims[2..].iter().map(|kernel| kernel * dilation + 1);
-            let shape: Vec<_> = [2, self.kind.sizes(dims).1].into_iter().chain(window).collect();
+            let shape: Vec<_> = batch.iter().copied().chain([self.kind.sizes(dims).1]).chain(window).collect();
             Draws::new(0).uniform(1.0, &shape, weight.device())?.to_dtype(weight.dtype())?
         };
         let plain = self.kind.apply(&probe, weight, bias.as_ref())?.to_dtype(DType::F32)?;
@@ -182,9 +183,9 @@ impl Layer {
     /// Refuses a custom layer that does more than apply its weights, before those are used in its stead.
     pub(super) fn check_plain_forward(&self) -> Result<()> {
         match &self.custom {
-            Some(Custom::Lent(lent)) if lent.is_plain() == Some(false) => Err(Error::invalid(format!(
-                "this custom layer's forward is not a plain {} of its weight and bias, which merging, DoRA and \
-                 training its own tensors rely on; use an unmerged low-rank adapter on it",
+            Some(Custom::Lent(lent)) if lent.is_plain() != Some(true) => Err(Error::invalid(format!(
+                "this custom layer's forward is not a plain {} of its weight and bias on a test input, which merging, \
+                 DoRA and training its own tensors rely on; use an unmerged low-rank adapter on it",
                 self.kind
             ))),
             _ => Ok(()),

@@ -1,5 +1,6 @@
 //! What one adapter holds in one layer, and its first values.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{DType, Tensor, TensorId, Var};
@@ -125,7 +126,7 @@ impl Param {
 
     /// The tensor to compute with.
     pub(super) fn tensor(&self) -> &Tensor {
-        self.var.as_deref().filter(|_| ops::grad_enabled()).unwrap_or(&self.frozen)
+        self.var.as_deref().filter(|var| !ops::is_frozen(var)).unwrap_or(&self.frozen)
     }
 }
 
@@ -182,6 +183,8 @@ pub(crate) struct Part {
     bias: Option<Param>,
     /// The first dimension of the weight that it was made for.
     pub(super) rows: usize,
+    /// Set when a caller takes the layer's weight, which lacks this part's update.
+    pub(crate) weight_was_read: AtomicBool,
 }
 
 impl Part {
@@ -243,7 +246,8 @@ impl Part {
             })
         };
         let update = role.low_rank.map(update).transpose()?;
-        Ok(Self { adapter: Arc::clone(adapter), role, update, weight, bias, rows: dims.first().copied().unwrap_or(0) })
+        let (rows, weight_was_read) = (dims.first().copied().unwrap_or(0), AtomicBool::new(false));
+        Ok(Self { adapter: Arc::clone(adapter), role, update, weight, bias, rows, weight_was_read })
     }
 
     pub(crate) fn param(&self, slot: Slot) -> Option<&Param> {

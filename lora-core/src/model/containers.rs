@@ -70,6 +70,10 @@ impl<T: LoraModel> LoraModel for Option<T> {
         self.as_mut().map_or(Ok(()), |value| value.visit_mut(visitor))
     }
 
+    fn conventions(&self) -> Conventions {
+        self.as_ref().map(T::conventions).unwrap_or_default()
+    }
+
     fn __duplicate(&self) -> Option<Duplicate>
     where
         Self: 'static,
@@ -175,6 +179,10 @@ macro_rules! locks {
             fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) -> Result<()> {
                 self.get_mut().unwrap_or_else(PoisonError::into_inner).visit_mut(visitor)
             }
+
+            fn conventions(&self) -> Conventions {
+                self.$read().unwrap_or_else(PoisonError::into_inner).conventions()
+            }
         }
     )*};
 }
@@ -190,5 +198,9 @@ impl<T: LoraModel + ?Sized> LoraModel for RefCell<T> {
 
     fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) -> Result<()> {
         self.get_mut().visit_mut(visitor)
+    }
+
+    fn conventions(&self) -> Conventions {
+        self.try_borrow().map(|value| value.conventions()).unwrap_or_default()
     }
 }

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+/// The modules that PEFT saves whole for a classifier, whether the config lists them or not.
+pub(crate) const CLASSIFIER_HEADS: [&str; 2] = ["classifier", "score"];
+
 type Respell = dyn Fn(&str) -> Option<String> + Send + Sync;
 
 /// Facts about a model that injecting, loading and saving need beside its layers' paths.
@@ -31,7 +34,7 @@ pub(super) enum Head {
 
 impl Conventions {
     /// Conventions that assume nothing, not even a head.
-    pub fn new() -> Self {
+    pub fn empty() -> Self {
         Self {
             heads: Vec::new(),
             aliases: Vec::new(),
@@ -107,8 +110,8 @@ impl Conventions {
 
 impl Default for Conventions {
     fn default() -> Self {
-        let guessed = Self::new().output_head("lm_head");
-        guessed.head("classifier", Head::TrainedWithAllLinear).head("score", Head::TrainedWithAllLinear)
+        let guessed = Self::empty().output_head("lm_head");
+        CLASSIFIER_HEADS.into_iter().fold(guessed, |guessed, head| guessed.head(head, Head::TrainedWithAllLinear))
     }
 }
 

@@ -5,6 +5,7 @@
 //! predicts. Along the gradient that shows a wrong size; along random signs it shows a missing part.
 
 use std::fmt;
+use std::sync::atomic::Ordering;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
@@ -38,6 +39,7 @@ The fault lies between the last of these layers and the loss. candle drops or mi
   conv1d, conv2d                       become lora_core::ops::conv1d, conv2d
   pooling, upsampling, scatter         become versions with a right gradient
 These need an edit:
+  arithmetic on a layer's weight()     call the layer's forward, or leave it out of the targets
   those, if renamed, boxed or skipped  use its replacement directly
   flash attention                      use lora_core::ops::sdpa or Attention
   QMatMul                              mark the field #[lora(layer)]
@@ -101,14 +103,15 @@ pub fn check_gradients<M: LoraModel + ?Sized>(
     for named in &trained {
         wake(named)?;
     }
-    let report = compare(&trained, &mut || {
+    let mut scalar_loss = || {
         masks.restore(model)?;
         let value = loss(model)?;
         match value.elem_count() {
             1 => Ok(value.reshape(())?),
             _ => Err(Error::invalid(format!("the loss has shape {:?}; reduce it to one number", value.dims()))),
         }
-    });
+    };
+    let report = ops::with_deep_stack(|| compare(&trained, &mut scalar_loss));
     masks.restore(model)?;
     report
 }
@@ -296,6 +299,10 @@ impl Checker<'_> {
 }
 
 fn compare(layers: &[NamedLayer], loss: &mut dyn FnMut() -> Result<Tensor>) -> Result<GradientReport> {
+    let was_read = |named: &NamedLayer| {
+        named.layer.active_parts().filter(|part| part.weight_was_read.swap(false, Ordering::Relaxed)).count() > 0
+    };
+    layers.iter().for_each(|named| _ = was_read(named));
     let tracked = loss()?;
     let (value, gradients) = (number(&tracked)?, tracked.backward()?);
     drop(tracked);
@@ -325,6 +332,9 @@ fn compare(layers: &[NamedLayer], loss: &mut dyn FnMut() -> Result<Tensor>) -> R
             Verdict::Agrees(error) => {
                 report.checked.push(named.path.clone());
                 report.largest_error = report.largest_error.max(error);
+            }
+            Verdict::Faint if was_read(named) && named.layer.vars().all(|var| gradients.get(var).is_none()) => {
+                faults.push(format!("  {}: the forward pass reads its weight, and so skips its adapter\n", named.path));
             }
             Verdict::Faint => report.unchecked.push(named.path.clone()),
             Verdict::Differs(how) => faults.push(format!("  {}: {how}\n", named.path)),

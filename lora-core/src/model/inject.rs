@@ -69,8 +69,7 @@ impl Snapshot {
             None if conventions.default_targets.is_empty() => config.clone().all_linear(),
             None => config.clone().targets(&conventions.default_targets),
         };
-        let all_linear =
-            matches!(&config.targets, Some(Names::List(names)) if names.iter().any(|name| Names::is_all_linear(name)));
+        let all_linear = config.has_all_linear();
         for (name, head) in self.layers.iter().filter_map(|named| conventions.head_of(&named.path)) {
             let trained = head == Head::Trained || (head == Head::TrainedWithAllLinear && all_linear);
             if trained && !config.modules_to_save.iter().any(|saved| saved == name) {

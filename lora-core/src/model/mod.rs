@@ -13,6 +13,7 @@ mod snapshot;
 mod summary;
 mod visit;
 
+pub(crate) use conventions::CLASSIFIER_HEADS;
 pub use conventions::Conventions;
 pub use gradients::{GradientReport, check_gradients};
 pub(crate) use inject::{nearest, roles};

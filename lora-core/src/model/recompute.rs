@@ -15,6 +15,7 @@ use crate::ops;
 ///
 /// This trades one more forward pass for memory. The gradients are the same, with the adapters' dropout too.
 /// `forward` may capture constants, such as a mask. If it uses another tensor that needs a gradient, nothing is saved.
+/// It must give the same result twice, so candle's own dropout in it is an error.
 pub fn checkpointed<B>(
     block: &B,
     x: &Tensor,

@@ -1,34 +1,51 @@
 //! Puts results that were computed outside candle into its graph.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::{Mutex, PoisonError};
 
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Error, Layout, MetalStorage, Result, Shape, Storage,
-    Tensor, bail,
+    Tensor, TensorId, bail,
 };
 
-thread_local!(static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) });
+/// The adapters' variables that count as constants.
+pub(super) enum Frozen {
+    None,
+    All,
+    Only(Vec<TensorId>),
+}
+
+thread_local!(static FROZEN: RefCell<Frozen> = const { RefCell::new(Frozen::None) });
 
 /// Runs `work` with this thread's adapters treated as constants, so that no graph keeps activations alive.
 ///
 /// Wrap evaluation and generation in it.
 pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
-    with_grad(false, work)
+    with_frozen(Frozen::All, work)
 }
 
+/// Whether this thread's results may be differentiated.
 pub(crate) fn grad_enabled() -> bool {
-    GRAD_ENABLED.get()
+    FROZEN.with_borrow(|frozen| matches!(frozen, Frozen::None))
 }
 
-pub(super) fn with_grad<R>(enabled: bool, work: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
+/// Whether `variable` is to be left out of the graph for now.
+pub(crate) fn is_frozen(variable: &Tensor) -> bool {
+    FROZEN.with_borrow(|frozen| match frozen {
+        Frozen::None => false,
+        Frozen::All => true,
+        Frozen::Only(ids) => ids.contains(&variable.id()),
+    })
+}
+
+pub(super) fn with_frozen<R>(frozen: Frozen, work: impl FnOnce() -> R) -> R {
+    struct Restore(Frozen);
     impl Drop for Restore {
         fn drop(&mut self) {
-            GRAD_ENABLED.set(self.0);
+            FROZEN.set(std::mem::replace(&mut self.0, Frozen::None));
         }
     }
-    let _restore = Restore(GRAD_ENABLED.replace(enabled));
+    let _restore = Restore(FROZEN.replace(frozen));
     work()
 }
 

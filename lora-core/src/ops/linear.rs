@@ -5,6 +5,7 @@ use candle_core::{Result, Shape, Tensor, bail};
 use super::cpu::{self, Block, Floats, Left, Right, Start, WeightView, math, multiply, product};
 use super::dropout::{Dropout, plain_dropout};
 use super::graph::Gradients;
+use super::norm::wide_dtype;
 use super::tape::{Fused, Input, Kept, keep};
 use super::weight::{dense, weight_dims};
 
@@ -184,5 +185,6 @@ pub fn plain_lora_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, upd
     let input = x.to_dtype(a.dtype())?;
     let input = dropout.map_or_else(|| Ok(input.clone()), |mask| plain_dropout(&input, mask))?;
     let update = plain_linear(&(plain_linear(&input, a, None)? * scale)?, b, None)?;
-    (plain_linear(x, weight, bias)?.to_dtype(a.dtype())? + update)?.to_dtype(x.dtype())
+    let wide = wide_dtype(x);
+    (plain_linear(x, weight, bias)?.to_dtype(wide)? + update.to_dtype(wide)?)?.to_dtype(x.dtype())
 }

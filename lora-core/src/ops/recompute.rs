@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use candle_core::{DType, Error, Result, Tensor, Var};
+use candle_core::{DType, Error, Result, Tensor, Var, bail};
 
-use super::graph::{Node, Output, grad_enabled, no_grad, with_grad};
+use super::graph::{Frozen, Node, Output, grad_enabled, with_frozen};
 
 /// `forward(x)`, keeping none of its activations: the backward pass runs it again.
 ///
-/// `params` are the variables that `forward` uses, and leaves out of the graph under [`no_grad`]. If it uses any
+/// `params` are the variables that `forward` uses, and leaves out of the graph while they are frozen. If it uses any
 /// other tracked tensor, whose gradient would be lost here, it runs as an ordinary part of the graph instead.
 pub(crate) fn recompute(
     x: &Tensor,
@@ -18,7 +18,7 @@ pub(crate) fn recompute(
     if !grad_enabled() || (params.is_empty() && !x.track_op()) {
         return forward(x);
     }
-    let output = no_grad(|| forward(&x.detach()))?;
+    let output = with_frozen(Frozen::Only(params.iter().map(Tensor::id).collect()), || forward(&x.detach()))?;
     if output.track_op() {
         return forward(x);
     }
@@ -36,12 +36,14 @@ pub(crate) fn recompute(
         chain = chain.apply_op2(param, link)?;
     }
 
-    let params = params.to_vec();
+    let (params, expected) = (params.to_vec(), sample(&output)?);
     let block = Node::new("checkpoint", Output::copy_of(&output)?, move |[x, _], grad| {
         let input = if x.track_op() { Var::from_tensor(&x.detach())?.into_inner() } else { x.clone() };
         let grad = grad.clone();
         let seed = Node::new("checkpoint-seed", Output::copy_of(&zero)?, move |[_], _| Ok([Some(grad.clone())]));
-        let mut grads = with_grad(true, || forward(&input))?.apply_op1(seed)?.backward()?;
+        let replayed = with_frozen(Frozen::None, || forward(&input))?;
+        check_replay(&replayed, &expected)?;
+        let mut grads = replayed.apply_op1(seed)?.backward()?;
         for (slot, param) in slots.iter().zip(&params) {
             *slot.lock().unwrap_or_else(PoisonError::into_inner) = grads.remove(param).map(|grad| grad.detach());
         }
@@ -50,4 +52,23 @@ pub(crate) fn recompute(
         Ok([input_grad.map(|grad| grad.detach()), Some(zero.clone())])
     });
     x.apply_op2(&chain, block)
+}
+
+/// Up to about a thousand elements from all over `output`.
+fn sample(output: &Tensor) -> Result<Vec<f32>> {
+    let len = output.elem_count();
+    let places = Tensor::from_iter((0..len).step_by((len / 1000) | 1).map(|at| at as u32), output.device())?;
+    output.detach().flatten_all()?.contiguous()?.index_select(&places, 0)?.to_dtype(DType::F32)?.to_vec1()
+}
+
+/// The gradients of a second run that differs from the first would be those of another function.
+fn check_replay(replayed: &Tensor, expected: &[f32]) -> Result<()> {
+    let tolerance = 1e-3 * expected.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+    if sample(replayed)?.iter().zip(expected).any(|(again, first)| (again - first).abs() > tolerance) {
+        bail!(
+            "a checkpointed block gave another result when it ran again; turn off candle's own dropout and any cache \
+             in it, or use lora_core::ops::dropout with a fixed key"
+        );
+    }
+    Ok(())
 }

@@ -82,7 +82,7 @@ pub fn dense(weight: &Tensor, dtype: DType) -> Result<Tensor> {
 }
 
 /// The `(out, in)` sizes of a linear weight, whether it is quantised or not.
-pub fn weight_dims(weight: &Tensor) -> Result<(usize, usize)> {
+pub(crate) fn weight_dims(weight: &Tensor) -> Result<(usize, usize)> {
     match Quantization::of(weight) {
         Some(_) => Ok((weight.dim(0)?, weight.dim(1)? * BLOCK)),
         None => weight.dims2(),

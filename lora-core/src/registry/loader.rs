@@ -106,7 +106,7 @@ impl Loader {
             matches!(named.layer.kind(), Kind::Linear) && named.layer.weight().id() == model.head().weight().id()
         };
         let head = model::layers(&model)?.into_iter().rfind(is_head).map(|named| named.path);
-        let conventions = Conventions::new().output_head(head.as_deref().unwrap_or("lm_head")).task_type("CAUSAL_LM");
+        let conventions = Conventions::empty().output_head(head.as_deref().unwrap_or("lm_head")).task_type("CAUSAL_LM");
         self.finish(Network::causal_lm(model), conventions)
     }
 
@@ -125,7 +125,7 @@ impl Loader {
             let id = self.entry.id();
             return Err(Error::invalid(format!("architecture {id:?} must get its last layer from Loader::classifier")));
         }
-        let conventions = Conventions::new().labels(self.labels.clone());
+        let conventions = Conventions::empty().labels(self.labels.clone());
         Ok(self.heads.iter().fold(conventions, |conventions, head| conventions.classifier_head(head)))
     }
 

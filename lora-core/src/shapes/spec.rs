@@ -15,19 +15,9 @@ pub enum Dim {
 }
 
 impl Dim {
-    /// Exactly this size.
-    pub fn fixed(size: usize) -> Self {
-        Self::Fixed(size)
-    }
-
     /// The same size wherever the name appears.
     pub fn named(name: impl Into<String>) -> Self {
         Self::Named(name.into())
-    }
-
-    /// Any size.
-    pub fn free() -> Self {
-        Self::Free
     }
 
     pub(super) fn size(&self) -> Size<'_> {

@@ -6,7 +6,8 @@ use candle_core::{DType, Device};
 
 use super::{CausalLm, ImageClassifier, Task, TextClassifier};
 use crate::error::Result;
-use crate::model::{Conventions, LoraModel, Visitor, VisitorMut};
+use crate::layers::{Kind, Slot};
+use crate::model::{Conventions, LoraModel, Visitor, VisitorMut, layers};
 
 /// A model of any architecture, as [`ArchRegistry::load`](crate::ArchRegistry::load) gives it.
 ///
@@ -50,9 +51,19 @@ impl Model {
         &self.facts.architecture
     }
 
-    /// A classifier's classes, in the order of its logits. Other models have none.
-    pub fn labels(&self) -> &[String] {
-        &self.facts.labels
+    /// A classifier's classes, in the order of its logits: the active adapter's, if that brings its own head.
+    /// Other models have none.
+    pub fn labels(&self) -> Vec<String> {
+        let of_base = &self.facts.labels;
+        let layers = if of_base.is_empty() { Vec::new() } else { layers(self).unwrap_or_default() };
+        let Some(head) = layers.iter().rfind(|named| named.head && named.layer.kind() == Kind::Linear) else {
+            return of_base.clone();
+        };
+        let rows = head.layer.dims()[0];
+        let own_heads = head.layer.active_parts().filter(|part| part.param(Slot::Weight).is_some());
+        let mut known = own_heads.map(|part| &part.adapter.config.labels).chain([of_base]);
+        let fitting = known.find(|labels| labels.len() == rows).cloned();
+        fitting.unwrap_or_else(|| (0..rows).map(|row| format!("LABEL_{row}")).collect())
     }
 
     /// The number of token ids, with any that the adapter brought, or `None` for a model of images.
@@ -101,6 +112,8 @@ impl LoraModel for Model {
     fn conventions(&self) -> Conventions {
         self.facts.conventions.clone()
     }
+
+    crate::__duplicate_if_clone!();
 }
 
 impl std::fmt::Debug for Model {

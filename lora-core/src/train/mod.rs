@@ -41,7 +41,6 @@ mod run;
 mod schedule;
 mod score;
 mod settings;
-mod stack;
 mod state;
 mod trainer;
 

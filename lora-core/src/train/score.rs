@@ -2,7 +2,6 @@
 
 use super::cluster::Cluster;
 use super::examples::{Examples, Totals};
-use super::stack;
 use crate::error::{Error, Result};
 use crate::ops;
 
@@ -54,9 +53,8 @@ pub(crate) fn evaluate_with_progress<M: ?Sized>(
     if batch_size == 0 {
         return Err(Error::invalid("the batch size must be at least 1"));
     }
-    ops::keep_freed_memory();
     let indices: Vec<usize> = (0..examples.count).collect();
-    let totals = stack::deep(|| {
+    let totals = ops::with_deep_stack(|| {
         sum_losses(model, examples, &indices, batch_size, &Cluster::alone(), |done| {
             on_batch(done);
             true

@@ -12,7 +12,6 @@ use super::report::{Observer, Report, Step};
 use super::run::Run;
 use super::schedule::Schedule;
 use super::settings::Settings;
-use super::stack;
 use crate::error::{Error, Result};
 use crate::model::LoraModel;
 
@@ -229,7 +228,7 @@ impl Trainer {
         held_out: Option<&Examples<'_, M>>,
         observer: &mut dyn Observer,
     ) -> Result<Report> {
-        stack::deep(|| Run::prepare(self, model, examples, held_out, observer)?.execute())
+        crate::ops::with_deep_stack(|| Run::prepare(self, model, examples, held_out, observer)?.execute())
     }
 
     /// Finds what is wrong with the settings and the folder. It needs no model, so it can come before a long load.

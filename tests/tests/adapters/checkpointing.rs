@@ -58,3 +58,21 @@ fn a_blocks_activations_are_not_in_the_graph() -> Result<()> {
     assert_eq!(wide(true)?, 0);
     Ok(())
 }
+
+#[test]
+fn an_adapter_outside_the_block_still_gets_its_gradient() -> Result<()> {
+    let (model, x) = (trained(&config(), 1), random(&[4, WIDTH], 1));
+    let outside = model.blocks[1].clone();
+    let saving = checkpointed(&model.blocks[0], &x, move |block, x| outside.forward(&block.forward(x)?))?;
+    let plain = model.blocks[1].forward(&model.blocks[0].forward(&x)?)?;
+    let used = &model.blocks[..2];
+    assert_same_gradients((&used, plain.sqr()?.mean_all()?), (&used, saving.sqr()?.mean_all()?))
+}
+
+#[test]
+fn a_block_that_cannot_be_replayed_is_an_error() -> Result<()> {
+    let (model, x) = (trained(&config(), 1), random(&[16, WIDTH], 1));
+    let y = checkpointed(&model.blocks[0], &x, |block, x| candle_nn::ops::dropout(&block.forward(x)?, 0.5))?;
+    assert_fails(y.sum_all()?.backward(), &["another result", "candle's own dropout"]);
+    Ok(())
+}

@@ -110,3 +110,11 @@ fn a_loss_that_cannot_be_checked_says_why_and_restores_the_model() {
     assert_fails(check_gradients(&model, drifting), &["changes from call to call"]);
     assert_same(&model.output(), &net().output());
 }
+
+#[test]
+fn a_layer_whose_weight_is_used_directly_is_named() {
+    let (block, x) = (trained(&config(), 1).blocks.remove(0), lora_tests::random(&[4, WIDTH], 1));
+    let report =
+        check_gradients(&block, |block| block.up.forward(&x)?.matmul(&block.down.weight().t()?)?.sqr()?.mean_all());
+    assert_fails(report, &["1 of 2 layers", "down: the forward pass reads its weight"]);
+}

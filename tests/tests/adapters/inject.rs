@@ -215,3 +215,34 @@ fn two_layers_with_one_path_are_refused() {
     let mut model = Clash { first: linear(2, 2, "a").into(), rest };
     assert_fails(model.inject(&config()), &["two layers have the path \"first\"", "rename"]);
 }
+
+#[derive(LoraModel)]
+#[lora(conventions = Self::with_head)]
+struct OwnHead {
+    body: Adapted<candle_nn::Linear>,
+    output: Adapted<candle_nn::Linear>,
+}
+
+impl OwnHead {
+    fn with_head(&self) -> lora_core::Conventions {
+        lora_core::Conventions::empty().output_head("output")
+    }
+}
+
+#[test]
+fn a_stated_head_holds_through_wrappers() -> Result<()> {
+    let model = OwnHead { body: linear(4, 4, "a").into(), output: linear(4, 2, "b").into() };
+    assert_eq!(std::sync::Mutex::new(Some(model)).inject(&config())?.layers(), ["body"]);
+    Ok(())
+}
+
+#[test]
+fn a_fresh_adapter_leaves_an_f64_output_alone() -> Result<()> {
+    use candle_core::{DType, Module};
+    let mut layer = Adapted::from(candle_nn::linear(4, 3, seeded(DType::F64))?);
+    let x = lora_tests::random(&[2, 4], 1).to_dtype(DType::F64)?;
+    let before = layer.forward(&x)?.to_vec2::<f64>()?;
+    layer.inject(&config())?;
+    assert_eq!(layer.forward(&x)?.to_vec2::<f64>()?, before);
+    Ok(())
+}

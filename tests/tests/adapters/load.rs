@@ -143,7 +143,7 @@ impl LoraModel for Renamed {
     }
 
     fn conventions(&self) -> Conventions {
-        let conventions = Conventions::new().classifier_head("classifier").alias(|path| Some(old_name(path)));
+        let conventions = Conventions::empty().classifier_head("classifier").alias(|path| Some(old_name(path)));
         conventions.fan_in_fan_out(true).default_targets(["q_proj"]).base_model("org/base").labels(["no", "yes"])
     }
 }

@@ -63,7 +63,10 @@ fn a_plain_adapted_linear_is_one_operation() -> Result<()> {
     let y = layer.forward(&random(&[2, 5, 4], 1))?;
     let mut expected: HashSet<_> = layer.trainable_vars().iter().map(|var| var.id()).collect();
     expected.insert(y.id());
-    assert_eq!(y.sorted_nodes().iter().map(|node| node.id()).collect::<HashSet<_>>(), expected);
+    // A fused operation is its result and one scalar, which holds the backward function.
+    let (scalars, tensors): (Vec<_>, Vec<_>) = y.sorted_nodes().into_iter().partition(|node| node.rank() == 0);
+    assert_eq!(scalars.len(), 1);
+    assert_eq!(tensors.iter().map(|node| node.id()).collect::<HashSet<_>>(), expected);
     Ok(())
 }
 

@@ -139,7 +139,7 @@ proptest! {
         let (a, b) = (lora_tests::random(&a, 0), lora_tests::random(&b, 0));
         let spec = CallSpec::new()
             .argument("a", Spec::tensor(["x", "y"]))
-            .argument("b", Spec::tensor([Dim::named("y"), Dim::fixed(2), Dim::free()]))
+            .argument("b", Spec::tensor([Dim::named("y"), Dim::Fixed(2), Dim::Free]))
             .argument("n", Spec::named_int("x"));
         let call = Call::new().positional("a", &a).positional("b", &b).by_name("n", n);
         let verdict = spec.bind(&call).err().map(|error| error.to_string());

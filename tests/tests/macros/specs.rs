@@ -21,7 +21,7 @@ fn four_regions() -> Call {
 fn leaves_and_specs_align_in_the_order_of_the_regions() {
     let spec = (CallSpec::new().extra_named("flag", Spec::Int(4)).argument("mask", Spec::named_int("n")))
         .extra_positional(0, Spec::sequence([Spec::Int(1)]))
-        .argument("ids", Spec::tensor([Dim::free(), Dim::named("seq")]));
+        .argument("ids", Spec::tensor([Dim::Free, Dim::named("seq")]));
     let call = four_regions();
     let binding = spec.bind(&call).unwrap();
 

@@ -55,3 +55,21 @@ fn every_new_layer_is_saved_with_the_adapter() {
         assert_close(&logits(&other), &logits(&model), 1e-6);
     }
 }
+
+#[test]
+fn the_labels_follow_the_active_adapter() {
+    let (mut tuned, folder) =
+        (try_load(model_folder("vit"), with_labels(&["cat", "dog"])).unwrap(), TempDir::new().unwrap());
+    tuned.inject(&LoraConfig::new(2, 4.0, None)).unwrap();
+    tuned.save_adapter(&folder).unwrap();
+    let info = lora_core::AdapterInfo::open(&folder).unwrap();
+    assert_eq!((info.labels(), info.rank(), info.alpha()), (&tuned.labels()[..], 2, 4.0));
+
+    let mut served = std::sync::Arc::new(load(info.base_model().unwrap()));
+    let base = served.clone();
+    served.load_adapter(&folder).unwrap();
+    assert_eq!(served.labels(), ["cat", "dog"]);
+    assert_eq!(base.labels(), ["blue", "green", "red"]);
+    served.disable_adapters().unwrap();
+    assert_eq!(served.labels(), base.labels());
+}

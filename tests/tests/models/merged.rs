@@ -130,5 +130,5 @@ fn a_table_with_more_rows_than_the_tokenizer_is_not_resized() {
     );
     json_of(lora().arg("merge").arg("--adapter").arg(&adapter).arg("--out").arg(&out));
     let model = load(&out);
-    assert_eq!((model.vocab_size(), model.labels()), (Some(320), &["down", "up"].map(String::from)[..]));
+    assert_eq!((model.vocab_size(), model.labels()), (Some(320), ["down", "up"].map(String::from).to_vec()));
 }

@@ -58,7 +58,7 @@ pub(super) fn load(folder: &Path, model: &Model, checkpoint: &Checkpoint) -> Res
         digest.add_bytes(&processor.fitted(path)?.bytes);
         Ok(Example::Image { path: path.clone(), class: *class, digest: digest.0 })
     })?;
-    let (classes, skipped) = (model.labels().to_vec(), listing.skipped);
+    let (classes, skipped) = (model.labels(), listing.skipped);
     Ok(Contents { examples, skipped, classes, processor: Some(processor), ..Contents::default() })
 }
 

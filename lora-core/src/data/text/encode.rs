@@ -13,7 +13,7 @@ pub(super) struct Encoder<'a> {
     checkpoint: &'a Checkpoint,
     /// Token records need none.
     tokenizer: Option<Tokenizer>,
-    classes: ClassIds<'a>,
+    classes: ClassIds,
     max_len: usize,
 }
 

@@ -42,7 +42,7 @@ pub(super) fn load(file: DataFile, model: &Model, checkpoint: &Checkpoint, optio
     let mut contents = Contents {
         max_len: Some(max_len),
         encoding: file.encoding,
-        classes: model.labels().to_vec(),
+        classes: model.labels(),
         tokenizer_file: checkpoint.file(tokenizer::FILE)?,
         ..Contents::default()
     };

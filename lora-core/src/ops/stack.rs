@@ -4,6 +4,6 @@
 const STACK_BYTES: usize = 256 << 20;
 
 /// Runs `work` on this thread, with a stack that holds a chain of several hundred thousand ops.
-pub(super) fn deep<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn with_deep_stack<T>(work: impl FnOnce() -> T) -> T {
     stacker::grow(STACK_BYTES, work)
 }
