@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::model::with_commas;
+
 /// The size of a data set, and how much of its file was cut or skipped. It prints as one line.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Stats {
@@ -46,8 +48,9 @@ impl Stats {
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let count =
-            |count: usize, one: &str, many: &str| format!("{} {}", grouped(count), if count == 1 { one } else { many });
+        let count = |count: usize, one: &str, many: &str| {
+            format!("{} {}", with_commas(count), if count == 1 { one } else { many })
+        };
         let classes = self.classes.map(|classes| format!(" in {}", count(classes, "class", "classes")));
         let classes = classes.unwrap_or_default();
         let Some(max_len) = self.max_len else {
@@ -56,17 +59,18 @@ impl fmt::Display for Stats {
         };
         write!(f, "{}{classes}, {}", count(self.records, "record", "records"), count(self.tokens, "token", "tokens"))?;
         if self.classes.is_none() {
-            write!(f, ", {} supervised", grouped(self.supervised))?;
+            write!(f, ", {} supervised", with_commas(self.supervised))?;
         }
-        write!(f, "; {} cut at {} tokens, {} skipped", grouped(self.cut), grouped(max_len), grouped(self.skipped))?;
+        write!(
+            f,
+            "; {} cut at {} tokens, {} skipped",
+            with_commas(self.cut),
+            with_commas(max_len),
+            with_commas(self.skipped)
+        )?;
         if self.skipped > 0 {
             write!(f, " with nothing to supervise")?;
         }
         self.encoding.map_or(Ok(()), |encoding| write!(f, "; read as {encoding}"))
     }
-}
-
-/// `number` with commas between the thousands.
-fn grouped(number: usize) -> String {
-    if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }
