@@ -60,7 +60,7 @@ def tiny_model(name: str, folder: Path) -> Path:
         config["sliding_window"] = 128
     (folder / "config.json").write_text(json.dumps(config))
     # A random model would write bytes that are no text, so those tokens get rows of zeros and never win.
-    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    tokenizer: Any = hf.AutoTokenizer.from_pretrained(folder)
     texts = [tokenizer.decode([token], skip_special_tokens=True) for token in range(config["vocab_size"])]
     illegible = torch.tensor([not (text.strip() and text.isascii() and text.isprintable()) for text in texts])
     for path in folder.glob("*.safetensors"):
@@ -87,7 +87,7 @@ def with_adapter(model: str, folder: Path, spread: float) -> Any:
         fan_in_fan_out=is_gpt2,
         task_type="CAUSAL_LM",
     )
-    adapted = peft.get_peft_model(base, config).eval()
+    adapted: Any = peft.get_peft_model(base, config).eval()
     torch.manual_seed(0)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
@@ -179,8 +179,9 @@ def main() -> None:
     parser.add_argument("--real", action="store_true", help="also check SmolLM2 and DistilGPT2, which are downloaded")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
-    hf.logging.set_verbosity_error()
-    hf.logging.disable_progress_bar()
+    logging: Any = hf.logging
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     checker = Checker(arguments.lora.resolve(), arguments.llama_cpp)
     for name in [*TINY, *REAL * arguments.real]:
         with tempfile.TemporaryDirectory() as scratch:
