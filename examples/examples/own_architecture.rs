@@ -2,7 +2,8 @@
 //!
 //! ```sh
 //! cargo run --release --example own_architecture -- inspect tests/fixtures/models/convnet
-//! cargo run --release --example own_architecture -- train --model tests/fixtures/models/convnet --data photos --out run
+//! cargo run --release --example own_architecture -- train --model tests/fixtures/models/convnet \
+//!     --data photos --out run --lr 0.01
 //! ```
 
 use candle_core::{D, Module, Result, Tensor};
