@@ -10,9 +10,13 @@ use crate::error::Result;
 /// The sorted class names of labelled text or of a folder of `CLASS/image`, or `None` for data with no classes.
 ///
 /// A model needs these to be loaded with a new head. Labels in a file that are all whole numbers sort by value.
+/// A pipe gives `None` and is left unread, since it can be read only once.
 #[cfg_attr(not(feature = "text"), allow(unused_variables))]
 pub fn labels(path: impl AsRef<Path>, options: &DataOptions) -> Result<Option<Vec<String>>> {
     let path = path.as_ref();
+    if is_pipe(path) {
+        return Ok(None);
+    }
     let names = match path.is_dir() {
         #[cfg(feature = "image")]
         true => super::images::class_names(path)?,
@@ -24,23 +28,51 @@ pub fn labels(path: impl AsRef<Path>, options: &DataOptions) -> Result<Option<Ve
     Ok((!names.is_empty()).then_some(names))
 }
 
+/// Whether `path` is neither a file nor a folder, as with `<(command)`.
+pub(crate) fn is_pipe(path: &Path) -> bool {
+    path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir())
+}
+
+/// pandas and spreadsheets write 1 as 1.0 or 1E+00, and each program has its own spelling of true.
+pub(super) fn normalised(label: &str) -> String {
+    let label = label.trim();
+    let may_be_whole = label.ends_with(".0") || label.ends_with(".00") || label.contains("E+");
+    match label.parse::<f64>() {
+        Ok(number) if may_be_whole && number.fract() == 0.0 => number.to_string(),
+        _ if matches!(label, "True" | "TRUE" | "False" | "FALSE") => label.to_lowercase(),
+        _ => label.to_owned(),
+    }
+}
+
+fn folded(label: &str) -> String {
+    normalised(label).to_lowercase()
+}
+
 /// Finds the model's id for a class that the data names.
-pub(super) struct ClassIds {
+pub(crate) struct ClassIds {
     names: Vec<String>,
     ids: HashMap<String, u32>,
+    /// By [`folded`] name; `None` where several classes share it.
+    loose_ids: HashMap<String, Option<u32>>,
     /// Whether a number can only mean a position, as with data labelled 0 and 1 for NEGATIVE and POSITIVE.
     numbers_are_ids: bool,
 }
 
 impl ClassIds {
-    pub(super) fn new(names: Vec<String>) -> Self {
+    pub(crate) fn new(names: Vec<String>) -> Self {
         let ids = names.iter().enumerate().rev().map(|(id, name)| (name.clone(), id as u32)).collect();
-        Self { numbers_are_ids: names.iter().all(|name| name.parse::<i64>().is_err()), names, ids }
+        let mut loose_ids = HashMap::new();
+        for (name, id) in names.iter().zip(0..) {
+            loose_ids.entry(folded(name)).and_modify(|shared| *shared = None).or_insert(Some(id));
+        }
+        let numbers_are_ids = loose_ids.keys().all(|name| name.parse::<i64>().is_err());
+        Self { names, ids, loose_ids, numbers_are_ids }
     }
 
-    pub(super) fn get(&self, name: &str) -> Result<u32, String> {
+    pub(crate) fn get(&self, name: &str) -> Result<u32, String> {
         let by_number = || name.parse().ok().filter(|&id| self.numbers_are_ids && (id as usize) < self.names.len());
-        self.ids.get(name).copied().or_else(by_number).ok_or_else(|| {
+        let loosely = || *self.loose_ids.get(&folded(name))?;
+        self.ids.get(name).copied().or_else(loosely).or_else(by_number).ok_or_else(|| {
             let (name, known) = (quoted(name), listed(&self.names));
             format!("the model has no class {name} (it has {known}); correct the label, or train a head that has it")
         })

@@ -22,6 +22,8 @@ mod text;
 mod untrusted;
 
 pub use classes::labels;
+#[cfg(feature = "cli")]
+pub(crate) use classes::{ClassIds, is_pipe};
 pub use dataset::Dataset;
 pub use loss::BatchLoss;
 pub use options::DataOptions;

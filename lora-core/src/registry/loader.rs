@@ -74,7 +74,12 @@ impl Loader {
         }
         let stored = stored.unwrap_or_default();
         let row_of: HashMap<&String, u32> = stored.iter().zip(0..).collect();
-        let rows: Option<Vec<u32>> = wanted.iter().map(|label| row_of.get(label).copied()).collect();
+        let in_any_case = |label: &String| {
+            let mut rows = stored.iter().zip(0..).filter(|(name, _)| name.eq_ignore_ascii_case(label));
+            rows.next().filter(|_| rows.next().is_none()).map(|(_, row)| row)
+        };
+        let rows: Option<Vec<u32>> =
+            wanted.iter().map(|label| row_of.get(label).copied().or_else(|| in_any_case(label))).collect();
         let layer = match rows {
             Some(rows) => {
                 let (layer, rows) = (stored_layer(stored.len())?, Tensor::new(rows, vb.device())?);

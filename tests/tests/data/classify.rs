@@ -82,3 +82,17 @@ fn a_language_model_has_no_classes() {
     let labelled = Folder::of("roberta").load().read("a.csv", "text,label\na,neutral\n");
     assert_mentions(labelled.loss(&loaded.model, &[0], false).unwrap_err(), &["another kind of model"]);
 }
+
+#[test]
+fn a_class_in_another_spelling_is_found_if_only_one_fits() {
+    let named = |a, b, c| Folder::of("roberta").set("config.json", "id2label", json!({"0": a, "1": b, "2": c}));
+    let loaded = named("True", "False", "1.0").load();
+    let dataset = loaded.read("a.csv", "text,label\na,False\nb,TRUE\nc,1\n");
+    assert_mentions(dataset.preview(3).unwrap(), &["⟦False⟧", "⟦True⟧", "⟦1.0⟧"]);
+    assert_mentions(named("Up", "UP", "down").load().refusal("a.csv", "text,label\na,up\n"), &["no class"]);
+
+    let sorted = LoadOptions::default().labels(["false", "maybe", "true"].map(String::from).to_vec());
+    let reordered = named("True", "False", "Maybe").load_with(&sorted);
+    let loss = |loaded: &crate::support::Loaded| loaded.loss(&loaded.read("a.csv", "text,label\na,True\n"));
+    assert!((loss(&reordered) - loss(&loaded)).abs() < 1e-6);
+}

@@ -2,8 +2,10 @@
 
 use std::fs;
 
-use lora_core::data::DataOptions;
+use lora_core::checkpoint::Checkpoint;
+use lora_core::data::{DataOptions, Tokenizer};
 use lora_tests::fixture;
+use serde_json::json;
 
 use crate::support::{Folder, assert_mentions, llama};
 
@@ -117,4 +119,62 @@ fn a_parquet_error_names_the_row_and_all_columns() {
     let options = DataOptions::default().completion_field("answer");
     let error = llama().open(fixture("data/parquet/pairs-zstd.parquet"), &options).unwrap_err();
     assert_mentions(error, &["pairs-zstd.parquet: row 1: no \"answer\" field", "\"blob\"", "\"completion\""]);
+}
+
+#[test]
+fn windows_1252_may_hold_pairs_that_are_valid_utf8() {
+    let loaded = llama();
+    let cases: [(&[u8], &str); 2] =
+        [(b"\x84Viel Spa\xdf\x93", "„Viel Spaß“"), (b"\xab\xa0caf\xe9\xa0\xbb", "«\u{a0}café\u{a0}»")];
+    for (western, text) in cases {
+        let read = loaded.read("a.csv", [b"text\n", western].concat());
+        assert_eq!(read.fingerprint(), loaded.read("a.csv", format!("text\n{text}")).fingerprint());
+    }
+    let damaged = ["text\né é é é ".as_bytes(), b"\xc3"].concat();
+    assert_mentions(loaded.refusal("a.csv", damaged), &["not UTF-8"]);
+}
+
+#[test]
+fn a_row_that_looks_like_a_header_hides_no_rows_above_it() {
+    let loaded = llama();
+    for text in [
+        "text\nfirst\nsecond\n\"Columns:\nprompt,completion\na,b\"\n",
+        "prompt,completion\nfirst,a\nsecond,b\n\"Convert:\ninstruction,input,output\na,b,c\",done\n",
+        "text,source\nfirst,a\nsecond,b\ninput,output\n",
+    ] {
+        assert_eq!(loaded.read("a.csv", text).len(), 3, "{text}");
+    }
+}
+
+#[test]
+fn a_turn_of_no_weight_is_not_supervised() {
+    let user = json!({"role": "user", "content": "a"});
+    let answer = |content, weight| json!({"role": "assistant", "content": content, "weight": weight});
+    let chat = json!({"messages": [user, answer("cat", 0), user, answer("dog", 1)]});
+    let shown = Folder::of("llama").with_tokenizer("chatml").load().shown(chat);
+    assert!(shown.contains("cat") && shown.contains("⟦dog") && shown.matches('⟦').count() == 1, "{shown}");
+}
+
+#[test]
+fn the_tokenizer_config_overrides_case_and_prefix_space() {
+    let ids = |model, class: &str, key, value: bool, text| {
+        let folder = Folder::of(model).set("tokenizer_config.json", "tokenizer_class", class.into());
+        let folder = folder.set("tokenizer_config.json", key, value.into());
+        let checkpoint = Checkpoint::open(folder.path("")).unwrap();
+        Tokenizer::from_checkpoint(&checkpoint).unwrap().unwrap().encode(text, false).unwrap()
+    };
+    for (model, class) in [("gpt2", "GPT2Tokenizer"), ("roberta", "RobertaTokenizerFast")] {
+        let spaced = |value, text| ids(model, class, "add_prefix_space", value, text);
+        assert_eq!(spaced(true, "good"), spaced(false, " good"));
+        assert_ne!(spaced(true, "good"), spaced(false, "good"));
+    }
+    for (key, text, plain) in [
+        ("do_lower_case", "GOOD", "good"),
+        ("strip_accents", "góod", "good"),
+        ("tokenize_chinese_chars", "a中", "a 中"),
+    ] {
+        let bert = |value, text| ids("bert", "BertTokenizer", key, value, text);
+        assert_eq!(bert(true, text), bert(true, plain), "{key}");
+        assert_ne!(bert(false, text), bert(false, plain), "{key}");
+    }
 }

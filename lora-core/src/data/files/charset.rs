@@ -63,11 +63,14 @@ fn unmarked_utf16(bytes: &[u8]) -> Option<&'static Encoding> {
 /// with a few damaged bytes, and a code page for another script, whose words are long runs of high bytes.
 fn reads_as_western(bytes: &[u8]) -> bool {
     let (mut utf8_characters, mut strays) = (0, 0);
-    for chunk in bytes.utf8_chunks() {
-        utf8_characters += chunk.valid().chars().filter(|c| !c.is_ascii()).count();
-        strays += chunk.invalid().len();
+    for line in bytes.split(|byte| matches!(byte, b'\n' | b'\r')) {
+        let valid = line.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii()).count();
+        let stray: usize = line.utf8_chunks().map(|chunk| chunk.invalid().len()).sum();
+        // Pairs such as `ß“` are valid UTF-8 by chance. Beside stray bytes they count only if they far outnumber them.
+        utf8_characters += if valid > 2 * stray { valid } else { 0 };
+        strays += stray;
     }
     let in_long_runs: usize = bytes.split(u8::is_ascii).map(<[u8]>::len).filter(|&run| run >= 4).sum();
     let unassigned = bytes.iter().any(|byte| matches!(byte, 0x81 | 0x8d | 0x8f | 0x90 | 0x9d));
-    !unassigned && utf8_characters * 100 <= strays && in_long_runs * 4 <= strays
+    !unassigned && utf8_characters * 4 <= strays && in_long_runs * 4 <= strays
 }

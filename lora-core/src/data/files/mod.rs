@@ -23,6 +23,13 @@ pub(super) type Fields = Map<String, Value>;
 /// Takes each record in turn, and says whether to go on.
 type Visit<'a> = &'a mut dyn FnMut(Place, Fields) -> Result<bool>;
 
+/// The fields that the caller can use, which is how a table's header is found below a title.
+pub(super) trait Columns {
+    fn is_wanted(&self, name: &str) -> bool;
+    /// Whether a record needs no fields but these.
+    fn make_a_record(&self, names: &[String]) -> bool;
+}
+
 /// Where a record starts, counted from 1.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Place {
@@ -66,6 +73,10 @@ impl DataFile {
     pub(super) fn from_bytes(path: &Path, bytes: Vec<u8>) -> Result<Self> {
         let refused = match bytes.as_slice() {
             #[cfg(feature = "parquet")]
+            [b'P', b'A', b'R', b'1', ..] if super::classes::is_pipe(path) => {
+                "is Parquet, which cannot be read from a pipe; save it to a file".to_owned()
+            }
+            #[cfg(feature = "parquet")]
             [b'P', b'A', b'R', b'1', ..] => {
                 return Ok(Self { path: path.to_owned(), encoding: None, content: Content::Parquet });
             }
@@ -85,11 +96,10 @@ impl DataFile {
         Err(Error::file(path, refused))
     }
 
-    /// Passes each record that is not empty to `visit`, until that returns false. `is_wanted` tells the names of
-    /// fields that the caller can use, which is how a table's header is found below a title.
+    /// Passes each record that is not empty to `visit`, until that returns false.
     pub(super) fn for_each(
         &self,
-        is_wanted: &dyn Fn(&str) -> bool,
+        columns: &dyn Columns,
         mut visit: impl FnMut(Place, Fields) -> Result<bool>,
     ) -> Result<()> {
         let path = &self.path;
@@ -100,14 +110,14 @@ impl DataFile {
             Content::Text(text) if json::starts(text) => json::read(path, text, visit),
             Content::Text(text) => {
                 let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-                let header = table::Header::find(text, is_wanted);
+                let header = table::Header::find(text, columns);
                 match header {
                     Some(header) if header.has_wanted() || !extension.contains("json") => header.read(path, visit),
                     _ => json::read(path, text, visit),
                 }
             }
             #[cfg(feature = "parquet")]
-            Content::Parquet => parquet::read(path, is_wanted, visit),
+            Content::Parquet => parquet::read(path, &|name| columns.is_wanted(name), visit),
         }
     }
 }

@@ -1,12 +1,13 @@
 //! CSV and TSV, with the delimiter and the header row found from the content.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::path::Path;
 
 use csv::{ReaderBuilder, StringRecord};
 use serde_json::Value;
 
-use super::{Fields, Lines, Place, Visit, check_record_size};
+use super::{Columns, Fields, Lines, Place, Visit, check_record_size};
 use crate::data::terminal::quoted;
 use crate::error::{Error, Result};
 
@@ -28,22 +29,30 @@ pub(super) struct Header<'a> {
 }
 
 impl<'a> Header<'a> {
-    /// The early line that names most of the wanted fields. If none names any, it is the first as wide as the rows
-    /// below it, so that the error can list the table's columns.
-    pub(super) fn find(text: &'a str, is_wanted: &dyn Fn(&str) -> bool) -> Option<Self> {
+    /// The first line whose columns make a whole record, or else the early line that names most of the wanted fields.
+    /// If none names any, it is the first as wide as the rows below it, so that the error can list the table's columns.
+    pub(super) fn find(text: &'a str, columns: &dyn Columns) -> Option<Self> {
         let mut candidates = Vec::new();
+        let rows = early_rows(text);
         let mut body = 0;
         for line in text.split_inclusive('\n').take(MAX_TITLE_LINES) {
+            let is_in_quotes = rows.iter().any(|row| row.start < body && body < row.end);
             body += line.len();
-            if line.trim().is_empty() || line.len() > MAX_HEADER_BYTES {
+            if is_in_quotes || line.trim().is_empty() || line.len() > MAX_HEADER_BYTES {
                 continue;
             }
             for delimiter in DELIMITERS {
                 let Some(row) = Rows::new(line, 0, delimiter, true).next() else { continue };
                 let names: Vec<String> = row.cells.iter().map(|name| name.trim().trim_matches('"').into()).collect();
-                let wanted = (0..names.len()).filter(|&column| is_wanted(&names[column])).collect();
+                let wanted = (0..names.len()).filter(|&column| columns.is_wanted(&names[column])).collect();
                 let delimiter = if names.len() == 1 { NO_DELIMITER } else { delimiter };
-                candidates.push(Self { text, body, delimiter, names, wanted });
+                let has_several = names.iter().filter(|name| !name.is_empty()).count() > 1;
+                let is_whole = has_several && columns.make_a_record(&names);
+                let header = Self { text, body, delimiter, names, wanted };
+                if is_whole {
+                    return Some(header);
+                }
+                candidates.push(header);
             }
         }
         let rank = |header: &Self| {
@@ -116,6 +125,12 @@ impl<'a> Header<'a> {
         }
         Ok(())
     }
+}
+
+/// The bytes of each sound row near the top, under any delimiter. One of several lines has a break inside quotes.
+fn early_rows(text: &str) -> Vec<Range<usize>> {
+    let rows = DELIMITERS.into_iter().flat_map(|delimiter| Rows::new(text, 0, delimiter, true).take(MAX_TITLE_LINES));
+    rows.filter(Row::is_well_quoted).map(|row| row.offset..row.offset + row.raw.len()).collect()
 }
 
 /// `rows` without the one space that follows each delimiter outside quotes.

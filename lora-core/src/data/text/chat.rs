@@ -77,8 +77,8 @@ impl ChatTemplate {
         let contents = render(&marked, false).ok().and_then(|marked| read_marks(&marked, &text, chat.messages.len()));
 
         let mut turns: Vec<Range<usize>> = Vec::new();
-        let mut first = 0;
-        for (index, _) in chat.messages.iter().enumerate().filter(|(_, message)| message["role"] == "assistant") {
+        let mut supervised = Vec::new();
+        for (index, message) in chat.messages.iter().enumerate().filter(|(_, message)| message["role"] == "assistant") {
             let floor = turns.last().map_or(0, |turn| turn.end);
             let content = contents.as_ref().map_or(Content::default(), |contents| contents[index]);
             let length_of = |messages, prompt| {
@@ -105,9 +105,12 @@ impl ChatTemplate {
                 _ => answered.or_else(|| length_of(&chat.messages[..=index], false)),
             };
             turns.push(start..end.filter(|&end| end >= start).ok_or_else(|| self.lost(index))?);
-            first += usize::from(index < chat.first_supervised);
+            let is_weightless = message["weight"].as_f64() == Some(0.0) || message["weight"] == false;
+            if index >= chat.first_supervised && !is_weightless {
+                supervised.extend(turns.last().cloned());
+            }
         }
-        Ok((text, turns.split_off(first)))
+        Ok((text, supervised))
     }
 
     fn endings(&self) -> impl Iterator<Item = &String> {

@@ -65,7 +65,7 @@ pub(super) fn load(file: DataFile, model: &Model, checkpoint: &Checkpoint, optio
     };
     // Parsing is far quicker than tokenising, so a first pass reports a broken last line without the wait.
     let read = |visit: &mut dyn FnMut(Place, Record) -> Result<()>| {
-        file.for_each(&|name| schema.is_wanted(name), |place, fields| {
+        file.for_each(&schema, |place, fields| {
             visit(place, schema.record(&fields).map_err(|why| place.error(path, why))?).map(|()| true)
         })
     };
@@ -95,7 +95,7 @@ pub(super) fn load(file: DataFile, model: &Model, checkpoint: &Checkpoint, optio
 pub(super) fn class_names(path: &Path, options: &DataOptions) -> Result<Vec<String>> {
     let schema = Schema::new(options, true);
     let mut names = BTreeSet::new();
-    DataFile::open(path)?.for_each(&|name| schema.is_wanted(name), |_, fields| {
+    DataFile::open(path)?.for_each(&schema, |_, fields| {
         // A bad record is reported when the data is loaded, and only if the model uses labels at all.
         if let Ok(Record::Labelled { label, .. }) = schema.record(&fields) {
             names.insert(label);

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use serde_json::{Value, json};
 
 use super::schema::find;
+use crate::data::classes::normalised;
 use crate::data::example::IGNORED;
 use crate::data::files::Fields;
 use crate::data::terminal::quoted;
@@ -69,18 +70,13 @@ pub(super) fn text(name: &str, value: &Value) -> Result<String, Refusal> {
 pub(super) fn label(name: &str, value: &Value) -> Result<String, Refusal> {
     let label = text(name, value).map_err(|why| format!("{why}; each record has one class"))?;
     let label = label.trim();
-    // pandas and spreadsheets write 1 as 1.0 or 1E+00, and each program has its own spelling of true.
-    let number =
-        label.parse::<f64>().ok().filter(|_| label.ends_with(".0") || label.ends_with(".00") || label.contains("E+"));
-    let whole = number.filter(|number| number.fract() == 0.0);
     match label {
         "" => Err(format!("{} is empty; fill it in or remove the record", quoted(name))),
         "nan" | "NaN" | "#N/A" | "#DIV/0!" | "#NAME?" | "#REF!" | "#VALUE!" => Err(format!(
             "{} is {label}, which stands for a missing value; fill it in or remove the record",
             quoted(name)
         )),
-        "True" | "TRUE" | "False" | "FALSE" => Ok(label.to_lowercase()),
-        _ => Ok(whole.map_or_else(|| label.to_owned(), |whole| whole.to_string())),
+        _ => Ok(normalised(label)),
     }
 }
 

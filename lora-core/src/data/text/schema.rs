@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::record::{self, Record, Refusal};
 use crate::data::DataOptions;
-use crate::data::files::Fields;
+use crate::data::files::{Columns, Fields};
 use crate::data::terminal::{listed, quoted};
 
 /// The fields of record kinds that no flag renames.
@@ -40,14 +40,6 @@ impl<'a> Schema<'a> {
             completion: options.completion_field.as_deref().unwrap_or("completion"),
             text: options.text_field.as_deref().unwrap_or("text"),
             label: options.label_field.as_deref().unwrap_or("label"),
-        }
-    }
-
-    pub(super) fn is_wanted(&self, name: &str) -> bool {
-        let is_among = |names: &[&str]| names.iter().any(|wanted| same_name(name, wanted));
-        match self.classifies {
-            true => is_among(&[self.text, self.label, "labels", "input_ids", "attention_mask"]),
-            false => is_among(&[self.prompt, self.completion, self.text]) || is_among(&FIXED_NAMES),
         }
     }
 
@@ -143,6 +135,31 @@ impl<'a> Schema<'a> {
             _ => "NAME".to_owned(),
         };
         format!("no {} field (found {}); pass {flag} {suggestion}", quoted(name), listed(fields.keys()))
+    }
+}
+
+impl Columns for Schema<'_> {
+    fn is_wanted(&self, name: &str) -> bool {
+        let is_among = |names: &[&str]| names.iter().any(|wanted| same_name(name, wanted));
+        match self.classifies {
+            true => is_among(&[self.text, self.label, "labels", "input_ids", "attention_mask"]),
+            false => is_among(&[self.prompt, self.completion, self.text]) || is_among(&FIXED_NAMES),
+        }
+    }
+
+    fn make_a_record(&self, names: &[String]) -> bool {
+        let has = |wanted: &str| names.iter().any(|name| same_name(name, wanted));
+        let is_pair = has(self.prompt) && has(self.completion);
+        if self.classifies {
+            (has(self.text) || has("input_ids")) && (has(self.label) || has("labels"))
+        } else if self.options.prompt_field.is_some() || self.options.completion_field.is_some() {
+            is_pair
+        } else if self.options.text_field.is_some() {
+            has(self.text)
+        } else {
+            let is_instruction = has("instruction") && has("output");
+            is_pair || is_instruction || [self.text, "input_ids", "messages", "conversations"].into_iter().any(has)
+        }
     }
 }
 
