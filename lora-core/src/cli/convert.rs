@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, ValueEnum};
 use serde_json::json;
 
-use super::flags::{Float, ModelFlags};
+use super::flags::{Float, ModelFlags, UnusedDeviceFlag};
 use super::load::Files;
 use super::output::Output;
 use crate::checkpoint::LoadOptions;
@@ -30,6 +30,8 @@ pub(super) struct MergeFlags {
     /// Write into a folder that is not empty, replacing a model there
     #[arg(long)]
     overwrite: bool,
+    #[command(flatten)]
+    _device: UnusedDeviceFlag,
 }
 
 #[derive(Debug, Args)]
@@ -52,6 +54,8 @@ pub(super) struct ExportFlags {
     /// Replace the file if it exists
     #[arg(long)]
     overwrite: bool,
+    #[command(flatten)]
+    _device: UnusedDeviceFlag,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -76,6 +80,12 @@ pub(super) fn export(flags: &ExportFlags, output: &Output) -> Result<()> {
     }
     refuse_if_used(&flags.out, flags.overwrite)?;
     let files = Files::open(flags.model.model.as_deref(), flags.model.adapter.as_deref())?;
+    if files.include(&flags.out)? {
+        return Err(Error::file(
+            &flags.out,
+            "is a file of the model or the adapter, which would be lost; choose another --out",
+        ));
+    }
     let model = files.load(LoadOptions::default(), output)?;
     let dtype = match flags.dtype {
         GgufTypeName::F32 => GgufType::F32,

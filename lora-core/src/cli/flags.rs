@@ -32,6 +32,17 @@ pub(super) struct DeviceFlags {
     /// cpu, cuda, cuda:N or metal [default: cpu]
     #[arg(long, value_parser = parse_device)]
     device: Option<DeviceName>,
+    /// In training, compute activations again in the backward pass: slower, in far less memory
+    #[arg(long)]
+    pub(super) checkpointing: bool,
+}
+
+/// Lets a script pass one `--device` to every command.
+#[derive(Debug, Args)]
+pub(super) struct UnusedDeviceFlag {
+    /// Has no effect: weights are converted on the CPU
+    #[arg(long, value_parser = parse_device)]
+    device: Option<DeviceName>,
 }
 
 impl DeviceFlags {

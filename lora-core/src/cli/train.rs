@@ -15,7 +15,7 @@ use super::train_flags::Flags;
 use super::{INTERRUPTED, conclude, eval, memory, program_name};
 use crate::checkpoint::Checkpoint;
 use crate::data::{self, Dataset};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{LoraOps, with_commas};
 use crate::task::{Model, Task};
 use crate::train::memory::Estimate;
@@ -34,11 +34,16 @@ fn run_in(cluster: &Cluster, flags: &Flags, output: &Output) -> Result<ExitCode>
     let Some(mut job) = cluster.agree(prepare(flags, flags.trainer().cluster(cluster), output))? else {
         return Ok(ExitCode::SUCCESS);
     };
-    let report = job.train(flags.checkpointing, output)?;
+    let report = job.train(flags.device.checkpointing, output)?;
 
     let out = flags.out.as_deref().unwrap_or(Path::new("."));
     if let Some((step, loss)) = report.best().filter(|_| flags.evaluation.keep_best) {
         output.note("Kept", format!("the adapter of step {step}, with held-out loss {loss:.4}"));
+        if let Some(initial) = report.initial_eval_loss().filter(|&initial| initial < loss) {
+            output.warning(format!(
+                "that is worse than the {initial:.4} before training; try a lower --lr, or more data"
+            ));
+        }
     }
     match (report.ending(), report.steps()) {
         (Ending::Interrupted, 0) => {}
@@ -83,7 +88,21 @@ fn prepare(flags: &Flags, trainer: Trainer, output: &Output) -> Result<Option<Jo
     let (data_options, load_options) = (flags.reading.options(), flags.device.load_options()?.seed(seed));
     let classes = data::labels(&flags.data, &data_options)?;
     let files = Files::open(flags.model.model.as_deref(), flags.model.adapter.as_deref())?;
-    let mut model = files.load_for_classes(load_options.clone().labels(classes.clone()), classes, output)?;
+    let needs_classes = files.adapter.is_none() && data::is_pipe(&flags.data);
+    // Stand-ins let a classifier load as far as the error below. A decoder ignores them.
+    let labels = if needs_classes { Some(vec!["0".to_owned(), "1".to_owned()]) } else { classes.clone() };
+    let mut model = files.load_for_classes(load_options.clone().labels(labels), classes, output)?;
+    match &model.labels()[..] {
+        [_, ..] if needs_classes => {
+            let message = "is a pipe, but a classifier's data is read twice, first for its classes; save it to a file";
+            return Err(Error::file(&flags.data, message));
+        }
+        [only] if files.adapter.is_none() => {
+            let message = format!("has only the class {only:?}; a classifier needs examples of at least 2");
+            return Err(Error::file(&flags.data, message));
+        }
+        _ => {}
+    }
     match &files.adapter {
         Some((_, saved)) => flags.adapter.check_against(&saved.config)?,
         None => drop(model.inject(&flags.adapter.config(seed))?),
@@ -99,16 +118,24 @@ fn prepare(flags: &Flags, trainer: Trainer, output: &Output) -> Result<Option<Jo
         return eval::preview(&dataset, held_out.as_ref(), output).map(|()| None);
     }
     let trainer = trainer
+        .with(flags.out.as_deref().map(|out| files.tokenizer_for(out)).transpose()?, Trainer::companions)
         .setting("the model", identity(&model, &files.checkpoint))
-        .with(flags.model.adapter.as_ref(), |trainer, adapter| trainer.setting("adapter", adapter.display()))
+        .with(flags.model.adapter.as_ref(), |trainer, adapter| trainer.setting("adapter", one_spelling(adapter)))
         .with(flags.reading.max_len, |trainer, max_len| trainer.setting("max-len", max_len))
         .setting("quantize", flags.device.quantization_name())
         .setting("dtype", model.dtype().as_str());
-    let estimate = Estimate::new(&trainer, &model, &files.checkpoint, &dataset, flags.checkpointing)?;
+    let estimate = Estimate::new(&trainer, &model, &files.checkpoint, &dataset, flags.device.checkpointing)?;
     let job = Job { trainer, model, dataset, held_out };
     job.describe(&files.checkpoint, output)?;
     memory::report(&estimate, &load_options, flags.batches.batch_size, output);
     Ok(Some(job))
+}
+
+/// The same text for `a`, `./a/` and its full path. It is relative where it can be, so that a project's folder may move.
+fn one_spelling(location: &Path) -> String {
+    let path = location.canonicalize().unwrap_or_else(|_| location.to_owned());
+    let here = Path::new(".").canonicalize().unwrap_or_default();
+    path.strip_prefix(here).unwrap_or(&path).display().to_string()
 }
 
 /// Tells base models apart by content, so that one may move between runs. It hashes a few of the smallest matrices.

@@ -48,9 +48,6 @@ pub(super) struct Flags {
     pub(super) reading: DataFlags,
     #[command(flatten)]
     pub(super) device: DeviceFlags,
-    /// Compute activations again in the backward pass: slower, in far less memory
-    #[arg(long, help_heading = "Memory and device")]
-    pub(super) checkpointing: bool,
     #[command(flatten)]
     run: RunFlags,
 }

@@ -14,6 +14,7 @@ use crate::model::{NamedLayer, layers};
 use crate::task::{Model, Task};
 
 const COPIED_FILES: [&str; 2] = ["generation_config.json", "preprocessor_config.json"];
+const SHARD_INDEXES: [&str; 2] = ["model.safetensors.index.json", "pytorch_model.bin.index.json"];
 
 /// Writes `model`, with its active adapters summed in, as a folder that transformers loads.
 ///
@@ -22,7 +23,8 @@ const COPIED_FILES: [&str; 2] = ["generation_config.json", "preprocessor_config.
 /// not changed, and only one tensor at a time is held beside it.
 ///
 /// A head that was tied to the embedding is untied if the adapter changes either. The config records that, a grown
-/// vocabulary, and a classifier's labels.
+/// vocabulary, and a classifier's labels. An earlier model's tokenizer files, settings and shard index in `out` are
+/// replaced or removed.
 pub fn save_merged(
     model: &Model,
     checkpoint: &Checkpoint,
@@ -61,8 +63,13 @@ pub fn save_merged(
         let name = layout[index].0;
         tensors[name].origin.tensor(&checkpoint, name)
     })?;
-    for (name, path) in copies.into_iter().filter_map(|(name, path)| Some((name, path?))) {
-        atomic::write(&out.join(name), crate::checkpoint::read_bytes(&path)?)?;
+    for (name, source) in copies.into_iter().chain(SHARD_INDEXES.map(|name| (name, None))) {
+        let path = out.join(name);
+        match source {
+            Some(source) => atomic::write(&path, crate::checkpoint::read_bytes(&source)?)?,
+            None if path.exists() => std::fs::remove_file(&path).map_err(|cause| Error::io(&path, cause))?,
+            None => {}
+        }
     }
     // Last, so that a folder that was left unfinished does not load.
     atomic::write(&out.join("config.json"), format!("{config:#}\n"))

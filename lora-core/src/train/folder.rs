@@ -10,11 +10,14 @@ use super::plot;
 use super::settings::Settings;
 use super::state::{self, Progress, SavedState};
 use crate::atomic;
+use crate::checkpoint::read_bytes;
 use crate::error::{Error, Result};
 
 const STATE: &str = "resume.state";
 const METRICS: &str = "metrics.jsonl";
 const PLOT: &str = "loss.svg";
+/// Stands from before a run's first adapter until its first state, so that a run killed between them can be resumed.
+const FIRST_SAVE: &str = "resume.pending";
 const ADAPTER: [&str; 3] = ["adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"];
 
 /// What to do when the folder holds an earlier run.
@@ -57,14 +60,9 @@ impl Folder {
         }
         fs::create_dir_all(&self.path).map_err(|cause| Error::io(&self.path, cause))?;
         self.check()?;
-        if self.if_used == IfUsed::Overwrite {
+        if self.if_used != IfUsed::Resume {
             // The earlier adapter stays until a new one replaces it: it may be the one that this run started from.
-            for path in [STATE, PLOT].map(|name| self.path.join(name)) {
-                match fs::remove_file(&path) {
-                    Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(Error::io(path, cause)),
-                    _ => {}
-                }
-            }
+            [STATE, FIRST_SAVE, PLOT].into_iter().try_for_each(|name| self.remove(name))?;
         }
         Ok(self.metrics.insert(Metrics::open(&self.path.join(METRICS), done)?))
     }
@@ -73,13 +71,41 @@ impl Folder {
         self.begin(record.step - 1)?.append(record)
     }
 
+    /// Comes before the adapter of a save that [`save`](Self::save) will complete.
+    pub(super) fn announce_save(&self) -> Result<()> {
+        if self.holds(STATE) {
+            return Ok(());
+        }
+        let path = self.path.join(FIRST_SAVE);
+        File::create(&path).and_then(|file| file.sync_all()).map_err(|cause| Error::io(path, cause))
+    }
+
+    /// Copies in those of `files` that are not here yet.
+    pub(super) fn add(&self, files: &[(&str, PathBuf)]) -> Result<()> {
+        let mut missing = files.iter().filter(|(name, _)| !self.holds(name));
+        missing.try_for_each(|(name, source)| atomic::write(&self.path.join(name), read_bytes(source)?))
+    }
+
     /// Writes the plot and the state. The metrics reach the disk first, so a state never names a step that they lack.
     pub(super) fn save(&mut self, settings: &Settings, progress: &Progress, parameters: &[Parameter]) -> Result<()> {
         let metrics = self.begin(progress.step)?;
         metrics.sync()?;
         let plot = plot::svg(&metrics.records, progress.initial_eval_loss);
         atomic::write(&self.path.join(PLOT), plot)?;
-        state::write(&self.path.join(STATE), settings, progress, parameters)
+        state::write(&self.path.join(STATE), settings, progress, parameters)?;
+        self.remove(FIRST_SAVE)
+    }
+
+    fn holds(&self, name: &str) -> bool {
+        self.path.join(name).exists()
+    }
+
+    fn remove(&self, name: &str) -> Result<()> {
+        let path = self.path.join(name);
+        match fs::remove_file(&path) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::io(path, cause)),
+            _ => Ok(()),
+        }
     }
 
     fn check(&mut self) -> Result<()> {
@@ -97,8 +123,12 @@ impl Folder {
             }
             self.lock = Some(handle);
         }
-        let found = ADAPTER.into_iter().chain([STATE, METRICS, PLOT]).find(|name| self.path.join(name).exists());
+        let found = ADAPTER.into_iter().chain([STATE]).find(|name| self.holds(name));
         match found {
+            Some(name) if self.if_used != IfUsed::Overwrite && !self.holds(STATE) && !self.holds(FIRST_SAVE) => {
+                let fix = "train it further with --adapter and another --out, or pass --overwrite to start again";
+                Err(Error::file(&self.path, format!("already holds {name}, but no {STATE} for --resume; {fix}")))
+            }
             Some(name) if self.if_used == IfUsed::Refuse => Err(Error::file(
                 &self.path,
                 format!("already holds {name}; pass --resume to go on, --overwrite to start again, or another --out"),

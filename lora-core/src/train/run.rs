@@ -34,6 +34,8 @@ pub(super) struct Run<'r, 'e, 'h, M: ?Sized> {
     folder: Option<Folder>,
     /// The step whose state is on disk.
     saved_step: Option<usize>,
+    /// The values before the latest update, which gave a finite loss. Empty unless the run saves.
+    previous: Vec<Vec<f32>>,
     interrupt: Option<Interrupt>,
 }
 
@@ -55,7 +57,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             Ok((plan, settings, parameters, trainer.claim_folder()?))
         });
         let (plan, settings, parameters, folder) = trainer.cluster.agree(checked)?;
-        let (progress, saved_step, interrupt) = Default::default();
+        let (progress, saved_step, previous, interrupt) = Default::default();
         let mut run = Self {
             trainer,
             model,
@@ -68,6 +70,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             progress,
             folder,
             saved_step,
+            previous,
             interrupt,
         };
         trainer.cluster.agree(run.restore())?;
@@ -121,7 +124,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         let is_untouched = ending == Ending::Interrupted && self.progress.step == 0;
         if !is_untouched {
             if !self.trainer.cluster.agree(optimizer::all_finite(&self.parameters))? {
-                return Err(self.divergence("the weights are", self.progress.step));
+                return Err(self.diverge("the weights are", self.progress.step));
             }
             self.save()?;
         }
@@ -169,7 +172,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         let grad_norm = gradients.norm() / count;
         if !(loss.is_finite() && grad_norm.is_finite()) {
             self.save_if_sound()?;
-            return Err(self.divergence(if loss.is_finite() { "the gradient is" } else { "the loss is" }, done + 1));
+            return Err(self.diverge(if loss.is_finite() { "the gradient is" } else { "the loss is" }, done + 1));
         }
         let is_first = self.parameters.iter().all(|parameter| parameter.updates == 0);
         if is_first && totals.count > 0.0 && !trainer.allow_missing_gradients {
@@ -185,6 +188,10 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         }
 
         let start = Instant::now();
+        if trainer.out.is_some() {
+            self.previous.clear();
+            self.previous = trainer.cluster.agree(self.parameters.iter().map(Parameter::values).collect())?;
+        }
         let lr = trainer.lr * trainer.schedule.factor(done, trainer.warmup, self.plan.total_steps);
         let scale = optimizer::clip_factor(grad_norm, trainer.clip) / count;
         trainer.cluster.agree(optimizer::update(&mut self.parameters, gradients, scale, lr, trainer.weight_decay))?;
@@ -232,7 +239,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
                 !(can_stop && must_stop(trainer, self.interrupt.as_ref()))
             })?;
         if !totals.loss.is_finite() {
-            return Err(self.divergence("the held-out loss is", self.progress.step));
+            return Err(self.diverge("the held-out loss is", self.progress.step));
         }
         (totals.stopped == 0.0).then(|| Score::of(&totals)).transpose()
     }
@@ -262,11 +269,18 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
     fn write_files(&mut self) -> Result<()> {
         let Some(folder) = &mut self.folder else { return Ok(()) };
         folder.begin(self.progress.step)?;
+        folder.announce_save()?;
+        self.write_adapter()?;
+        self.folder.as_mut().map_or(Ok(()), |folder| folder.save(&self.settings, &self.progress, &self.parameters))
+    }
+
+    fn write_adapter(&mut self) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        folder.add(&self.trainer.companions)?;
         self.parameters.iter_mut().try_for_each(Parameter::swap_best)?;
         let saved = self.model.save_adapter(folder.path());
         self.parameters.iter_mut().try_for_each(Parameter::swap_best)?;
-        saved?;
-        folder.save(&self.settings, &self.progress, &self.parameters)
+        saved
     }
 
     /// After a step that was not finite: if the weights still handle the step before, the batch was at fault, and
@@ -286,11 +300,29 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         Ok(())
     }
 
-    fn divergence(&self, subject: &str, step: usize) -> Error {
-        let kept = match (&self.trainer.out, self.saved_step) {
-            (Some(out), Some(saved)) => format!(" {} keeps the last good state, after step {saved}.", out.display()),
-            (Some(_), None) => " There was no good state to keep.".to_owned(),
-            (None, _) => String::new(),
+    /// Goes back one update and saves that adapter, if it is trained and newer than the last save. Returns its step.
+    /// The moments of that step are gone, so no state goes with it.
+    fn save_previous(&mut self) -> Result<Option<usize>> {
+        let step = self.progress.step.saturating_sub(1);
+        if self.previous.is_empty() || step <= self.saved_step.unwrap_or(0) {
+            return Ok(None);
+        }
+        let restored = self.parameters.iter().zip(self.previous.drain(..)).try_for_each(|(it, to)| it.set_values(to));
+        self.trainer.cluster.agree(restored.and_then(|()| self.write_adapter()))?;
+        Ok(Some(step))
+    }
+
+    /// Keeps what can be kept, and gives the error that ends the run.
+    fn diverge(&mut self, subject: &str, step: usize) -> Error {
+        let kept = match (&self.trainer.out, self.save_previous(), self.saved_step) {
+            (_, Err(error), _) => format!(" The last good adapter could not be saved: {error}."),
+            (Some(out), Ok(Some(good)), _) => match self.progress.best.filter(|_| self.trainer.keep_best) {
+                Some((best, _)) => format!(" {} keeps the best adapter, after step {best}.", out.display()),
+                None => format!(" {} keeps the last good adapter, after step {good}.", out.display()),
+            },
+            (Some(out), _, Some(saved)) => format!(" {} keeps the last good state, after step {saved}.", out.display()),
+            (Some(_), _, None) => " There was no good state to keep.".to_owned(),
+            (None, ..) => String::new(),
         };
         let advice = match self.progress.step {
             0 => "Nothing had been trained yet, so check the weights, the data and --dtype",

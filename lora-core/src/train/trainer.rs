@@ -40,6 +40,8 @@ pub struct Trainer {
     pub(super) allow_missing_gradients: bool,
     pub(super) stop_flag: Option<Arc<AtomicBool>>,
     pub(super) cluster: Cluster,
+    /// Files that belong beside the adapter: the name of each, and where it is now.
+    pub(super) companions: Vec<(&'static str, PathBuf)>,
     resume: bool,
     overwrite: bool,
     own_settings: Settings,
@@ -74,6 +76,7 @@ impl Trainer {
             allow_missing_gradients: false,
             stop_flag: None,
             cluster: Cluster::alone(),
+            companions: Vec::new(),
             resume: false,
             overwrite: false,
             own_settings: Settings::default(),
@@ -151,8 +154,8 @@ impl Trainer {
         Self { patience: Some(evaluations), ..self }
     }
 
-    /// The folder for the adapter, `metrics.jsonl`, `loss.svg` and `resume.state`. One that holds any of them is
-    /// refused, unless [`resume`](Self::resume) or [`overwrite`](Self::overwrite) is set.
+    /// The folder for the adapter, `metrics.jsonl`, `loss.svg` and `resume.state`. One that holds an adapter or a
+    /// state is refused, unless [`resume`](Self::resume) or [`overwrite`](Self::overwrite) is set.
     ///
     /// While such a run lasts, Ctrl-C and `SIGTERM` make it save and return, unless it has a
     /// [`stop_flag`](Self::stop_flag).
@@ -165,7 +168,8 @@ impl Trainer {
         Self { save_every: Some(steps), ..self }
     }
 
-    /// Goes on from the saved state, bit for bit, or starts afresh if there is none. Changed settings are an error.
+    /// Goes on from the saved state, bit for bit, or starts afresh if nothing is saved. Changed settings are an
+    /// error, and so is an adapter with no state.
     pub fn resume(self, resume: bool) -> Self {
         Self { resume, ..self }
     }
@@ -200,7 +204,7 @@ impl Trainer {
     ///
     /// # Errors
     /// Before anything is changed, if a trainable tensor gets no gradient in the first step. Later, if the loss or
-    /// the gradient is not finite: the last sound state then stays on disk.
+    /// the gradient is not finite: the last sound weights are then on disk.
     pub fn train<M: LoraModel + ?Sized>(
         &self,
         model: &mut M,
@@ -229,6 +233,11 @@ impl Trainer {
         observer: &mut dyn Observer,
     ) -> Result<Report> {
         crate::ops::with_deep_stack(|| Run::prepare(self, model, examples, held_out, observer)?.execute())
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn companions(self, companions: Vec<(&'static str, PathBuf)>) -> Self {
+        Self { companions, ..self }
     }
 
     /// Finds what is wrong with the settings and the folder. It needs no model, so it can come before a long load.

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use candle_core::Device;
 use serde_json::{Value, json};
 
 use crate::command::{Workspace, metrics};
@@ -66,7 +67,7 @@ fn a_head_saved_without_class_names_takes_them_from_the_data() {
 
     // All that PEFT itself would have written.
     fs::create_dir(work.path("peft")).unwrap();
-    let tensors = candle_core::safetensors::load(work.path("out/adapter_model.safetensors"), &candle_core::Device::Cpu);
+    let tensors = candle_core::safetensors::load(work.path("out/adapter_model.safetensors"), &Device::Cpu);
     candle_core::safetensors::save(&tensors.unwrap(), work.path("peft/adapter_model.safetensors")).unwrap();
     let config = work.config("out");
     let keys = ["peft_type", "task_type", "r", "lora_alpha", "target_modules", "modules_to_save"];
@@ -76,4 +77,30 @@ fn a_head_saved_without_class_names_takes_them_from_the_data() {
     assert_eq!(work.json("eval --model @bert --adapter peft --data reviews.jsonl"), named);
     assert_mentions(&work.succeeds("predict --model @bert --adapter peft good").stdout, &["LABEL_"]);
     assert_mentions(&work.run("predict --adapter peft good").stderr, &["does not name its base", "--model"]);
+}
+
+#[test]
+fn no_head_stays_random_or_has_one_class() {
+    let work = reviews();
+    work.succeeds("train --model @roberta --data reviews.jsonl --out out --rank 2 --target query --steps 0");
+    let mut tensors = candle_core::safetensors::load(work.path("out/adapter_model.safetensors"), &Device::Cpu).unwrap();
+    tensors.retain(|name, _| name.contains("lora_"));
+    candle_core::safetensors::save(&tensors, work.path("out/adapter_model.safetensors")).unwrap();
+    let mut config = work.config("out");
+    (config["modules_to_save"], config["task_type"]) = (Value::Null, Value::Null);
+    fs::write(work.path("out/adapter_config.json"), config.to_string()).unwrap();
+    let refusal = work.run("train --adapter out --data reviews.jsonl --out more").stderr;
+    assert_mentions(&refusal, &["no head of its own; merge it, then train on the result"]);
+
+    work.write_records("one.jsonl", [json!({ "text": "good", "label": "positive" })]);
+    work.succeeds("train --adapter out --data one.jsonl --out more --steps 0");
+    assert_eq!(work.json("predict --adapter more good"), work.json("predict --model @roberta good"));
+    assert_mentions(&work.run("train --model @bert --data one.jsonl --out new").stderr, &["at least 2"]);
+
+    work.succeeds("train --model @bert --data reviews.jsonl --out pooled --rank 2 --steps 0");
+    work.copy_model("bert", "base");
+    let mut tensors = candle_core::safetensors::load(work.path("base/model.safetensors"), &Device::Cpu).unwrap();
+    tensors.retain(|name, _| !name.contains("pooler"));
+    candle_core::safetensors::save(&tensors, work.path("base/model.safetensors")).unwrap();
+    assert_mentions(&work.run("predict --model base --adapter pooled good").stderr, &["neither", "pooler"]);
 }

@@ -55,6 +55,13 @@ impl Workspace {
             .unwrap();
     }
 
+    pub(crate) fn copy_model(&self, model: &str, to: &str) {
+        fs::create_dir_all(self.path(to)).unwrap();
+        for (path, bytes) in files(&fixture("models").join(model)) {
+            fs::write(self.path(to).join(path.file_name().unwrap()), bytes).unwrap();
+        }
+    }
+
     /// `program` with the words of `line`, where `@name` is the fixture of that model.
     pub(crate) fn program(&self, program: &str, line: &str) -> Command {
         let argument = |word: &str| match word.strip_prefix('@') {

@@ -5,6 +5,7 @@ mod classifiers;
 mod command;
 mod decoders;
 mod evaluation;
+mod inputs;
 mod inspect;
 #[cfg(unix)]
 mod killed;

@@ -164,3 +164,45 @@ fn the_plot_draws_each_score_and_stays_small() {
     };
     assert_eq!([plot(0), plot(1), plot(1500)], [1, 2, 3]);
 }
+
+#[test]
+fn divergence_keeps_the_adapter_from_before_the_ruinous_update() {
+    let trainer = Trainer::new().schedule(Schedule::Constant).steps(9);
+    let after = |steps| {
+        let mut model = toy(None);
+        train(&trainer.clone().steps(steps), &mut model);
+        weights(&model)
+    };
+    let (good, ruined) = (after(3), after(4));
+    let fragile =
+        Examples::new(EXAMPLES, |it, rows| loss(it, rows)? * if weights(it) == ruined { f64::NAN } else { 1.0 });
+    for (examples, held_out) in [(&fragile, &examples()), (&examples(), &fragile)] {
+        let out = tempfile::tempdir().unwrap();
+        let error = trainer.clone().out(&out).train_with_eval(&mut toy(None), examples, held_out, |_| ()).unwrap_err();
+        assert_mentions(&error.to_string(), &["not finite", "last good adapter, after step 3"]);
+        assert_eq!(saved_weights(out.path()), good);
+    }
+}
+
+#[test]
+fn resuming_spares_an_adapter_with_no_state_unless_its_first_save_was_cut_short() {
+    let out = tempfile::tempdir().unwrap();
+    fs::write(out.path().join("metrics.jsonl"), "{}\n").unwrap();
+    train(&trainer().out(&out), &mut toy(None));
+    fs::remove_file(out.path().join("resume.state")).unwrap();
+    let (before, resuming) = (files(out.path()), trainer().out(&out).resume(true));
+    let error = resuming.train(&mut toy(None), &examples(), |_| ()).unwrap_err();
+    assert_mentions(&error.to_string(), &["no resume.state", "--overwrite"]);
+    assert!(files(out.path()) == before);
+
+    // A folder in the plot's place fails the save between the adapter and the state.
+    let (out, mut model) = (tempfile::tempdir().unwrap(), toy(None));
+    let (plot, resuming) = (out.path().join("loss.svg"), resuming.out(&out));
+    fs::create_dir(&plot).unwrap();
+    resuming.train(&mut toy(None), &examples(), |_| ()).unwrap_err();
+    assert!(out.path().join("adapter_model.safetensors").exists());
+    fs::remove_dir(plot).unwrap();
+    train(&resuming, &mut model);
+    assert_eq!(saved_weights(out.path()), weights(&model));
+    assert!(!out.path().join("resume.pending").exists());
+}
