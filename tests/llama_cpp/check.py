@@ -8,11 +8,14 @@ llama.cpp's programs come from DIR, or else from the PATH: `micromamba create -p
 """
 
 import argparse
+import http.client
 import json
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,6 +51,18 @@ def run(*command: str | Path) -> str:
     if done.returncode != 0:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
     return done.stdout.decode(errors="replace")
+
+
+def ask(address: str, path: str, request: Any = None) -> Any:
+    """The JSON answer of the server on a Unix socket, or None while it is not ready."""
+    with socket.socket(socket.AF_UNIX) as channel:
+        if channel.connect_ex(address) != 0:
+            return None
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = channel
+        connection.request("POST" if request else "GET", path, request and json.dumps(request))
+        response = connection.getresponse()
+        return json.load(response) if response.status == 200 else None
 
 
 def tiny_model(name: str, folder: Path) -> Path:
@@ -123,10 +138,26 @@ class Checker:
             return np.fromfile(tokens, np.int32).tolist(), np.fromfile(logits, np.float32)
 
     def greedy_text(self, files: list[str | Path], prompt: str, chat: bool) -> str:
-        mode = ["--conversation", "--single-turn", "--jinja"] if chat else ["--no-conversation"]
-        options = ["--temp", "0", "-n", str(NEW_TOKENS), "--no-display-prompt", "--no-warmup", "--simple-io"]
-        text = run(self.llama_cpp / "llama-completion", *files, *EXACT, *mode, *options, "-p", prompt)
-        return text.strip().removesuffix("[end of text]").strip()
+        """Asks llama-server, because llama-completion can exit before it has printed all of its text."""
+        with tempfile.TemporaryDirectory() as folder:
+            address = f"{folder}/llama.sock"
+            # The tiny models' templates use more of Jinja than llama.cpp has, and plain text needs none.
+            template = ["--jinja"] if chat else ["--chat-template", "chatml"]
+            command = [self.llama_cpp / "llama-server", *files, *EXACT, *template, "--parallel", "1", "--host", address]
+            with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+                try:
+                    deadline = time.monotonic() + 120
+                    while ask(address, "/health") is None:
+                        if server.poll() is not None or time.monotonic() > deadline:
+                            sys.exit(f"{' '.join(map(str, command))} did not start")
+                        time.sleep(0.05)
+                    if chat:
+                        request = {"messages": [{"role": "user", "content": prompt}]}
+                        prompt = ask(address, "/apply-template", request)["prompt"]
+                    answer = ask(address, "/completion", {"prompt": prompt, "n_predict": NEW_TOKENS, "temperature": 0})
+                    return str(answer["content"]).strip()
+                finally:
+                    server.kill()
 
     def check(self, name: str, model: str, scratch: Path, real: bool) -> None:
         adapter = scratch / "adapter"
