@@ -2,13 +2,11 @@
 
 use candle_core::{D, DType, Result, Tensor, bail};
 
-use super::cpu::{self, Block, Floats, Left, Start, WeightView, math, multiply, pool, vectorized};
+use super::cpu::{self, Floats, WeightView, math, pool, vectorized};
+use super::head::Head;
 use super::linear::{frozen, is_fusable, linear, plain_linear, sizes};
 use super::norm::wide_dtype;
 use super::tape::Fused;
-
-/// Rows of logits held at once. Fewer would spend too large a share of the time widening the head's weight.
-const CHUNK_ROWS: usize = 192;
 
 /// The mean of `-log softmax(logits)[target]`, for `logits` of `[rows, classes]` and integer `targets` of `[rows]`.
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
@@ -18,44 +16,30 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
     let (rows, classes) = logits.dims2()?;
     let targets = checked_targets(targets, rows, classes)?;
     let mut grad = Floats::of(logits)?.as_slice().to_vec();
-    let total = score(&mut grad, classes, classes, &targets);
+    let total = score(&mut grad, classes, &targets);
     mean_loss(logits, total, rows, grad)
 }
 
 /// [`cross_entropy`] of [`linear`](super::linear()), for `hidden` of `[rows, in]`.
 ///
-/// With a frozen head it works through the rows in chunks, and keeps only the gradient of `hidden`.
+/// With a frozen head it works through the logits a tile at a time, and keeps only the gradient of `hidden`.
 pub fn linear_cross_entropy(
     hidden: &Tensor,
     weight: &Tensor,
     bias: Option<&Tensor>,
     targets: &Tensor,
 ) -> Result<Tensor> {
-    if !is_fusable(hidden, weight) || weight.track_op() || bias.is_some_and(Tensor::track_op) {
+    if !is_fusable(hidden, weight) || !weight.is_contiguous() || weight.track_op() || bias.is_some_and(Tensor::track_op)
+    {
         return cross_entropy(&linear(hidden, weight, bias)?, targets);
     }
     let ((classes, width, _), (rows, _)) = (sizes(hidden, weight, bias)?, hidden.dims2()?);
     let targets = checked_targets(targets, rows, classes)?;
-    let mut grad = vec![0.0; if hidden.track_op() { rows * width } else { 0 }];
-    let mut total = 0.0;
-    {
+    let (total, grad) = {
         let (input, weight, bias) = (Floats::of(hidden)?, WeightView::of(weight), frozen(bias)?);
-        let start = bias.as_ref().map_or(Start::Zero, |bias| Start::Bias(bias.as_slice()));
-        let chunk = rows.div_ceil(rows.div_ceil(CHUNK_ROWS));
-        // Vocabularies are often a multiple of a page, and rows that far apart would evict each other from the cache.
-        let stride = classes + cpu::LANES;
-        let mut logits = vec![0.0; chunk * stride];
-        let mut grads = grad.chunks_mut(chunk * width);
-        for (input, targets) in input.as_slice().chunks(chunk * width).zip(targets.chunks(chunk)) {
-            let (rows, head) = (targets.len(), weight.matrix()?);
-            multiply(Block::new(&mut logits, rows, classes, stride), start, &[(Left::new(input, width), head.t())]);
-            total += score(&mut logits, classes, stride, targets);
-            if let Some(grad) = grads.next() {
-                let logits_grad = Left::strided(&logits, rows, classes, stride);
-                multiply(Block::new(grad, rows, width, width), Start::Zero, &[(logits_grad, head)]);
-            }
-        }
-    }
+        let (weight, bias) = (weight.matrix()?, bias.as_ref().map(Floats::as_slice));
+        Head { weight, bias, classes, width, needs_gradient: hidden.track_op() }.score(input.as_slice(), &targets)
+    };
     mean_loss(hidden, total, rows, grad)
 }
 
@@ -90,13 +74,13 @@ fn checked_targets(targets: &Tensor, rows: usize, classes: usize) -> Result<Vec<
 }
 
 /// The summed loss of the rows. Each row of `logits` becomes the gradient of its loss.
-fn score(logits: &mut [f32], classes: usize, stride: usize, targets: &[u32]) -> f64 {
+fn score(logits: &mut [f32], classes: usize, targets: &[u32]) -> f64 {
     let mut losses = vec![0.0; targets.len()];
-    pool::for_each(logits.chunks_mut(stride).zip(targets).zip(&mut losses), |((row, &target), loss)| {
+    pool::for_each(logits.chunks_mut(classes).zip(targets).zip(&mut losses), |((row, &target), loss)| {
         let chosen = f64::from(row[target as usize]);
         let normaliser = vectorized(
             #[inline(always)]
-            || math::softmax(&mut row[..classes]),
+            || math::softmax(row),
         );
         *loss = normaliser - chosen;
         row[target as usize] -= 1.0;

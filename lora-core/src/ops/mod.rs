@@ -22,6 +22,7 @@ mod conv;
 mod cpu;
 mod dropout;
 mod graph;
+mod head;
 mod linear;
 mod loss;
 mod norm;

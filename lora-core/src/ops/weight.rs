@@ -2,7 +2,6 @@
 
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Result, Tensor, bail};
-use half::f16;
 
 /// Weights that share one scale.
 pub(super) const BLOCK: usize = 32;
@@ -35,21 +34,23 @@ impl Quantization {
     /// The weights of the block that `bytes` starts with.
     #[inline(always)]
     pub(super) fn decode(self, bytes: &[u8]) -> [f32; BLOCK] {
-        let scale = f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const();
-        let mut levels = [0i8; BLOCK];
+        // A finite f16 is widened by moving its fields and rebiasing its exponent, which needs no branch.
+        let bits = u32::from(u16::from_le_bytes([bytes[0], bytes[1]]));
+        let scale = f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23);
+        let mut values = [0.0; BLOCK];
         match self {
-            Self::Q8_0 => levels.copy_from_slice(bytemuck::cast_slice(&bytes[2..2 + BLOCK])),
-            Self::Q4_0 => {
-                let pairs = &bytes[2..2 + BLOCK / 2];
-                for index in 0..BLOCK / 2 {
-                    levels[index] = (pairs[index] & 15) as i8 - 8;
-                    levels[index + BLOCK / 2] = (pairs[index] >> 4) as i8 - 8;
+            Self::Q8_0 => {
+                for (value, &level) in values.iter_mut().zip(&bytes[2..2 + BLOCK]) {
+                    *value = f32::from(level as i8) * scale;
                 }
             }
-        }
-        let mut values = [0.0; BLOCK];
-        for index in 0..BLOCK {
-            values[index] = f32::from(levels[index]) * scale;
+            Self::Q4_0 => {
+                for (half, shift) in values.chunks_exact_mut(BLOCK / 2).zip([0, 4]) {
+                    for (value, &pair) in half.iter_mut().zip(&bytes[2..2 + BLOCK / 2]) {
+                        *value = ((i32::from(pair) >> shift & 15) - 8) as f32 * scale;
+                    }
+                }
+            }
         }
         values
     }

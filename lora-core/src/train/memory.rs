@@ -16,13 +16,13 @@ use crate::ops::Quantization;
 use crate::task::{Model, Task};
 
 /// The program, the tokenizer and the kernels' working space.
-const FIXED_BYTES: f64 = 120e6;
+const FIXED_BYTES: f64 = 70e6;
 /// Values kept for the backward pass, for each input and output of a linear layer.
-const KEPT_PER_FEATURE: f64 = 0.95;
+const KEPT_PER_FEATURE: f64 = 0.6;
 /// How many blocks' worth of gradients and recomputed values the backward pass holds at once.
-const BLOCKS_IN_FLIGHT: f64 = 2.0;
+const BLOCKS_IN_FLIGHT: f64 = 1.5;
 /// Unfused ops, which run off the CPU and in half precision, keep this many times more.
-const UNFUSED_FACTOR: f64 = 4.0;
+const UNFUSED_FACTOR: f64 = 6.0;
 /// A shuffled run's largest batch is looked for in this many epochs.
 const EPOCHS_SEARCHED: usize = 3;
 
@@ -30,7 +30,7 @@ const EPOCHS_SEARCHED: usize = 3;
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Estimate {
     pub(crate) weights: f64,
-    /// The adapter, its gradient and the optimiser's two moments.
+    /// The adapter, its gradient, the optimiser's two moments and any copies that are kept.
     pub(crate) adapter: f64,
     pub(crate) activations: f64,
     pub(crate) activations_if_checkpointed: f64,
@@ -66,7 +66,10 @@ impl Estimate {
         let activations = if checkpointing { activations_if_checkpointed } else { bytes * (in_flight + kept) };
 
         let trainable: usize = model.trainable_vars().iter().map(|var| var.elem_count()).sum();
-        let copies = 4 + usize::from(trainer.grad_accum > 1) + usize::from(trainer.keep_best);
+        let copies = 4
+            + usize::from(trainer.out.is_some())
+            + usize::from(trainer.grad_accum > 1)
+            + usize::from(trainer.keep_best);
         Ok(Self { weights, adapter: (4 * copies * trainable) as f64, activations, activations_if_checkpointed })
     }
 

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use crate::{assert_runs_in_bf16, assert_twins, seeded};
 
 fn targets(rows: usize, classes: usize) -> Tensor {
-    Tensor::from_iter((0..rows).map(|row| ((row * 7 + 3) % classes) as u32), &Device::Cpu).unwrap()
+    Tensor::from_iter((0..rows).map(|row| ((row * 701 + 3) % classes) as u32), &Device::Cpu).unwrap()
 }
 
 proptest! {
@@ -22,9 +22,12 @@ proptest! {
 
     #[test]
     fn the_fused_head_matches_its_twin(
-        rows in prop_oneof![1..9usize, 190..420usize], width in 1..24usize, classes in 1..90usize, biased: bool,
+        (rows, classes) in prop_oneof![(1..9usize, 1..90usize), (510..530usize, 1..40usize), (1..9usize, 3500..4000usize)],
+        width in 1..24usize, biased: bool, quantised: bool,
     ) {
-        let weight = random(&[classes, width], 1).to_dtype(DType::BF16).unwrap();
+        let width = if quantised { 32 } else { width };
+        let weight = (random(&[classes, width], 1) * 3.0)?.to_dtype(DType::BF16)?;
+        let weight = if quantised { ops::quantize(&weight, ops::Quantization::Q8_0)? } else { weight };
         let (bias, targets) = (biased.then(|| random(&[classes], 2)), targets(rows, classes));
         // Summed rather than averaged, so that the gradients are not too small for the tolerance to notice.
         assert_twins(

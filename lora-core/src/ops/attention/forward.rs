@@ -69,28 +69,21 @@ impl Strip<'_> {
         let mut mixed = Block::new(mixed, rows, dim, dim);
         load_queries(attention, angles, self.q, &self.positions, queries);
         // The highest score so far, and the sum of weights relative to it. A finite start avoids ∞ - ∞.
-        let mut running = [(f32::MIN, 0f32); TILE_QUERIES];
+        let mut running = [(f32::MIN, 0.0); TILE_QUERIES];
 
         for (page, keys) in self.pages.tiles(attention, &self.positions) {
             fill_tile(scores, rows, &keys, Left::new(queries, dim), &page.key_columns);
             for (row, (scores, (highest, total))) in scores.chunks_mut(TILE_STRIDE).zip(&mut running).enumerate() {
                 let scores = masked(scores, &keys, attention.visible(self.positions.start + row, self.pages.len()));
-                let most = math::max(scores);
-                if most > *highest {
-                    let shrink = math::exp(*highest - most);
-                    math::scale(mixed.row(row), shrink);
-                    (*highest, *total) = (most, *total * shrink);
-                }
-                math::exp_shifted(scores, *highest);
-                *total += math::sum(scores);
+                *total = math::extend_softmax(scores, highest, *total, mixed.row(row));
             }
             let weights = Left::strided(scores, rows, keys.len(), TILE_STRIDE);
             sweep(&mut mixed, Start::Output, &[weights], page.rows.from(keys.start % PAGE_KEYS, 0));
         }
         for (row, (highest, total)) in running[..rows].iter().enumerate() {
-            math::scale(mixed.row(row), total.recip());
+            math::scale(mixed.row(row), total.recip() as f32);
             self.output.row(row).copy_from_slice(mixed.row(row));
-            self.normalisers.row(row)[0] = highest + total.ln();
+            self.normalisers.row(row)[0] = highest + (*total as f32).ln();
         }
     }
 }

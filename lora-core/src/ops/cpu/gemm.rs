@@ -41,14 +41,22 @@ pub(in crate::ops) fn product(terms: &[Term<'_>], bias: Option<&[f32]>) -> Vec<f
 }
 
 /// Sets `out` to `start + Σ left · right`.
-pub(in crate::ops) fn multiply(mut out: Block<'_>, start: Start<'_>, terms: &[Term<'_>]) {
+pub(in crate::ops) fn multiply(out: Block<'_>, start: Start<'_>, terms: &[Term<'_>]) {
+    let work = out.rows() * out.columns() * terms.iter().map(|(left, _)| left.depth).sum::<usize>();
+    multiply_on(if work < PARALLEL_WORK { 1 } else { pool::threads() }, out, start, terms);
+}
+
+/// As [`multiply`], for a caller that is itself a task of the pool.
+pub(in crate::ops) fn multiply_on_this_thread(out: Block<'_>, start: Start<'_>, terms: &[Term<'_>]) {
+    multiply_on(1, out, start, terms);
+}
+
+fn multiply_on(threads: usize, mut out: Block<'_>, start: Start<'_>, terms: &[Term<'_>]) {
     let (rows, columns) = (out.rows(), out.columns());
     assert!(!terms.is_empty());
     for (left, right) in terms {
         assert!(left.rows == rows && left.depth > 0 && left.depth == right.depth() && right.columns() == columns);
     }
-    let work = rows * columns * terms.iter().map(|(left, _)| left.depth).sum::<usize>();
-    let threads = if work < PARALLEL_WORK { 1 } else { pool::threads() };
     let by_dots = rows <= FEW_ROWS && terms.iter().all(|(left, right)| right.transposed && left.depth_stride == 1);
 
     let (row_parts, column_parts) = if by_dots { (1, threads) } else { grid(columns, threads) };

@@ -77,7 +77,7 @@ pub(in crate::ops) fn sum(values: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-pub(in crate::ops) fn max(values: &[f32]) -> f32 {
+fn max(values: &[f32]) -> f32 {
     reduce(values, values, f32::NEG_INFINITY, |value, _| value, |most, value| if value > most { value } else { most })
 }
 
@@ -90,7 +90,7 @@ pub(in crate::ops) fn scale(values: &mut [f32], factor: f32) {
 
 /// Replaces each value with `e^(value - shift)`.
 #[inline(always)]
-pub(in crate::ops) fn exp_shifted(values: &mut [f32], shift: f32) {
+fn exp_shifted(values: &mut [f32], shift: f32) {
     for value in values {
         *value = exp(*value - shift);
     }
@@ -108,6 +108,21 @@ pub(in crate::ops) fn softmax(values: &mut [f32]) -> f64 {
     }
     scale(values, total.recip() as f32);
     f64::from(most) + total.ln()
+}
+
+/// Takes more `scores` into a running softmax, whose sums are relative to the `highest` score so far.
+///
+/// The scores become weights, `mixed` is rescaled to match them, and the new total of all weights is returned.
+#[inline(always)]
+pub(in crate::ops) fn extend_softmax(scores: &mut [f32], highest: &mut f32, mut total: f64, mixed: &mut [f32]) -> f64 {
+    let most = max(scores);
+    if most > *highest {
+        let shrink = exp(*highest - most);
+        scale(mixed, shrink);
+        (*highest, total) = (most, total * f64::from(shrink));
+    }
+    exp_shifted(scores, *highest);
+    total + f64::from(sum(scores))
 }
 
 #[cfg(test)]

@@ -73,6 +73,21 @@ impl<'a> Right<'a> {
         Self { transposed: !self.transposed, ..self }
     }
 
+    /// Some rows of a matrix that is not transposed.
+    pub(in crate::ops) fn rows(self, rows: &Range<usize>) -> Self {
+        assert!(!self.transposed && rows.end <= self.runs);
+        let start = rows.start * self.width;
+        let elements = match self.elements {
+            Elements::F32(data) => Elements::F32(&data[start..]),
+            Elements::F16(data) => Elements::F16(&data[start..]),
+            Elements::BF16(data) => Elements::BF16(&data[start..]),
+            Elements::Quantized(data, format) => {
+                Elements::Quantized(&data[start / BLOCK * format.block_bytes()..], format)
+            }
+        };
+        Self { elements, runs: rows.len(), ..self }
+    }
+
     pub(super) fn depth(&self) -> usize {
         if self.transposed { self.width } else { self.runs }
     }
@@ -83,7 +98,7 @@ impl<'a> Right<'a> {
 
     /// A part of one run as f32: in place if it is stored so, else widened into `buffer`.
     #[inline(always)]
-    pub(super) fn widen<'b>(&self, run: usize, part: &Range<usize>, buffer: &'b mut [f32]) -> &'b [f32]
+    pub(in crate::ops) fn widen<'b>(&self, run: usize, part: &Range<usize>, buffer: &'b mut [f32]) -> &'b [f32]
     where
         'a: 'b,
     {

@@ -15,7 +15,7 @@ mod view;
 
 pub(crate) use allocator::keep_freed_memory;
 pub(super) use block::Block;
-pub(super) use gemm::{multiply, product};
+pub(super) use gemm::{multiply, multiply_on_this_thread, product};
 pub(super) use matrix::{Left, Right};
 pub(super) use pack::{Packed, Panels};
 pub(super) use simd::{LANES, prefetch, vectorized};
