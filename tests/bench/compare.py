@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import re
 import shutil
@@ -112,7 +113,7 @@ class Bench:
 
         def generate() -> Sample:
             command = ["llama-completion", "-m", base, "--lora", adapter, "-p", PROMPT, "-n", str(DECODED_TOKENS)]
-            finished = run([*command, "--temp", "0", "-no-cnv", "-c", "512"])
+            finished = run([*command, "--temp", "0", "-no-cnv", "-c", "512", "-t", str(os.cpu_count())])
             milliseconds = sum(map(float, re.findall(r"eval time =\s*([\d.]+) ms", finished.stderr)))
             tokens = 1 + int(re.findall(r"eval time =.*?/\s*(\d+) runs", finished.stderr)[-1])
             return Sample(1000 * tokens / milliseconds, finished.peak_bytes)

@@ -1,5 +1,7 @@
 //! What the tests that cross crates share.
 
+mod manual;
+
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
