@@ -53,6 +53,9 @@
 //! With default features there is no HTTP client, image decoder or argument parser. The features `hub`, `text`,
 //! `parquet` and `image` add downloads and data sets, and `cli` adds all of them and the command.
 
+// Some internals serve only the optional modules. The `cli` build has them all, and finds what is really unused.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 // The macros name this crate by its path, also when it uses them itself.
 extern crate self as lora_core;
 
