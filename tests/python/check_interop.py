@@ -111,7 +111,7 @@ def check_image_classifier(lora: Lora, flags: list[str], work: Path) -> Gaps:
     for file in files:
         file.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(torch.randint(256, (16, 16, 3), generator=generator, dtype=torch.uint8).numpy()).save(file)
-    processor = hf.ViTImageProcessor.from_pretrained(MODELS / "vit")
+    processor: Any = hf.ViTImageProcessor.from_pretrained(MODELS / "vit")
     inputs = dict(processor([Image.open(file) for file in files], return_tensors="pt"))
     kind = hf.AutoModelForImageClassification
     yield from check_classifier(lora, kind, MODELS / "vit", work / "data", list(map(str, files)), inputs, flags)

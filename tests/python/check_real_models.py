@@ -140,10 +140,10 @@ def run_peft(job: Job, order: list[int]) -> Options:
     torch.manual_seed(0)
     base = load_base(job.kind, job.model, num_labels=len(job.labels), ignore_mismatched_sizes=True)
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, **job.adapter)).eval()
-    model.save_pretrained(job.folder / "start")
+    model.save_pretrained(str(job.folder / "start"))
     steps = batches([job.train_set[index] for index in order])
     losses = train(model, steps, lambda model, batch: forward(model, batch).loss, job.lr)
-    model.save_pretrained(job.folder / "peft")
+    model.save_pretrained(str(job.folder / "peft"))
     with torch.no_grad():
         logits = torch.cat([forward(model, batch).logits for batch in batches(job.test_set)])
     accuracy = (logits.argmax(dim=1) == torch.tensor([label for _, label in job.test_set])).float().mean().item()

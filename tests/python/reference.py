@@ -19,8 +19,9 @@ GROWN_VOCAB = 324
 Record = dict[str, list[int]]
 Options = dict[str, Any]
 
-hf.logging.set_verbosity_error()
-hf.logging.disable_progress_bar()
+logging: Any = hf.logging
+logging.set_verbosity_error()
+logging.disable_progress_bar()
 
 
 def decoder_options(decoder: str) -> dict[str, Options]:
