@@ -55,7 +55,9 @@ TEXTS = [[0, 17, 250, 33, 2], [0, 2], [0, 9, 1, 319, 40, 41, 42, 7, 2]]
 
 def save(model: Any, name: str, dtype: torch.dtype = torch.float32, embeddings: bool = False) -> Path:
     folder = OUT / name
-    model.peft_config["default"].base_model_name_or_path = None
+    # Otherwise PEFT records the absolute path of the base.
+    config = model.peft_config["default"]
+    config.base_model_name_or_path = f"tests/fixtures/models/{Path(config.base_model_name_or_path).name}"
     model.save_pretrained(folder, save_embedding_layers=embeddings)
     (folder / "README.md").unlink()
     weights = folder / "adapter_model.safetensors"
