@@ -3,11 +3,8 @@
 use std::fmt::{self, Debug};
 use std::sync::{Arc, OnceLock};
 
-use candle_core::backend::BackendStorage;
 use candle_core::quantized::QMatMul;
-use candle_core::{
-    CpuStorage, CudaStorage, CustomOp2, DType, Device, Layout, MetalStorage, Module, Shape, Tensor, Var,
-};
+use candle_core::{DType, Device, Module, Tensor, Var};
 
 use super::{Draws, Kind, Layer, Weights};
 use crate::error::{Error, Result};
@@ -86,7 +83,11 @@ impl Custom {
             Self::Lent(lent) => lent.module.forward(&x.detach())?.detach(),
             Self::Opaque(layer) => layer.forward(&x.detach().contiguous()?)?.detach(),
         };
-        if x.track_op() { x.apply_op2(&y.force_contiguous()?, Reattach(self.clone())) } else { Ok(y) }
+        if !x.track_op() {
+            return Ok(y);
+        }
+        let layer = self.clone();
+        ops::attach(x, &y, move |x, gradient| layer.input_gradient(x, gradient)?.to_dtype(x.dtype()))
     }
 
     fn input_gradient(&self, x: &Tensor, gradient: &Tensor) -> candle_core::Result<Tensor> {
@@ -147,35 +148,6 @@ impl Lent {
         let largest = |tensor: &Tensor| tensor.abs()?.max_all()?.to_scalar::<f32>();
         let tolerance = if weight.dtype() == DType::F32 { 1e-3 } else { 3e-2 };
         Ok(own.dims() == plain.dims() && largest(&(own - &plain)?)? <= tolerance * largest(&plain)?)
-    }
-}
-
-/// Returns its second operand, a custom layer's output, and sends the gradient to the first, that layer's input.
-struct Reattach(Custom);
-
-macro_rules! second_operand {
-    ($($method:ident: $storage:ty),*) => {$(
-        fn $method(&self, _: &$storage, _: &Layout, y: &$storage, at: &Layout) -> candle_core::Result<($storage, Shape)> {
-            Ok((y.try_clone(at)?, at.shape().clone()))
-        }
-    )*};
-}
-
-impl CustomOp2 for Reattach {
-    fn name(&self) -> &'static str {
-        "custom-layer"
-    }
-
-    second_operand!(cpu_fwd: CpuStorage, cuda_fwd: CudaStorage, metal_fwd: MetalStorage);
-
-    fn bwd(
-        &self,
-        x: &Tensor,
-        _: &Tensor,
-        _: &Tensor,
-        gradient: &Tensor,
-    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
-        Ok((Some(self.0.input_gradient(x, gradient)?.to_dtype(x.dtype())?), None))
     }
 }
 

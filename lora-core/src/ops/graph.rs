@@ -146,6 +146,15 @@ impl CustomOp3 for Node<3> {
     }
 }
 
+/// `y`, which was computed from `x` outside the graph, with `backward` to turn `x` and its gradient into that of `x`.
+pub(crate) fn attach(
+    x: &Tensor,
+    y: &Tensor,
+    backward: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    x.apply_op1(Node::new("attached", Output::copy_of(y)?, move |[x], grad| Ok([Some(backward(x, grad)?)])))
+}
+
 /// Applies a node to as many tensors as it takes.
 pub(super) trait Apply<const N: usize> {
     fn apply(self, inputs: [&Tensor; N]) -> Result<Tensor>;

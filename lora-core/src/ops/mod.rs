@@ -42,7 +42,7 @@ pub use conv::{conv1d, conv2d};
 pub(crate) use cpu::keep_freed_memory;
 pub use dropout::{Dropout, dropout};
 pub use graph::no_grad;
-pub(crate) use graph::{grad_enabled, is_frozen};
+pub(crate) use graph::{attach, grad_enabled, is_frozen};
 pub use linear::{LowRank, linear, lora_linear};
 pub use loss::{cross_entropy, linear_cross_entropy};
 pub use norm::{layer_norm, rms_norm};
