@@ -22,7 +22,7 @@ fn stored(outputs: usize, inputs: usize, storage: usize) -> Tensor {
 }
 
 fn width() -> impl Strategy<Value = usize> {
-    prop_oneof![3 => 1..70usize, 1 => 380..420usize]
+    prop_oneof![3 => 1..70usize, 1 => 760..800usize]
 }
 
 proptest! {

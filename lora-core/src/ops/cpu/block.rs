@@ -60,6 +60,10 @@ impl<'a> Block<'a> {
         unsafe { self.start.add(row * self.stride + column).write(value) };
     }
 
+    pub(super) fn reborrow(&mut self) -> Block<'_> {
+        Block { ..*self }
+    }
+
     /// Cuts off the first `count` rows, or all that are left.
     pub(in crate::ops) fn take_rows(&mut self, count: usize) -> Self {
         let rows = count.min(self.rows);

@@ -16,8 +16,8 @@ use super::{math, pool};
 use crate::ops::weight::BLOCK;
 
 /// A packed block is at most this deep and this many panels wide, which keeps it in the second-level cache.
-const BLOCK_DEPTH: usize = 384;
-const BLOCK_PANELS: usize = 9;
+const BLOCK_DEPTH: usize = 768;
+const BLOCK_PANELS: usize = 8;
 /// A second term no deeper than this joins the first one's last block, and so needs no pass over the output.
 const RIDING_DEPTH: usize = 64;
 /// Up to this many rows, dot products straight from the weight beat packing it.
@@ -51,37 +51,64 @@ pub(in crate::ops) fn multiply_on_this_thread(out: Block<'_>, start: Start<'_>, 
     multiply_on(1, out, start, terms);
 }
 
-fn multiply_on(threads: usize, mut out: Block<'_>, start: Start<'_>, terms: &[Term<'_>]) {
+fn multiply_on(threads: usize, mut out: Block<'_>, mut start: Start<'_>, mut terms: &[Term<'_>]) {
     let (rows, columns) = (out.rows(), out.columns());
     assert!(!terms.is_empty());
     for (left, right) in terms {
         assert!(left.rows == rows && left.depth > 0 && left.depth == right.depth() && right.columns() == columns);
     }
-    let by_dots = rows <= FEW_ROWS && terms.iter().all(|(left, right)| right.transposed && left.depth_stride == 1);
-
-    let (row_parts, column_parts) = if by_dots { (1, threads) } else { grid(columns, threads) };
-    let mut tasks = Vec::with_capacity(row_parts * column_parts);
-    for columns in split(columns, column_parts, LANES) {
-        let mut strip = out.take_columns(columns.len());
-        tasks
-            .extend(split(rows, row_parts, TILE_ROWS).map(|rows| (strip.take_rows(rows.len()), rows, columns.clone())));
+    if rows <= FEW_ROWS && terms.iter().all(|(left, right)| right.transposed && left.depth_stride == 1) {
+        let strips: Vec<_> = split(columns, threads, LANES).collect();
+        return in_parts(threads, &mut out, start, &strips, |out, start, _, columns| {
+            multiply_by_dots(out, start, terms, columns);
+        });
     }
-    let run = |(mut out, rows, columns): (Block<'_>, Range<usize>, Range<usize>)| {
-        let start = if let Start::Bias(bias) = start { Start::Bias(&bias[columns.clone()]) } else { start };
-        match by_dots {
-            true => multiply_by_dots(&mut out, start, terms, &columns),
-            false => multiply_by_tiles(&mut out, start, terms, &rows, &columns),
+    // Every strip takes one block of the depth before any takes the next, so that much of the left stays in the cache.
+    let strips = strips(columns, threads);
+    while let Some(term) = terms.split_off_first() {
+        let whole = term.0.depth;
+        for depth in split(whole, whole.div_ceil(BLOCK_DEPTH), BLOCK) {
+            let rides = depth.end == whole && terms.first().is_some_and(|(next, _)| next.depth <= RIDING_DEPTH);
+            let rider = if rides { terms.split_off_first() } else { None };
+            in_parts(threads, &mut out, start, &strips, |out, start, rows, columns| {
+                multiply_by_tiles(out, start, (term, &depth), rider, rows, columns);
+            });
+            start = Start::Output;
         }
-    };
-    if threads == 1 { tasks.into_iter().for_each(run) } else { pool::for_each(tasks.into_iter(), run) }
+    }
 }
 
-/// How many parts to cut the rows and the columns into. Cutting rows repeats the packing, so it comes last.
-fn grid(columns: usize, threads: usize) -> (usize, usize) {
-    let panels = columns.div_ceil(LANES);
-    let fewest = panels.div_ceil(BLOCK_PANELS).max(1);
-    let even = fewest.next_multiple_of(threads);
-    if panels >= 4 * even { (1, even) } else { (threads.div_ceil(fewest), fewest) }
+/// Runs `work` on rectangles that cover `out`, with the start, rows and columns of each.
+fn in_parts(
+    threads: usize,
+    out: &mut Block<'_>,
+    start: Start<'_>,
+    strips: &[Range<usize>],
+    work: impl Fn(&mut Block<'_>, Start<'_>, &Range<usize>, &Range<usize>) + Sync,
+) {
+    // Cutting rows repeats the packing, so it is only for outputs too narrow to occupy every thread.
+    let row_parts = threads.div_ceil(strips.len().max(1));
+    let (mut rest, mut parts) = (out.reborrow(), Vec::with_capacity(row_parts * strips.len()));
+    for columns in strips {
+        let mut strip = rest.take_columns(columns.len());
+        parts.extend(split(rest.rows(), row_parts, TILE_ROWS).map(|rows| (strip.take_rows(rows.len()), rows, columns)));
+    }
+    let run = |(mut out, rows, columns): (Block<'_>, Range<usize>, &Range<usize>)| {
+        let start = if let Start::Bias(bias) = start { Start::Bias(&bias[columns.clone()]) } else { start };
+        work(&mut out, start, &rows, columns);
+    };
+    if threads == 1 { parts.into_iter().for_each(run) } else { pool::for_each(parts.into_iter(), run) }
+}
+
+/// Cuts the columns into strips that grow narrower, so that threads of unequal speed still finish together.
+fn strips(columns: usize, threads: usize) -> Vec<Range<usize>> {
+    let shares = if threads == 1 { 1 } else { 2 * threads };
+    let from = |start: usize| {
+        // Whole pairs of panels, which is what the widest instructions take at once.
+        let panels = (columns - start).div_ceil(2 * LANES * shares) * 2;
+        (start < columns).then(|| start..columns.min(start + panels.min(BLOCK_PANELS) * LANES))
+    };
+    std::iter::successors(from(0), |last| from(last.end)).collect()
 }
 
 /// Cuts `0..len` at multiples of `unit` into at most `parts` ranges of nearly one size.
@@ -90,32 +117,24 @@ fn split(len: usize, parts: usize, unit: usize) -> impl Iterator<Item = Range<us
     (0..parts).map(move |part| edge(part)..edge(part + 1)).filter(|range| !range.is_empty())
 }
 
+/// One block of a term's depth, and the whole of a shallow `rider`, in one pass over the output.
 fn multiply_by_tiles(
     out: &mut Block<'_>,
-    mut start: Start<'_>,
-    mut terms: &[Term<'_>],
+    start: Start<'_>,
+    ((left, right), depth): (&Term<'_>, &Range<usize>),
+    rider: Option<&Term<'_>>,
     rows: &Range<usize>,
     columns: &Range<usize>,
 ) {
     thread_local!(static PACKED: RefCell<Packed> = RefCell::default());
     PACKED.with_borrow_mut(|packed| {
-        while let Some((left, right)) = terms.split_off_first() {
-            for depth in split(left.depth, left.depth.div_ceil(BLOCK_DEPTH), BLOCK) {
-                let rider = terms.first().filter(|(next, _)| depth.end == left.depth && next.depth <= RIDING_DEPTH);
-                packed.reshape(depth.len() + rider.map_or(0, |(next, _)| next.depth), columns.len());
-                packed.fill(0, right, &depth, columns);
-                let left = left.part(rows, &depth);
-                if let Some((next_left, next_right)) = rider {
-                    let whole = 0..next_left.depth;
-                    packed.fill(depth.len(), next_right, &whole, columns);
-                    sweep(out, start, &[left, next_left.part(rows, &whole)], packed.from(0, 0));
-                    terms = &terms[1..];
-                } else {
-                    sweep(out, start, &[left], packed.from(0, 0));
-                }
-                start = Start::Output;
-            }
-        }
+        packed.reshape(depth.len() + rider.map_or(0, |(next, _)| next.depth), columns.len());
+        packed.fill(0, right, depth, columns);
+        let left = left.part(rows, depth);
+        let Some((next_left, next_right)) = rider else { return sweep(out, start, &[left], packed.from(0, 0)) };
+        let whole = 0..next_left.depth;
+        packed.fill(depth.len(), next_right, &whole, columns);
+        sweep(out, start, &[left, next_left.part(rows, &whole)], packed.from(0, 0));
     });
 }
 

@@ -112,7 +112,7 @@ impl<'a> Right<'a> {
             Elements::F16(data) => data[range].convert_to_f32_slice(buffer),
             Elements::BF16(data) => {
                 for (wide, narrow) in buffer.iter_mut().zip(&data[range]) {
-                    *wide = f32::from_bits(u32::from(narrow.to_bits()) << 16);
+                    *wide = widen_bf16(*narrow);
                 }
             }
             Elements::Quantized(data, format) => dequantize(data, format, range, buffer),
@@ -134,6 +134,12 @@ impl<'a> Right<'a> {
             }
         }
     }
+}
+
+/// `bf16::to_f32` without its branch for NaN.
+#[inline(always)]
+pub(super) fn widen_bf16(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
 }
 
 #[inline(always)]

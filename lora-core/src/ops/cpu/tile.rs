@@ -147,18 +147,14 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Fetches this tile's output, and a share of the rows that the next strip of tiles multiplies.
+    /// Fetches this tile's output. The left operand is best left to the processor, which sees its rows coming.
     #[inline(always)]
     fn prefetch<const ROWS: usize, const PANELS: usize>(&self, row: usize, panel: usize) {
         // Shallow products are attention's tiles, which are in the cache already.
         const LEAST_DEPTH: usize = 160;
-        let Some(left) = self.lefts.first().filter(|left| left.depth >= LEAST_DEPTH) else { return };
-        for r in 0..ROWS {
-            prefetch(self.out.wrapping_add((row + r) * self.stride + panel * LANES), PANELS * LANES);
-        }
-        if left.depth_stride == 1 {
-            for next in panel..TILE_ROWS.min(panel + PANELS) {
-                prefetch(left.data.as_ptr().wrapping_add((row + TILE_ROWS + next) * left.row_stride), left.depth);
+        if self.lefts.first().is_some_and(|left| left.depth >= LEAST_DEPTH) {
+            for r in 0..ROWS {
+                prefetch(self.out.wrapping_add((row + r) * self.stride + panel * LANES), PANELS * LANES);
             }
         }
     }
