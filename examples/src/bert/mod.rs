@@ -114,11 +114,14 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
-        let (q, k, v) = (self.query.forward(x)?, self.key.forward(x)?, self.value.forward(x)?);
-        let attended = pass.attend(&self.attention, self.index, &q, &k, &v)?;
-        // Past the last attention no token reaches another, and the head reads only the first.
+        // The head reads only the first token, so in the last block the others are just keys and values.
         let needed = |x: &Tensor| if self.is_last { pass.first_tokens(x) } else { Ok(x.clone()) };
-        let x = ops::add(&needed(x)?, &self.attention_output.forward(&needed(&attended)?)?)?;
+        let (q, k, v) = (self.query.forward(&needed(x)?)?, self.key.forward(x)?, self.value.forward(x)?);
+        let attended = match self.is_last {
+            true => pass.attend_first(&self.attention, &q, &k, &v)?,
+            false => pass.attend(&self.attention, self.index, &q, &k, &v)?,
+        };
+        let x = ops::add(&needed(x)?, &self.attention_output.forward(&attended)?)?;
         let x = self.attention_norm.forward(&x)?;
         let inner = ops::activate(&self.up.forward(&x)?, self.activation)?;
         self.output_norm.forward(&ops::add(&x, &self.down.forward(&inner)?)?)

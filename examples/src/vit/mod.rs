@@ -150,12 +150,16 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
-        let normed = self.layernorm_before.forward(x)?;
-        let (q, k, v) = (self.query.forward(&normed)?, self.key.forward(&normed)?, self.value.forward(&normed)?);
-        let attended = pass.attend(&self.attention, self.index, &q, &k, &v)?;
-        // Past the last attention no token reaches another, and the head reads only the class token.
+        // The head reads only the class token, so in the last block the others are just keys and values.
         let needed = |x: &Tensor| if self.is_last { pass.first_tokens(x) } else { Ok(x.clone()) };
-        let x = ops::add(&needed(x)?, &self.attention_output.forward(&needed(&attended)?)?)?;
+        let normed = self.layernorm_before.forward(x)?;
+        let q = self.query.forward(&needed(&normed)?)?;
+        let (k, v) = (self.key.forward(&normed)?, self.value.forward(&normed)?);
+        let attended = match self.is_last {
+            true => pass.attend_first(&self.attention, &q, &k, &v)?,
+            false => pass.attend(&self.attention, self.index, &q, &k, &v)?,
+        };
+        let x = ops::add(&needed(x)?, &self.attention_output.forward(&attended)?)?;
         let inner = ops::activate(&self.up.forward(&self.layernorm_after.forward(&x)?)?, self.activation)?;
         ops::add(&x, &self.down.forward(&inner)?)
     }

@@ -6,7 +6,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::Activation;
 
 use super::cpu::math::exp;
-use super::cpu::{self, Floats, pool, vectorized};
+use super::cpu::{self, Floats, pool};
 use super::tape::Fused;
 
 /// `activation(x)`. SiLU, ReLU and both GELUs are fused.
@@ -75,41 +75,28 @@ impl Curve {
     ) -> Result<[Vec<f32>; M]> {
         let borrowed = inputs.into_iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
         let inputs: [&[f32]; N] = std::array::from_fn(|index| borrowed[index].as_slice());
-        Ok(pool::build(inputs[0].len(), 1, |range, outputs| {
-            let inputs = inputs.map(|input| &input[range.clone()]);
-            vectorized(
-                #[inline(always)]
-                || match self {
-                    Self::Silu => apply(inputs, outputs, silu, &combine),
-                    Self::Gelu => apply(inputs, outputs, gelu, &combine),
-                    Self::GeluTanh => apply(inputs, outputs, gelu_tanh, &combine),
-                    Self::Relu => apply(inputs, outputs, relu, &combine),
-                },
-            );
-        }))
+        Ok(match self {
+            Self::Silu => apply(inputs, silu, combine),
+            Self::Gelu => apply(inputs, gelu, combine),
+            Self::GeluTanh => apply(inputs, gelu_tanh, combine),
+            Self::Relu => apply(inputs, relu, combine),
+        })
     }
 }
 
-#[inline(always)]
 fn apply<const N: usize, const M: usize>(
     inputs: [&[f32]; N],
-    mut outputs: [&mut [f32]; M],
-    curve: impl Fn(f32) -> (f32, f32),
-    combine: impl Fn([f32; N], f32, f32) -> [f32; M],
-) {
-    let len = inputs[0].len();
-    // Lets the compiler drop the bounds checks, and so vectorise the loop.
-    assert!(inputs.iter().all(|input| input.len() == len) && outputs.iter().all(|output| output.len() == len));
-    for index in 0..len {
-        let mut elements = [0.0; N];
-        for (element, input) in elements.iter_mut().zip(inputs) {
-            *element = input[index];
-        }
-        let (value, slope) = curve(elements[0]);
-        for (output, result) in outputs.iter_mut().zip(combine(elements, value, slope)) {
-            output[index] = result;
-        }
-    }
+    curve: impl Fn(f32) -> (f32, f32) + Sync,
+    combine: impl Fn([f32; N], f32, f32) -> [f32; M] + Sync,
+) -> [Vec<f32>; M] {
+    pool::map_elements(
+        inputs,
+        #[inline(always)]
+        |elements| {
+            let (value, slope) = curve(elements[0]);
+            combine(elements, value, slope)
+        },
+    )
 }
 
 /// The value and slope of `x · sigmoid(inner)`.

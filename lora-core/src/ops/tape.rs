@@ -9,6 +9,7 @@
 //! What candle passes along those edges is a count of the deliveries.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use candle_core::{Result, Shape, Tensor, TensorId, bail};
@@ -28,16 +29,42 @@ pub(super) type Kept = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
 
 /// Keeps the value of `x`, or a way to compute it again if its operation offers one.
 pub(super) fn keep(x: &Tensor) -> Kept {
-    Link::of(x).and_then(|link| link.remake.clone()).unwrap_or_else(|| {
-        let value = x.detach();
-        Arc::new(move || Ok(value.clone()))
-    })
+    match Link::of(x).and_then(|link| link.remake.clone()) {
+        Some(remake) => {
+            remake.keepers.fetch_add(1, Ordering::Relaxed);
+            Arc::new(move || remake.value())
+        }
+        None => {
+            let value = x.detach();
+            Arc::new(move || Ok(value.clone()))
+        }
+    }
+}
+
+/// Computes a result again, once for all the operations that kept it.
+struct Remake {
+    compute: Kept,
+    keepers: AtomicUsize,
+    /// The value, and how many keepers are still to ask for it.
+    waiting: Mutex<Option<(Tensor, usize)>>,
+}
+
+impl Remake {
+    fn value(&self) -> Result<Tensor> {
+        let mut waiting = lock(&self.waiting);
+        let (value, left) = match waiting.take() {
+            Some(known) => known,
+            None => ((self.compute)()?, self.keepers.load(Ordering::Relaxed)),
+        };
+        *waiting = (left > 1).then(|| (value.clone(), left - 1));
+        Ok(value)
+    }
 }
 
 struct Link {
     node: Tensor,
     inbox: Arc<Inbox>,
-    remake: Option<Kept>,
+    remake: Option<Arc<Remake>>,
     result: OnceLock<TensorId>,
 }
 
@@ -102,7 +129,7 @@ pub(super) struct Fused<'a, const N: usize> {
     inputs: [&'a Tensor; N],
     values: Vec<f32>,
     shape: Shape,
-    remake: Option<Kept>,
+    remake: Option<Arc<Remake>>,
 }
 
 impl<'a, const N: usize> Fused<'a, N>
@@ -115,6 +142,7 @@ where
 
     /// Offers a cheap way to compute the result again, from what the backward function keeps anyway.
     pub(super) fn remade_by(self, remake: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Self {
+        let remake = Remake { compute: Arc::new(remake), keepers: AtomicUsize::new(0), waiting: Mutex::default() };
         Self { remake: Some(Arc::new(remake)), ..self }
     }
 
@@ -205,6 +233,17 @@ mod tests {
         for _ in 0..2 {
             assert_eq!(loss.backward()?.get(&x).unwrap().to_vec1::<f32>()?, [16., 24.]);
         }
+        Ok(())
+    }
+
+    #[test]
+    fn a_result_is_remade_once_for_all_its_keepers_and_then_let_go() -> Result<()> {
+        let (x, runs) = (Var::new(&[1f32], &Device::Cpu)?, Arc::new(AtomicUsize::new(0)));
+        let remake = move || tensor(vec![runs.fetch_add(1, Ordering::Relaxed) as f32], ());
+        let y = Fused::new("count", [&x], vec![0.0], ()).remade_by(remake).record(|_, _| Ok([None]))?;
+        let keepers = [keep(&y), keep(&y), keep(&y)];
+        let asked: Result<Vec<f32>> = keepers.iter().cycle().take(6).map(|kept| kept()?.to_scalar()).collect();
+        assert_eq!(asked?, [0., 0., 0., 1., 1., 1.]);
         Ok(())
     }
 

@@ -61,10 +61,7 @@ impl Pass {
 
     /// The rows of `x` that begin a sequence, which is where classifiers look.
     pub fn first_tokens(&self, x: &Tensor) -> Result<Tensor> {
-        let packing = self.packing(x.dim(0)?)?;
-        if packing.ranges().any(|range| range.is_empty()) {
-            candle_core::bail!("a sequence has no tokens, so it cannot be classified");
-        }
+        let packing = self.packing_to_classify(x.dim(0)?)?;
         x.index_select(&Tensor::from_iter(packing.ranges().map(|range| range.start as u32), x.device())?, 0)
     }
 
@@ -80,6 +77,13 @@ impl Pass {
         attention.append(q, k, v, &mut caches[layer])
     }
 
+    /// The [first tokens](Self::first_tokens) of [`attend`](Self::attend), from a `q` of only those rows.
+    ///
+    /// It is all that a classifier needs of its last attention layer. It keeps no cache.
+    pub fn attend_first(&self, attention: &Attention, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
+        attention.forward_first(q, k, v, &self.packing_to_classify(k.dim(0)?)?)
+    }
+
     /// Runs `forward` on one block of a model, checkpointed if this pass is.
     pub fn block<B>(&self, block: &B, x: &Tensor, forward: fn(&B, &Tensor, &Self) -> Result<Tensor>) -> Result<Tensor>
     where
@@ -90,6 +94,14 @@ impl Pass {
         }
         let pass = self.clone();
         checkpointed(block, x, move |block, x| forward(block, x, &pass))
+    }
+
+    fn packing_to_classify(&self, tokens: usize) -> Result<Packing> {
+        let packing = self.packing(tokens)?;
+        if packing.ranges().any(|range| range.is_empty()) {
+            candle_core::bail!("a sequence has no tokens, so it cannot be classified");
+        }
+        Ok(packing)
     }
 
     fn packing(&self, tokens: usize) -> Result<Packing> {

@@ -1,4 +1,5 @@
 use candle_core::{DType, Device, Result, Tensor};
+use lora_core::Pass;
 use lora_core::ops::{self, Attention, KvCache, Packing, Rope, plain};
 use lora_tests::{assert_close, random};
 use proptest::prelude::*;
@@ -44,6 +45,23 @@ proptest! {
             &case.inputs(packing.tokens()),
             &|t| attention.forward(&t[0], &t[1], &t[2], &packing),
             &|t| plain::attention(&attention, &t[0], &t[1], &t[2], &packing),
+        );
+    }
+
+    #[test]
+    fn attention_from_first_tokens_is_their_rows_of_the_whole(
+        case in case(), causal: bool, fused: bool, lengths in prop::collection::vec(prop_oneof![1..9usize, 120..150usize], 1..4),
+    ) {
+        let (packing, dtype) = (Packing::new(lengths), if fused { DType::F32 } else { DType::F64 });
+        let pass = Pass::new(packing.clone());
+        let attention = if causal { case.attention.clone().causal() } else { case.attention.clone() };
+        assert_twins(
+            &case.inputs(packing.tokens()),
+            &|t| {
+                let (q, k, v) = (pass.first_tokens(&t[0])?.to_dtype(dtype)?, t[1].to_dtype(dtype)?, t[2].to_dtype(dtype)?);
+                pass.attend_first(&attention, &q, &k, &v)?.to_dtype(t[0].dtype())
+            },
+            &|t| pass.first_tokens(&plain::attention(&attention, &t[0], &t[1], &t[2], &packing)?.contiguous()?),
         );
     }
 

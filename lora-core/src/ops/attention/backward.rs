@@ -6,17 +6,17 @@ use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_
 use super::{Angles, Attention, Packing};
 use crate::ops::cpu::{Block, Left, Packed, Panels, Start, math, pool, sweep, vectorized};
 
-/// The gradients of `q`, `k` and `v`.
+/// The gradients of `q`, `k` and `v`. The `queries` are the leading tokens of the sequences of `keys`.
 pub(super) fn gradients(
     attention: &Attention,
     angles: &Angles,
     [q, k, v, output, grad]: [&[f32]; 5],
     normalisers: &[f32],
-    packing: &Packing,
+    [queries, keys]: &[Packing; 2],
 ) -> [Vec<f32>; 3] {
     let (heads, kv_heads, dim) = (attention.heads, attention.kv_heads, attention.dim);
-    let pages = Pages::of_batch(attention, angles, [k, v], packing, true);
-    let sequences: Vec<_> = packing.ranges().collect();
+    let pages = Pages::of_batch(attention, angles, [k, v], keys, true);
+    let sequences: Vec<_> = queries.ranges().collect();
     let by_head = pool::map(sequences.len() * heads, |index| {
         let (sequence, head) = (index / heads, index % heads);
         let first = (sequences[sequence].start * heads + head).min(normalisers.len());
@@ -24,19 +24,23 @@ pub(super) fn gradients(
             attention,
             angles,
             pages: &pages[attention.kv_index(sequence, head)],
+            queries: sequences[sequence].len(),
             q: &q[first * dim..],
             output: &output[first * dim..],
             grad: &grad[first * dim..],
             normalisers: &normalisers[first..],
         };
-        vectorized(
-            #[inline(always)]
-            || head.gradients(),
-        )
+        pool::with_scratch([dim, TILE_STRIDE, TILE_STRIDE].map(|width| TILE_QUERIES * width), |scratch| {
+            vectorized(
+                #[inline(always)]
+                || head.gradients(scratch),
+            )
+        })
     });
 
     // Heads that share keys are summed afterwards, in order, so that threads cannot change the rounding.
-    let gather = |part: usize, width: usize| {
+    let gather = |part: usize, width: usize, packing: &Packing| {
+        let sequences: Vec<_> = packing.ranges().collect();
         let (group, is_rotated) = (heads / width, part < 2);
         pool::build_rows(packing.tokens() * width * dim, width * dim, |range, row| {
             let token = range.start / (width * dim);
@@ -59,7 +63,7 @@ pub(super) fn gradients(
             );
         })
     };
-    [gather(0, heads), gather(1, kv_heads), gather(2, kv_heads)]
+    [gather(0, heads, queries), gather(1, kv_heads, keys), gather(2, kv_heads, keys)]
 }
 
 /// One query head of one sequence. Each slice starts at its first token.
@@ -67,6 +71,8 @@ struct Head<'a> {
     attention: &'a Attention,
     angles: &'a Angles,
     pages: &'a Pages,
+    /// How many of the tokens have a query.
+    queries: usize,
     q: &'a [f32],
     output: &'a [f32],
     grad: &'a [f32],
@@ -74,39 +80,37 @@ struct Head<'a> {
 }
 
 impl Head<'_> {
-    /// This head's share of the gradients of its queries, keys and values, each `[length, dim]` and still rotated.
+    /// This head's share of the gradients of its queries, keys and values, each `[rows, dim]` and still rotated.
     #[inline(always)]
-    fn gradients(&self) -> [Vec<f32>; 3] {
+    fn gradients(&self, [queries, weights, score_grads]: [&mut [f32]; 3]) -> [Vec<f32>; 3] {
         let (attention, len) = (self.attention, self.pages.len());
         let (dim, width) = (attention.dim, attention.heads * attention.dim);
-        let [mut q_grad, mut k_grad, mut v_grad] = [(); 3].map(|()| vec![0.0; len * dim]);
-        let [mut weights, mut score_grads] = [(); 2].map(|()| vec![0.0; TILE_QUERIES * TILE_STRIDE]);
+        let [mut q_grad, mut k_grad, mut v_grad] = [self.queries, len, len].map(|rows| vec![0.0; rows * dim]);
         let [mut packed_queries, mut packed_grad] = [(); 2].map(|()| Packed::zeros(TILE_QUERIES, dim));
-        let mut queries = vec![0.0; TILE_QUERIES * dim];
         let mut expected = [0.0; TILE_QUERIES];
         let add_to = |sums: &mut [f32], rows: &Range<usize>, left: Left<'_>, right: Panels<'_>| {
             sweep(&mut Block::new(&mut sums[rows.start * dim..], rows.len(), dim, dim), Start::Output, &[left], right);
         };
 
-        for first in (0..len).step_by(TILE_QUERIES) {
-            let positions = first..len.min(first + TILE_QUERIES);
+        for first in (0..self.queries).step_by(TILE_QUERIES) {
+            let positions = first..self.queries.min(first + TILE_QUERIES);
             let rows = positions.len();
             prefetch_head(attention, &self.grad[first * width..], rows);
             prefetch_head(attention, &self.output[first * width..], rows);
-            load_queries(attention, self.angles, &self.q[first * width..], &positions, &mut queries);
+            load_queries(attention, self.angles, &self.q[first * width..], &positions, queries);
             for (row, position) in positions.clone().enumerate() {
                 let grad = &self.grad[position * width..][..dim];
                 expected[row] = math::dot(grad, &self.output[position * width..][..dim]);
                 packed_grad.set_row(row, grad);
                 packed_queries.set_row(row, &queries[row * dim..][..dim]);
             }
-            let queries = Left::strided(&queries, rows, dim, dim);
+            let queries = Left::strided(queries, rows, dim, dim);
             let grad = Left::strided(&self.grad[first * width..], rows, dim, width);
 
             for (page, keys) in self.pages.tiles(attention, &positions) {
                 let Some(value_columns) = &page.value_columns else { unreachable!("the pages are a backward pass's") };
-                fill_tile(&mut weights, rows, &keys, queries, &page.key_columns);
-                fill_tile(&mut score_grads, rows, &keys, grad, value_columns);
+                fill_tile(weights, rows, &keys, queries, &page.key_columns);
+                fill_tile(score_grads, rows, &keys, grad, value_columns);
                 let tile_rows = weights.chunks_mut(TILE_STRIDE).zip(score_grads.chunks_mut(TILE_STRIDE));
                 for ((position, (scores, grads)), expected) in positions.clone().zip(tile_rows).zip(expected) {
                     let normaliser = self.normalisers[position * attention.heads];
@@ -116,7 +120,7 @@ impl Head<'_> {
                     }
                 }
                 let [weights, score_grads] =
-                    [&weights, &score_grads].map(|tile| Left::strided(tile, rows, keys.len(), TILE_STRIDE));
+                    [&*weights, &*score_grads].map(|tile| Left::strided(tile, rows, keys.len(), TILE_STRIDE));
                 add_to(&mut v_grad, &keys, weights.t(), packed_grad.from(0, 0));
                 add_to(&mut k_grad, &keys, score_grads.t(), packed_queries.from(0, 0));
                 add_to(&mut q_grad, &positions, score_grads, page.rows.from(keys.start % PAGE_KEYS, 0));

@@ -8,13 +8,14 @@ use crate::ops::cpu::{Block, Left, Start, math, pool, sweep, vectorized};
 
 /// The output, and the logarithm of each query's softmax normaliser as `[tokens, heads]`.
 ///
-/// The queries of each sequence are the last tokens of its `pages`.
+/// The queries of each sequence of `packing` are those of the positions from `start` on.
 pub(super) fn attend(
     attention: &Attention,
     angles: &Angles,
     q: &[f32],
     pages: &[Pages],
     packing: &Packing,
+    start: usize,
 ) -> (Vec<f32>, Vec<f32>) {
     let (tokens, heads, dim) = (packing.tokens(), attention.heads, attention.dim);
     let [mut output] = pool::build(q.len(), 1, |_, _| {});
@@ -29,7 +30,7 @@ pub(super) fn attend(
             let (mut output, mut normalisers) = (output.take_columns(dim), normalisers.take_columns(1));
             let pages = &pages[attention.kv_index(sequence, head)];
             tasks.extend(rows.clone().step_by(TILE_QUERIES).map(|row| {
-                let (output, first) = (output.take_rows(TILE_QUERIES), pages.len() - (rows.end - row));
+                let (output, first) = (output.take_rows(TILE_QUERIES), start + row - rows.start);
                 Strip {
                     q: &q[(row * heads + head) * dim..],
                     pages,
@@ -42,10 +43,12 @@ pub(super) fn attend(
     }
     // Late queries see the most keys, so they start first and the threads finish together.
     pool::for_each(tasks.into_iter().rev(), |strip| {
-        vectorized(
-            #[inline(always)]
-            || strip.attend(attention, angles),
-        );
+        pool::with_scratch([dim, dim, TILE_STRIDE].map(|width| strip.positions.len() * width), |scratch| {
+            vectorized(
+                #[inline(always)]
+                || strip.attend(attention, angles, scratch),
+            );
+        });
     });
     (output, normalisers)
 }
@@ -61,11 +64,9 @@ struct Strip<'a> {
 
 impl Strip<'_> {
     #[inline(always)]
-    fn attend(mut self, attention: &Attention, angles: &Angles) {
+    fn attend(mut self, attention: &Attention, angles: &Angles, [queries, mixed, scores]: [&mut [f32]; 3]) {
         let (rows, dim) = (self.positions.len(), attention.dim);
-        let mut scratch = vec![0.0; rows * (2 * dim + TILE_STRIDE)];
-        let (queries, scratch) = scratch.split_at_mut(rows * dim);
-        let (mixed, scores) = scratch.split_at_mut(rows * dim);
+        mixed.fill(0.0);
         let mut mixed = Block::new(mixed, rows, dim, dim);
         load_queries(attention, angles, self.q, &self.positions, queries);
         // The highest score so far, and the sum of weights relative to it. A finite start avoids ∞ - ∞.

@@ -88,19 +88,32 @@ impl Attention {
         if !cpu::fusable(&[q, k, v]) {
             return plain_attention(self, q, k, v, packing);
         }
-        self.check(q, k, v, packing.tokens())?;
+        self.fused([q, k, v], packing, packing)
+    }
+
+    /// The rows of [`forward`](Self::forward) that begin a sequence, from a `q` of only those. No sequence is empty.
+    pub(crate) fn forward_first(&self, q: &Tensor, k: &Tensor, v: &Tensor, packing: &Packing) -> Result<Tensor> {
+        match cpu::fusable(&[q, k, v]) {
+            true => self.fused([q, k, v], &Packing::new(packing.ranges().map(|_| 1)), packing),
+            false => plain::from_first(self, [q, k, v], packing),
+        }
+    }
+
+    /// `q` holds the leading tokens of each sequence of `packing`, as many as `queries` says.
+    fn fused(&self, [q, k, v]: [&Tensor; 3], queries: &Packing, packing: &Packing) -> Result<Tensor> {
+        self.check([q, k, v], queries.tokens(), packing.tokens())?;
         let angles = self.angles(packing.ranges().map(|range| range.len()).max().unwrap_or(0));
         let (output, normalisers) = {
             let (q, k, v) = (Floats::of(q)?, Floats::of(k)?, Floats::of(v)?);
             let pages = Pages::of_batch(self, &angles, [k.as_slice(), v.as_slice()], packing, false);
-            forward::attend(self, &angles, q.as_slice(), &pages, packing)
+            forward::attend(self, &angles, q.as_slice(), &pages, queries, 0)
         };
-        let (attention, packing, kept) = (self.clone(), packing.clone(), [q, k, v].map(keep));
+        let (attention, packings, kept) = (self.clone(), [queries.clone(), packing.clone()], [q, k, v].map(keep));
         Fused::new("attention", [q, k, v], output, q.shape()).record_keeping_result(move |[q, k, v], output, grad| {
             let tensors = [kept[0]()?, kept[1]()?, kept[2]()?, output.clone(), grad.clone()];
             let floats = tensors.iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
             let slices = std::array::from_fn(|index| floats[index].as_slice());
-            let [q_grad, k_grad, v_grad] = backward::gradients(&attention, &angles, slices, &normalisers, &packing);
+            let [q_grad, k_grad, v_grad] = backward::gradients(&attention, &angles, slices, &normalisers, &packings);
             Ok([q.gradient(|| q_grad)?, k.gradient(|| k_grad)?, v.gradient(|| v_grad)?])
         })
     }
@@ -110,7 +123,7 @@ impl Attention {
     /// This is for generation. The cache holds no graph, so no gradient reaches earlier calls.
     pub fn append(&self, q: &Tensor, k: &Tensor, v: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
         let tokens = q.dim(0)?;
-        self.check(q, k, v, tokens)?;
+        self.check([q, k, v], tokens, tokens)?;
         let positions = cache.len..cache.len + tokens;
         if cache.len == 0 {
             cache.heads = (self.kv_heads, self.dim);
@@ -130,14 +143,15 @@ impl Attention {
                 for (head, pages) in pages.iter_mut().enumerate() {
                     pages.extend(self, &angles, [k.as_slice(), v.as_slice()], 0..tokens, head);
                 }
-                cpu::tensor(forward::attend(self, &angles, q.as_slice(), pages, &Packing::new([tokens])).0, shape)?
+                let queries = Packing::new([tokens]);
+                cpu::tensor(forward::attend(self, &angles, q.as_slice(), pages, &queries, positions.start).0, shape)?
             }
         };
         cache.len = positions.end;
         Ok(output)
     }
 
-    fn check(&self, q: &Tensor, k: &Tensor, v: &Tensor, tokens: usize) -> Result<()> {
+    fn check(&self, [q, k, v]: [&Tensor; 3], queries: usize, tokens: usize) -> Result<()> {
         let &Self { heads, kv_heads, dim, .. } = self;
         if heads == 0 || dim == 0 || self.window == 0 || tokens == 0 {
             bail!("attention needs at least one head, dimension, token and position in its window");
@@ -148,7 +162,8 @@ impl Attention {
         if let Some(rope) = self.rope.as_ref().filter(|rope| rope.dim() != dim) {
             bail!("a rotary embedding of {} dimensions does not fit heads of {dim}", rope.dim());
         }
-        for (name, tensor, heads) in [("q", q, heads), ("k", k, kv_heads), ("v", v, kv_heads)] {
+        let expected = [("q", q, queries, heads), ("k", k, tokens, kv_heads), ("v", v, tokens, kv_heads)];
+        for (name, tensor, tokens, heads) in expected {
             if tensor.dims() != [tokens, heads.saturating_mul(dim)] {
                 bail!("attention: {name} is {:?}, not {tokens} tokens of {heads} heads × {dim}", tensor.dims());
             }

@@ -69,6 +69,7 @@ impl Pages {
         rows: Range<usize>,
         head: usize,
     ) {
+        const ROWS_AHEAD: usize = 6;
         let dim = self.dim;
         let mut key = vec![0.0; dim];
         vectorized(
@@ -80,6 +81,9 @@ impl Pages {
                         self.add_page();
                     }
                     let at = (row * attention.kv_heads + head) * dim;
+                    for tensor in [keys, values] {
+                        prefetch(tensor.as_ptr().wrapping_add(at + ROWS_AHEAD * attention.kv_heads * dim), dim);
+                    }
                     key.copy_from_slice(&keys[at..at + dim]);
                     angles.rotate(&mut key, self.len, 1.0);
                     self.pages[page].set(slot, &key, &values[at..at + dim]);

@@ -10,12 +10,21 @@ use crate::ops::softmax::{additive_mask, sdpa};
 
 /// The twin of [`Attention::forward`].
 pub fn plain_attention(attention: &Attention, q: &Tensor, k: &Tensor, v: &Tensor, packing: &Packing) -> Result<Tensor> {
-    attention.check(q, k, v, packing.tokens())?;
+    attention.check([q, k, v], packing.tokens(), packing.tokens())?;
     let sequence = |range: Range<usize>| {
         let rows = |tensor: &Tensor| tensor.narrow(0, range.start, range.len());
         append(attention, [&rows(q)?, &rows(k)?, &rows(v)?], 0..range.len(), &mut None)
     };
     Tensor::cat(&packing.ranges().filter(|range| !range.is_empty()).map(sequence).collect::<Result<Vec<_>>>()?, 0)
+}
+
+/// The twin of [`Attention::forward_first`], in which every token of a sequence asks its first one's query.
+pub(super) fn from_first(attention: &Attention, [q, k, v]: [&Tensor; 3], packing: &Packing) -> Result<Tensor> {
+    attention.check([q, k, v], packing.ranges().len(), packing.tokens())?;
+    let sequences = packing.ranges().zip(0u32..).flat_map(|(rows, sequence)| rows.map(move |_| sequence));
+    let q = q.contiguous()?.index_select(&Tensor::from_iter(sequences, q.device())?, 0)?;
+    let firsts = Tensor::from_iter(packing.ranges().map(|rows| rows.start as u32), q.device())?;
+    plain_attention(attention, &q, k, v, packing)?.contiguous()?.index_select(&firsts, 0)
 }
 
 /// Attends from the tokens at `positions` over them and the `earlier` keys and values, which it extends.

@@ -1,9 +1,13 @@
 //! Parallel loops, on the pool that candle's own elementwise operations use, so that no two pools compete.
 
+use std::cell::Cell;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use candle_core::utils::barrier_pool;
+
+use super::{LANES, vectorized};
 
 /// Elements in one piece of elementwise work: enough to hide the hand-over, few enough to stay in cache.
 pub(in crate::ops) const CHUNK: usize = 8 * 1024;
@@ -29,31 +33,59 @@ pub(in crate::ops) fn map<T: Send>(count: usize, work: impl Fn(usize) -> T + Syn
     results.into_iter().flatten().collect()
 }
 
+/// Lends `work` this thread's working space, in parts of the given lengths that hold whatever was left in them.
+pub(in crate::ops) fn with_scratch<const N: usize, R>(lens: [usize; N], work: impl FnOnce([&mut [f32]; N]) -> R) -> R {
+    thread_local!(static SCRATCH: Cell<Vec<f32>> = Cell::default());
+    let mut scratch = SCRATCH.take();
+    let lines: usize = lens.iter().map(|len| len.div_ceil(LANES)).sum();
+    scratch.resize(scratch.len().max((1 + lines) * LANES), 0.0);
+    // Each part starts a cache line, so that no vector straddles two.
+    let start = scratch.as_ptr().align_offset(LANES * size_of::<f32>()).min(LANES);
+    let mut rest = &mut scratch[start..];
+    let result =
+        work(lens.map(|len| &mut rest.split_off_mut(..len.next_multiple_of(LANES)).unwrap_or_default()[..len]));
+    SCRATCH.set(scratch);
+    result
+}
+
+/// Builds `N` vectors of `len` elements in parallel, a range of `chunk` elements at a time.
+///
+/// # Safety
+///
+/// `fill` must write every element that it is given.
+unsafe fn build_uninitialized<const N: usize>(
+    len: usize,
+    chunk: usize,
+    fill: impl Fn(Range<usize>, [&mut [MaybeUninit<f32>]; N]) + Sync,
+) -> [Vec<f32>; N] {
+    let mut outputs: [Vec<f32>; N] = std::array::from_fn(|_| Vec::with_capacity(len));
+    let mut chunks = outputs.each_mut().map(|output| output.spare_capacity_mut()[..len].chunks_mut(chunk));
+    let tasks =
+        (0..len).step_by(chunk).map(|start| (start, chunks.each_mut().map(|rest| rest.next().unwrap_or_default())));
+    for_each(tasks, |(start, parts)| fill(start..len.min(start + chunk), parts));
+    for output in &mut outputs {
+        // SAFETY: the chunks cover `0..len`, and `fill` has written each.
+        unsafe { output.set_len(len) };
+    }
+    outputs
+}
+
 /// Builds `N` vectors of `len` elements. `fill` gets a range of whole rows of `width`, zeroed, in each of them.
 pub(in crate::ops) fn build<const N: usize>(
     len: usize,
     width: usize,
     fill: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
 ) -> [Vec<f32>; N] {
-    let chunk = (CHUNK / width).max(1) * width;
-    let mut outputs: [Vec<f32>; N] = std::array::from_fn(|_| Vec::with_capacity(len));
-    let mut chunks = outputs.each_mut().map(|output| output.spare_capacity_mut()[..len].chunks_mut(chunk));
-    let tasks =
-        (0..len).step_by(chunk).map(|start| (start, chunks.each_mut().map(|rest| rest.next().unwrap_or_default())));
-    for_each(tasks, |(start, parts)| {
-        // Zeroing here rather than at allocation is nearly free: the same thread is about to write the same lines.
-        let parts = parts.map(|part| {
-            part.fill(std::mem::MaybeUninit::new(0.0));
-            // SAFETY: every element has just been written.
-            unsafe { part.assume_init_mut() }
-        });
-        fill(start..len.min(start + chunk), parts);
-    });
-    for output in &mut outputs {
-        // SAFETY: the chunks cover `0..len`, and each was zeroed above.
-        unsafe { output.set_len(len) };
+    // SAFETY: every element is zeroed before it is lent.
+    unsafe {
+        build_uninitialized(len, (CHUNK / width).max(1) * width, |range, parts| {
+            let zeroed = parts.map(|part| {
+                part.fill(MaybeUninit::new(0.0));
+                part.assume_init_mut()
+            });
+            fill(range, zeroed);
+        })
     }
-    outputs
 }
 
 /// Builds a vector a row at a time. `fill` gets the row's range and its zeroed elements.
@@ -64,4 +96,41 @@ pub(in crate::ops) fn build_rows(len: usize, width: usize, fill: impl Fn(Range<u
         }
     });
     output
+}
+
+/// Maps the elements of `N` inputs of one length to those of `M` outputs. Mark `map` `#[inline(always)]`.
+pub(in crate::ops) fn map_elements<const N: usize, const M: usize>(
+    inputs: [&[f32]; N],
+    map: impl Fn([f32; N]) -> [f32; M] + Sync,
+) -> [Vec<f32>; M] {
+    // SAFETY: `map_into` writes the whole of each output.
+    unsafe {
+        build_uninitialized(inputs[0].len(), 4 * CHUNK, |range, outputs| {
+            let inputs = inputs.map(|input| &input[range.clone()]);
+            vectorized(
+                #[inline(always)]
+                || map_into(inputs, outputs, &map),
+            );
+        })
+    }
+}
+
+#[inline(always)]
+fn map_into<const N: usize, const M: usize>(
+    inputs: [&[f32]; N],
+    mut outputs: [&mut [MaybeUninit<f32>]; M],
+    map: &impl Fn([f32; N]) -> [f32; M],
+) {
+    let len = inputs[0].len();
+    // Also lets the compiler drop the bounds checks, and so vectorise the loop.
+    assert!(inputs.iter().all(|input| input.len() == len) && outputs.iter().all(|output| output.len() == len));
+    for index in 0..len {
+        let mut elements = [0.0; N];
+        for (element, input) in elements.iter_mut().zip(inputs) {
+            *element = input[index];
+        }
+        for (output, result) in outputs.iter_mut().zip(map(elements)) {
+            output[index].write(result);
+        }
+    }
 }
