@@ -143,7 +143,8 @@ impl Checkpoint {
 
     /// The number of values in all floating-point tensors.
     pub fn parameter_count(&self) -> usize {
-        let floats = self.names().filter_map(|name| self.info(name)).filter(|info| info.dtype.is_float());
+        let stored: BTreeMap<_, _> = self.tensors.iter().map(|(name, stored)| (&stored.name, name)).collect();
+        let floats = stored.values().filter_map(|name| self.info(name)).filter(|info| info.dtype.is_float());
         floats.map(|info| info.shape.iter().product::<usize>()).sum()
     }
 
@@ -247,7 +248,10 @@ fn find_weights(source: &Source) -> Result<PathBuf> {
 
 fn read_whole(path: &Path) -> Result<BTreeMap<String, Stored>> {
     let file = Arc::new(TensorFile::open(path)?);
-    Ok(file.tensors().keys().map(|name| (name.clone(), Stored { file: file.clone(), name: name.clone() })).collect())
+    // safetensors' `save_model` stores one of several tied tensors, and notes the other names in the metadata.
+    let tied = file.metadata().iter().filter(|(_, stored)| file.tensors().contains_key(*stored));
+    let names = tied.chain(file.tensors().keys().map(|name| (name, name)));
+    Ok(names.map(|(name, stored)| (name.clone(), Stored { file: file.clone(), name: stored.clone() })).collect())
 }
 
 fn read_shards(source: &Source, index_path: &Path) -> Result<BTreeMap<String, Stored>> {

@@ -42,6 +42,17 @@ fn tensors_equal_those_of_candles_reader() {
 }
 
 #[test]
+fn a_tied_tensor_that_is_stored_under_its_other_name_is_found() {
+    const TABLE: &str = "model.embed_tokens.weight";
+    let copy = with_names("llama", |name| Some(name.replace(TABLE, "lm_head.weight")));
+    let (path, tied) = (copy.path().join("model.safetensors"), [(TABLE.to_owned(), "lm_head.weight".to_owned())]);
+    safetensors::serialize_to_file(read_tensors(&path), Some(tied.into()), &path).unwrap();
+
+    assert_eq!(Checkpoint::open(&copy).unwrap().parameter_count(), checkpoint("llama").parameter_count());
+    assert_close(&logits(&load(&copy)), &logits(&load(model_folder("llama"))), 0.0);
+}
+
+#[test]
 fn each_layout_of_torch_save_is_read() {
     let counted = Tensor::arange(0f32, 24.0, &Device::Cpu).unwrap();
     for file in ["zip.bin", "legacy.bin", "nested.pth"] {
