@@ -84,13 +84,22 @@ pub mod train;
 #[path = "private/mod.rs"]
 pub mod __private;
 
-pub use adapter::*;
-pub use capture::*;
-pub use config::*;
-pub use convert::*;
+pub use adapter::{AdapterFiles, AdapterInfo};
+pub use capture::{Captured, Reinit, reinit};
+pub use config::{BiasMode, LoraConfig, LoraInit};
+pub use convert::{
+    Either, Lora, LoraConv1d, LoraConv1dConfig, LoraConv2d, LoraConv2dConfig, LoraEmbedding, LoraEmbeddingConfig,
+    LoraLinear, LoraLinearConfig, Merge, MergeError, MergeErrorOrError, NewLayers, SelectedLayers,
+    SelectedLayersBuilder,
+};
 pub use error::{Error, Result};
-pub use layers::*;
-pub use lora_derive::*;
-pub use model::*;
-pub use registry::*;
-pub use task::*;
+pub use layers::{
+    Adapted, BaseLayer, Conv1dLayerLike, Conv2dLayerLike, EmbeddingLayerLike, LayerNorm, LinearLayerLike, OpaqueLinear,
+    RmsNorm, Saveable,
+};
+pub use lora_derive::{LoraModel, architecture, capture, replace_layer_fields, shapes};
+pub use model::{
+    Conventions, GradientReport, LoraModel, LoraOps, Summary, Visitor, VisitorMut, check_gradients, checkpointed,
+};
+pub use registry::{ArchEntry, ArchOrder, ArchRegistry, Architecture, Loader};
+pub use task::{CausalLm, ImageClassifier, Model, Pass, Task, TextClassifier};

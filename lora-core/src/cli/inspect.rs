@@ -47,7 +47,8 @@ fn describe_checkpoint(location: &Path) -> Result<(Vec<String>, Value)> {
     }
     let rows = found.layers.iter().map(|layer| (layer.path.as_str(), format!("{} {:?}", layer.kind, layer.shape)));
     lines.extend(table("Adaptable layers", rows));
-    let layers = found.layers.iter().map(|it| json!({ "name": it.path, "kind": it.kind, "shape": it.shape }));
+    let layers =
+        found.layers.iter().map(|it| json!({ "name": it.path, "kind": it.kind.to_string(), "shape": it.shape }));
     let json = json!({
         "kind": "checkpoint",
         "architecture": found.architecture,

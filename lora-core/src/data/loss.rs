@@ -6,28 +6,14 @@ use super::Dataset;
 use super::example::{Example, IGNORED};
 use crate::error::{Error, Result};
 use crate::ops::{self, Packing};
-use crate::task::{CausalLm, Model, Pass, Task};
-
-/// The loss of one batch, with the counts that weigh it against others.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct BatchLoss {
-    /// The mean cross-entropy over the batch's targets, as an f32 scalar.
-    pub mean: Tensor,
-    /// The number of targets.
-    pub supervised: usize,
-    /// The number of tokens in the examples. An image counts as one.
-    pub tokens: usize,
-    /// For a classifier, the number of examples whose best class is the right one.
-    pub correct: Option<usize>,
-}
+use crate::task::{CausalLm, Loss, Model, Pass, Task};
 
 impl Dataset {
-    /// Runs the examples at `indices` through `model` as one batch with no padding.
+    /// The mean cross-entropy over the targets of the examples at `indices`, run as one batch with no padding.
     ///
     /// With `checkpointing`, the backward pass computes each block's activations again. To score without a backward
     /// pass, call this inside [`ops::no_grad`].
-    pub fn loss(&self, model: &Model, indices: &[usize], checkpointing: bool) -> Result<BatchLoss> {
+    pub fn loss(&self, model: &Model, indices: &[usize], checkpointing: bool) -> Result<Loss> {
         if indices.is_empty() || indices.iter().any(|&index| index >= self.len()) {
             return Err(Error::invalid(format!("a batch needs one or more indices below {}", self.len())));
         }
@@ -54,8 +40,8 @@ impl Dataset {
             }
             _ => return Err(Error::invalid("this data set was loaded for another kind of model")),
         };
-        let supervised = batch.iter().map(|example| example.supervised()).sum();
-        Ok(BatchLoss { mean, supervised, tokens: batch.iter().map(|example| example.tokens()).sum(), correct })
+        let loss = Loss::mean_over(mean, batch.iter().map(|example| example.supervised()).sum());
+        Ok(Loss { correct, ..loss.tokens(batch.iter().map(|example| example.tokens()).sum()) })
     }
 }
 

@@ -25,7 +25,6 @@ pub use classes::labels;
 #[cfg(feature = "cli")]
 pub(crate) use classes::{ClassIds, is_pipe};
 pub use dataset::Dataset;
-pub use loss::BatchLoss;
 pub use options::DataOptions;
 pub use predict::{Prediction, predict};
 pub use stats::Stats;

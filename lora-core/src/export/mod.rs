@@ -5,5 +5,5 @@ mod gguf;
 mod merged;
 
 #[cfg(feature = "text")]
-pub use gguf::*;
-pub use merged::*;
+pub use gguf::{GgufType, save_gguf, save_gguf_adapter};
+pub use merged::save_merged;

@@ -19,7 +19,7 @@ pub(crate) struct Description {
 #[derive(Debug)]
 pub(crate) struct LayerSize {
     pub(crate) path: String,
-    pub(crate) kind: &'static str,
+    pub(crate) kind: Kind,
     pub(crate) shape: Vec<usize>,
 }
 
@@ -41,17 +41,11 @@ fn of_model(model: &Model) -> Result<Vec<LayerSize>> {
     // A classifier with no head was given a stand-in, so that it could be built.
     let is_headless = model.labels().is_empty() && !matches!(model.task(), Task::CausalLm(_));
     let is_placeholder = |named: &model::NamedLayer| named.head && is_headless;
-    let sized = model::layers(model)?.into_iter().filter(|named| !is_placeholder(named)).filter_map(|named| {
-        let kind = match named.layer.kind() {
-            Kind::Linear => "linear",
-            Kind::Conv1d(_) => "conv1d",
-            Kind::Conv2d(_) => "conv2d",
-            Kind::Embedding => "embedding",
-            Kind::Norm => return None,
-        };
-        Some(LayerSize { kind, shape: named.layer.dims(), path: named.path })
-    });
-    Ok(sized.collect())
+    let layers = model::layers(model)?.into_iter();
+    let adaptable = layers.filter(|named| named.layer.kind().is_adaptable() && !is_placeholder(named));
+    Ok(adaptable
+        .map(|named| LayerSize { kind: named.layer.kind(), shape: named.layer.dims(), path: named.path })
+        .collect())
 }
 
 /// With settings unknown the model cannot be built, so the layers are read off the tensors.
@@ -60,10 +54,10 @@ fn of_tensors(checkpoint: &Checkpoint) -> Vec<LayerSize> {
         let (path, shape) = (name.strip_suffix(".weight")?, checkpoint.shape(name)?);
         let is_table = |last: &str| last.contains("embed") || ["wte", "wpe"].contains(&last);
         let kind = match shape.len() {
-            2 if path.rsplit('.').next().is_some_and(is_table) => "embedding",
-            2 => "linear",
-            3 => "conv1d",
-            4 => "conv2d",
+            2 if path.rsplit('.').next().is_some_and(is_table) => Kind::Embedding,
+            2 => Kind::Linear,
+            3 => Kind::Conv1d(Default::default()),
+            4 => Kind::Conv2d(Default::default()),
             _ => return None,
         };
         Some(LayerSize { path: path.to_owned(), kind, shape: shape.to_vec() })

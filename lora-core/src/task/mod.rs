@@ -1,11 +1,13 @@
 //! What a model must do for the trainer and the command to use it.
 
+mod loss;
 mod model;
 mod pass;
 
 use candle_core::{Result, Tensor};
 use candle_nn::Linear;
 
+pub use self::loss::Loss;
 pub use self::model::Model;
 pub(crate) use self::model::{Facts, Network};
 pub use self::pass::Pass;

@@ -1,6 +1,6 @@
 //! Data sets as the trainer's examples.
 
-use super::examples::{Examples, Loss};
+use super::examples::Examples;
 use crate::data::Dataset;
 use crate::task::Model;
 
@@ -9,11 +9,7 @@ impl<'a> Examples<'a, Model> {
     ///
     /// With `checkpointing`, each block's activations are computed again in the backward pass instead of being kept.
     pub fn from_dataset(dataset: &'a Dataset, checkpointing: bool) -> Self {
-        let examples = Self::with_loss(dataset.len(), move |model, indices| {
-            let batch = dataset.loss(model, indices, checkpointing)?;
-            let loss = Loss::mean_over(batch.mean, batch.supervised).tokens(batch.tokens);
-            Ok(batch.correct.into_iter().fold(loss, Loss::correct))
-        });
-        examples.fingerprint(format_args!("{:016x}", dataset.fingerprint()))
+        Self::with_loss(dataset.len(), move |model, indices| dataset.loss(model, indices, checkpointing))
+            .fingerprint(format_args!("{:016x}", dataset.fingerprint()))
     }
 }

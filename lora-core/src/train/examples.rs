@@ -5,41 +5,7 @@ use std::fmt::{self, Debug, Display};
 use candle_core::{DType, Tensor};
 
 use crate::error::{Error, Result};
-
-/// The loss of one batch: a mean, and how many things it is the mean of.
-///
-/// A scalar [`Tensor`] converts into a loss that is a mean over the batch's examples.
-#[derive(Debug, Clone)]
-pub struct Loss {
-    mean: Tensor,
-    count: Option<usize>,
-    tokens: Option<usize>,
-    correct: Option<usize>,
-}
-
-impl Loss {
-    /// A mean over `count` things, such as supervised tokens. The batches of a step are weighted by their counts, so
-    /// that accumulating them gives the update of one large batch.
-    pub fn mean_over(mean: Tensor, count: usize) -> Self {
-        Self { count: Some(count), ..mean.into() }
-    }
-
-    /// Sets how many tokens the model read, for [`Step::tokens`](super::Step::tokens). The default is the count.
-    pub fn tokens(self, tokens: usize) -> Self {
-        Self { tokens: Some(tokens), ..self }
-    }
-
-    /// Sets how many of the counted things the model got right, for [`Score::accuracy`](super::Score::accuracy).
-    pub fn correct(self, correct: usize) -> Self {
-        Self { correct: Some(correct), ..self }
-    }
-}
-
-impl From<Tensor> for Loss {
-    fn from(mean: Tensor) -> Self {
-        Self { mean, count: None, tokens: None, correct: None }
-    }
-}
+use crate::task::Loss;
 
 type LossFn<'a, M> = Box<dyn Fn(&M, &[usize]) -> Result<Loss> + 'a>;
 

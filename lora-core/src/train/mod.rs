@@ -45,7 +45,7 @@ mod state;
 mod trainer;
 
 pub use cluster::Cluster;
-pub use examples::{Examples, Loss};
+pub use examples::Examples;
 #[cfg(feature = "cli")]
 pub(crate) use report::Observer;
 pub use report::{Ending, Report, Step};
@@ -54,3 +54,5 @@ pub use schedule::Schedule;
 pub(crate) use score::evaluate_with_progress;
 pub use score::{Score, evaluate};
 pub use trainer::Trainer;
+
+pub use crate::task::Loss;

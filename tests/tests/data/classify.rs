@@ -2,6 +2,7 @@
 
 use lora_core::checkpoint::LoadOptions;
 use lora_core::data::{self, DataOptions};
+use lora_core::train::{Examples, evaluate};
 use lora_tests::fixture;
 use serde_json::json;
 
@@ -28,8 +29,8 @@ fn loss_and_accuracy_follow_from_the_logits() {
     let dataset = loaded.read("a.csv", "text,label\na good film,positive\na good film,negative\na good film,neutral\n");
     let expected = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln() - (logits[2] + logits[0]) / 2.0;
     let first_two = dataset.loss(&loaded.model, &[0, 1], false).unwrap();
-    assert!((first_two.mean.to_scalar::<f32>().unwrap() - expected).abs() < 1e-4);
-    assert_eq!(dataset.loss(&loaded.model, &[0, 1, 2], false).unwrap().correct, Some(1));
+    assert!((first_two.mean().to_scalar::<f32>().unwrap() - expected).abs() < 1e-4);
+    assert_eq!(evaluate(&loaded.model, &Examples::from_dataset(&dataset, false), 2).unwrap().accuracy(), Some(1. / 3.));
 }
 
 #[test]

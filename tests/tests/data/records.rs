@@ -35,7 +35,8 @@ fn batches_of_unequal_length_add_up_to_the_gradient_of_one() {
     let dataset = loaded.open(loaded.folder.path("records.jsonl"), &DataOptions::default()).unwrap();
     let summed = |indices: &[usize], checkpointing| {
         let batch = dataset.loss(&loaded.model, indices, checkpointing).unwrap();
-        (batch.mean * batch.supervised as f64).unwrap().backward().unwrap()
+        let supervised: usize = indices.iter().map(|&index| dataset.supervised(index)).sum();
+        (batch.mean() * supervised as f64).unwrap().backward().unwrap()
     };
     let (whole, first, rest) = (summed(&[0, 1, 4, 7], false), summed(&[0], false), summed(&[1, 4, 7], true));
     for var in &vars {

@@ -102,7 +102,7 @@ impl Loaded {
     /// The mean loss over the whole data set as one batch.
     pub(crate) fn loss(&self, dataset: &Dataset) -> f32 {
         let all = Vec::from_iter(0..dataset.len());
-        dataset.loss(&self.model, &all, false).unwrap().mean.to_scalar().unwrap()
+        dataset.loss(&self.model, &all, false).unwrap().mean().to_scalar().unwrap()
     }
 }
 
