@@ -30,7 +30,7 @@ proptest! {
 
     #[test]
     fn lora_linear_matches_its_twin(
-        rows in prop_oneof![1..4usize, 4..30usize], inputs in width(), outputs in width(),
+        rows in prop_oneof![3 => 1..4usize, 3 => 4..30usize, 1 => 96..110usize], inputs in width(), outputs in width(),
         rank in prop_oneof![4 => 1..18usize, 1 => Just(70)], storage in 0..7usize, biased: bool, dropped: bool,
     ) {
         let inputs = if storage >= 5 { inputs.next_multiple_of(32) } else { inputs };

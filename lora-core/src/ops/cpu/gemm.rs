@@ -22,6 +22,8 @@ const BLOCK_PANELS: usize = 8;
 const RIDING_DEPTH: usize = 64;
 /// Up to this many rows, dot products straight from the weight beat packing it.
 const FEW_ROWS: usize = 3;
+/// Fewer rows have too little arithmetic to hide a fetch behind. With more, packing is too small a share to matter.
+const FETCHING_ROWS: Range<usize> = 96..1024;
 /// Multiply-adds below which a second thread costs more than it saves.
 const PARALLEL_WORK: usize = 48 * 1024;
 
@@ -71,7 +73,8 @@ fn multiply_on(threads: usize, mut out: Block<'_>, mut start: Start<'_>, mut ter
             let rides = depth.end == whole && terms.first().is_some_and(|(next, _)| next.depth <= RIDING_DEPTH);
             let rider = if rides { terms.split_off_first() } else { None };
             in_parts(threads, &mut out, start, &strips, |out, start, rows, columns| {
-                multiply_by_tiles(out, start, (term, &depth), rider, rows, columns);
+                let upcoming = strips.get(strips.partition_point(|strip| strip.start < columns.start) + threads);
+                multiply_by_tiles(out, start, (term, &depth), rider, rows, columns, upcoming);
             });
             start = Start::Output;
         }
@@ -118,6 +121,8 @@ fn split(len: usize, parts: usize, unit: usize) -> impl Iterator<Item = Range<us
 }
 
 /// One block of a term's depth, and the whole of a shallow `rider`, in one pass over the output.
+///
+/// Meanwhile it fetches the `upcoming` columns, so that packing them need not wait for memory.
 fn multiply_by_tiles(
     out: &mut Block<'_>,
     start: Start<'_>,
@@ -125,16 +130,31 @@ fn multiply_by_tiles(
     rider: Option<&Term<'_>>,
     rows: &Range<usize>,
     columns: &Range<usize>,
+    upcoming: Option<&Range<usize>>,
 ) {
     thread_local!(static PACKED: RefCell<Packed> = RefCell::default());
     PACKED.with_borrow_mut(|packed| {
-        packed.reshape(depth.len() + rider.map_or(0, |(next, _)| next.depth), columns.len());
+        let riding = 0..rider.map_or(0, |(next, _)| next.depth);
+        packed.reshape(depth.len() + riding.len(), columns.len());
         packed.fill(0, right, depth, columns);
-        let left = left.part(rows, depth);
-        let Some((next_left, next_right)) = rider else { return sweep(out, start, &[left], packed.from(0, 0)) };
-        let whole = 0..next_left.depth;
-        packed.fill(depth.len(), next_right, &whole, columns);
-        sweep(out, start, &[left, next_left.part(rows, &whole)], packed.from(0, 0));
+        if let Some((_, next)) = rider {
+            packed.fill(depth.len(), next, &riding, columns);
+        }
+        let (mut runs, part) = match upcoming.filter(|_| FETCHING_ROWS.contains(&rows.len())) {
+            Some(columns) if right.transposed => (columns.clone(), depth),
+            Some(columns) => (depth.clone(), columns),
+            None => (0..0, depth),
+        };
+        let runs_each = runs.len().div_ceil(rows.len().div_ceil(TILE_ROWS));
+        for first in rows.clone().step_by(TILE_ROWS) {
+            runs.by_ref().take(runs_each).for_each(|run| right.prefetch(run, part));
+            let rows = first..rows.end.min(first + TILE_ROWS);
+            let (mut out, left, panels) = (out.take_rows(TILE_ROWS), left.part(&rows, depth), packed.from(0, 0));
+            match rider {
+                Some((next, _)) => sweep(&mut out, start, &[left, next.part(&rows, &riding)], panels),
+                None => sweep(&mut out, start, &[left], panels),
+            }
+        }
     });
 }
 
