@@ -151,6 +151,7 @@ struct Block {
     attention: Attention,
     activation: Activation,
     index: usize,
+    is_last: bool,
 }
 
 #[replace_layer_fields]
@@ -170,13 +171,16 @@ impl Block {
             attention: Attention::new(heads, heads, head_dim).causal().scale(1.0 / (by_head_dim * by_layer)),
             activation: config.activation,
             index,
+            is_last: index + 1 == config.depth,
         })
     }
 
     fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
         let qkv = self.qkv.forward(&self.ln_1.forward(x)?)?.chunk(3, D::Minus1)?;
         let attended = pass.attend(&self.attention, self.index, &qkv[0], &qkv[1], &qkv[2])?;
-        let x = ops::add(x, &self.attention_output.forward(&attended)?)?;
+        // Past the last attention, only the tokens that the head reads matter.
+        let needed = |x: &Tensor| if self.is_last { pass.scored_tokens(x) } else { Ok(x.clone()) };
+        let x = ops::add(&needed(x)?, &self.attention_output.forward(&needed(&attended)?)?)?;
         let inner = ops::activate(&self.up.forward(&self.ln_2.forward(&x)?)?, self.activation)?;
         ops::add(&x, &self.down.forward(&inner)?)
     }

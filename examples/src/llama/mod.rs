@@ -84,7 +84,8 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
-        let x = ops::add(x, &self.self_attn.forward(&self.input_layernorm.forward(x)?, pass)?)?;
+        let attended = self.self_attn.forward(&self.input_layernorm.forward(x)?, pass)?;
+        let x = ops::add(&self.self_attn.needed(x, pass)?, &attended)?;
         ops::add(&x, &self.mlp.forward(&self.post_attention_layernorm.forward(&x)?)?)
     }
 }
@@ -101,6 +102,7 @@ struct SelfAttention {
     attention: Attention,
     head_dim: usize,
     index: usize,
+    is_last: bool,
 }
 
 #[replace_layer_fields]
@@ -123,6 +125,7 @@ impl SelfAttention {
             attention,
             head_dim,
             index,
+            is_last: index + 1 == config.depth,
         })
     }
 
@@ -130,7 +133,12 @@ impl SelfAttention {
         let q = self.norm_heads(self.q_proj.forward(x)?, self.q_norm.as_ref())?;
         let k = self.norm_heads(self.k_proj.forward(x)?, self.k_norm.as_ref())?;
         let v = self.v_proj.forward(x)?;
-        self.o_proj.forward(&pass.attend(&self.attention, self.index, &q, &k, &v)?)
+        self.o_proj.forward(&self.needed(&pass.attend(&self.attention, self.index, &q, &k, &v)?, pass)?)
+    }
+
+    /// Past the last attention, only the tokens that the head reads matter.
+    fn needed(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
+        if self.is_last { pass.scored_tokens(x) } else { Ok(x.clone()) }
     }
 
     fn norm_heads(&self, x: Tensor, norm: Option<&impl Module>) -> Result<Tensor> {

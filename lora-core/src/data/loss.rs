@@ -67,9 +67,11 @@ fn next_token_loss(decoder: &dyn CausalLm, batch: &[&Example], checkpointing: bo
         offset += needed;
     }
     let (ids, pass) = pack(inputs.into_iter(), device)?;
-    let mut hidden = decoder.hidden_states(&ids, &pass.checkpointing(checkpointing))?;
-    if rows.len() < offset {
-        hidden = hidden.contiguous()?.index_select(&Tensor::new(rows, device)?, 0)?;
+    let rows = (rows.len() < offset).then(|| Tensor::new(rows, device)).transpose()?;
+    let pass = pass.checkpointing(checkpointing).scoring(rows);
+    let mut hidden = decoder.hidden_states(&ids, &pass)?;
+    if hidden.dim(0)? == offset {
+        hidden = pass.scored_tokens(&hidden)?;
     }
     Ok(decoder.head().cross_entropy(&hidden, &Tensor::new(targets, device)?)?)
 }

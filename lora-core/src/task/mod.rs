@@ -17,6 +17,8 @@ use crate::model::LoraModel;
 /// A model that predicts the next token.
 pub trait CausalLm: LoraModel + Send + Sync {
     /// The input of the head, `[tokens, hidden]`, for the packed `u32` token `ids`, `[tokens]`.
+    ///
+    /// To save time, it may be only the rows of [`Pass::scored_tokens`].
     fn hidden_states(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor>;
 
     /// The layer that turns hidden states into logits. It is apart so that logits are made only where they count.

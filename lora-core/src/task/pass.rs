@@ -16,6 +16,8 @@ use crate::ops::{Attention, KvCache, Packing};
 pub struct Pass {
     sequences: Sequences,
     checkpointing: bool,
+    /// The rows that the head will read, unless it reads them all.
+    scored: Option<Tensor>,
 }
 
 #[derive(Clone, Default)]
@@ -35,7 +37,7 @@ impl Pass {
 
     /// A pass over one growing sequence: each forward call takes only the new tokens. Clones share what it remembers.
     pub fn decoding() -> Self {
-        Self { sequences: Sequences::Decoding(Arc::default()), checkpointing: false }
+        Self { sequences: Sequences::Decoding(Arc::default()), ..Self::default() }
     }
 
     /// Whether blocks keep only their input and run again in the backward pass, which trades time for memory.
@@ -47,7 +49,11 @@ impl Pass {
     /// This pass over other sequences, for a model that makes its own tokens, such as an image's patches.
     #[must_use]
     pub fn packed(&self, packing: Packing) -> Self {
-        Self { sequences: Sequences::Packed(packing), checkpointing: self.checkpointing }
+        Self { sequences: Sequences::Packed(packing), checkpointing: self.checkpointing, scored: None }
+    }
+
+    pub(crate) fn scoring(self, rows: Option<Tensor>) -> Self {
+        Self { scored: rows, ..self }
     }
 
     /// The position of each of the input's `tokens` in its own sequence, as `u32`. Ask before any layer attends.
@@ -63,6 +69,13 @@ impl Pass {
     pub fn first_tokens(&self, x: &Tensor) -> Result<Tensor> {
         let packing = self.packing_to_classify(x.dim(0)?)?;
         x.index_select(&Tensor::from_iter(packing.ranges().map(|range| range.start as u32), x.device())?, 0)
+    }
+
+    /// The rows of `x` that a language model's head will read: all of them, unless the loss leaves out a prompt.
+    ///
+    /// Past the last attention no token reaches another, so a model may go on with only these.
+    pub fn scored_tokens(&self, x: &Tensor) -> Result<Tensor> {
+        self.scored.as_ref().map_or_else(|| Ok(x.clone()), |rows| x.contiguous()?.index_select(rows, 0))
     }
 
     /// Attention within each sequence. `layer` counts the model's attention layers from 0, to tell their caches apart.
