@@ -6,6 +6,7 @@ tests/fixtures/families.
 
 import json
 import shutil
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from reference import (
 )
 
 LR, BATCH_SIZE, STEPS = 0.005, 2, 6
+NUDGES, MOST_SPREAD = 60, 2e-4
 TRAINING = train_flags(LR, BATCH_SIZE, STEPS)
 # Of 7 to 40 tokens, so that some batches are within a trained length of 24 and some are not.
 RECORDS = token_records(BATCH_SIZE * STEPS)
@@ -100,6 +102,8 @@ class Family:
     adapter: Options = field(default_factory=lambda: {"target_modules": "all-linear"})
     # Whether tensors are saved as transformers holds them, and not as published checkpoints have them.
     as_held: bool = False
+    # Of the adapter: the first that passes `require_steady`.
+    seed: int = 0
 
     @property
     def kind(self) -> Any:
@@ -128,7 +132,9 @@ class Family:
         return load_base(self.kind, folder)
 
     def start(self, folder: Path) -> Any:
-        return random_adapter(self.base(folder), {**self.adapter, "task_type": "CAUSAL_LM"}, spread=0.05)
+        return random_adapter(
+            self.base(folder), {**self.adapter, "task_type": "CAUSAL_LM"}, spread=0.05, seed=self.seed
+        )
 
 
 def loss(model: Any, records: list[Record]) -> torch.Tensor:
@@ -142,6 +148,20 @@ def steps(model: Any) -> list[float]:
         return train(model, (RECORDS[at : at + BATCH_SIZE] for at in range(0, len(RECORDS), BATCH_SIZE)), loss, LR)
 
 
+def require_steady(name: str, family: Family, folder: Path) -> None:
+    """Where two experts nearly tie for a token, rounding decides, and not even PEFT can follow its own steps."""
+    runs = []
+    for nudge in range(NUDGES):
+        model = family.start(folder)
+        torch.manual_seed(nudge)
+        for parameter in model.parameters():
+            parameter.mul_(1 + 1e-7 * torch.randn_like(parameter))
+        runs.append(steps(model))
+    spread = max(max(losses) - min(losses) for losses in zip(*runs, strict=True))
+    if spread > MOST_SPREAD:
+        raise SystemExit(f"rounding alone moves the losses of {name} by {spread:.1e}; give it the next seed")
+
+
 # `cargo test` has these too, through fixtures.
 FIXED = {
     "gemma3": Family("gemma3_text", {**GEMMA_3, "final_logit_softcapping": 3.0}),
@@ -151,7 +171,7 @@ FIXED = {
     "smollm3": Family(
         "smollm3", {"num_hidden_layers": 4, **rope("yarn", factor=4.0, original_max_position_embeddings=64)}
     ),
-    "qwen3_moe": Family("qwen3_moe", {**EXPERTS, "norm_topk_prob": True}),
+    "qwen3_moe": Family("qwen3_moe", {**EXPERTS, "norm_topk_prob": True}, seed=1),
     "mixtral": Family("mixtral", {"num_local_experts": 4, "intermediate_size": 32}),
 }
 USUAL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -252,9 +272,14 @@ FAMILIES = FIXED | {
 if __name__ == "__main__":
     out, results = FIXTURES / "families", []
     torch.set_grad_enabled(False)
+    for name, family in FAMILIES.items():
+        if any("experts" in setting for setting in family.settings):
+            with tempfile.TemporaryDirectory() as folder:
+                require_steady(name, family, family.write(Path(folder, name)))
     for name, family in FIXED.items():
         model = family.start(family.write(MODELS / name))
-        model.peft_config["default"].base_model_name_or_path = None
+        # Otherwise PEFT records the absolute path of the base.
+        model.peft_config["default"].base_model_name_or_path = f"tests/fixtures/models/{name}"
         model.save_pretrained(out / name)
         (out / name / "README.md").unlink()
         results.append({"model": name, "loss": loss(model, RECORDS).item(), "steps": steps(model)})

@@ -72,9 +72,9 @@ def load_decoder(folder: Path, grown: bool = False) -> Any:
     return model
 
 
-def random_adapter(base: Any, options: Options, spread: float = 0.1) -> Any:
+def random_adapter(base: Any, options: Options, spread: float = 0.1, seed: int = 0) -> Any:
     """An adapter in which every trainable tensor has moved, so that none can be dropped unnoticed."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 2, "lora_alpha": 5, **options}))
     with torch.no_grad():
         for parameter in model.parameters():
