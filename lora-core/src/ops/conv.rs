@@ -9,6 +9,7 @@ use candle_nn::{Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose
 
 use super::linear::linear_in;
 use super::precision::Precision;
+use super::transpose::transposed;
 
 /// Convolves `x`, of `[batch, in, length]`, with `weight`, of `[out, in / groups, kernel]`.
 pub fn conv1d(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, config: &Conv1dConfig) -> Result<Tensor> {
@@ -150,7 +151,7 @@ fn convolve(
     // With channels last, each tap is one contiguous copy. Padding reads a row of zeros after the last position.
     let zeros_at = axes.iter().map(|axis| axis.size).product();
     let sources = windows.iter().flatten().map(|at| at.unwrap_or(zeros_at) as u32);
-    let input = x.flatten_from(2)?.transpose(1, 2)?.contiguous()?.pad_with_zeros(1, 0, 1)?;
+    let input = transposed(&x.flatten_from(2)?)?.pad_with_zeros(1, 0, 1)?;
     let patches = input.index_select(&Tensor::from_iter(sources, x.device())?, 1)?;
     let kernel = weight.flatten_from(2)?.transpose(1, 2)?.contiguous()?;
 
@@ -164,7 +165,7 @@ fn convolve(
         let output = output.transpose(0, 1)?.reshape((rows, filters))?;
         bias.map_or_else(|| Ok(output.clone()), |bias| output.broadcast_add(&bias.to_dtype(x.dtype())?))?
     };
-    output.reshape((batch, positions, filters))?.transpose(1, 2)?.reshape([&[batch, filters], &outputs[..]].concat())
+    transposed(&output.reshape((batch, positions, filters))?)?.reshape([&[batch, filters], &outputs[..]].concat())
 }
 
 /// The transpose of [`convolve`]: each input position adds a patch to the outputs that a convolution would read for it.

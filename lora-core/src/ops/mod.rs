@@ -48,6 +48,7 @@ mod row_updates;
 mod softmax;
 mod stack;
 mod tape;
+mod transpose;
 mod weight;
 
 pub use activation::{activate, gated};
