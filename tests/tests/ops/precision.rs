@@ -142,6 +142,28 @@ fn zeros_outliers_and_values_that_are_not_finite_behave_as_in_f32() {
 }
 
 #[test]
+fn many_rows_with_outliers_beside_a_column_with_one_are_each_added_once() {
+    // Each outlier meets only zeros in the other operand.
+    let x = changed(&random(&[45, 96], 1), |row, column, value| match column {
+        5 if row % 3 == 1 => 1e9,
+        6 => 0.0,
+        _ => value,
+    });
+    let weight = changed(&random(&[75, 96], 2), |row, column, value| match column {
+        5 => 0.0,
+        6 if row == 20 => 1e9,
+        _ => value,
+    });
+    for dtype in [DType::F32, DType::BF16] {
+        let [exact, fast] = linears(&weight.to_dtype(dtype).unwrap()).map(|layer| layer.forward(&x).unwrap());
+        for row in 0..45 {
+            let error = relative_error(&fast.get(row).unwrap(), &exact.get(row).unwrap());
+            assert!(error < if row % 3 == 1 { 2e-6 } else { BOUND }, "row {row} is off by {error} with {dtype:?}");
+        }
+    }
+}
+
+#[test]
 fn a_row_of_decoding_is_exact() {
     let (layers, x) = (linears(&random(&[40, 96], 1)), random(&[1, 96], 2));
     assert_eq!(values(&layers[1].forward(&x).unwrap()), values(&layers[0].forward(&x).unwrap()));

@@ -21,7 +21,7 @@ use super::pack::{Aligned, Packed};
 use super::parts::{in_parts, split, strips, upcoming};
 use super::pool;
 use super::simd::{LANES, Lanes, Line, prefetch, vectorized};
-use super::tile::{Start, sweep};
+use super::tile::{self, Start, sweep};
 
 /// A rounded panel is at most this deep, and stays in the first-level cache while all rows pass by it.
 pub(super) const BLOCK_DEPTH: usize = 1024;
@@ -52,7 +52,9 @@ pub(super) fn multiply(
         in_parts(threads, &mut rest.take_rows(block.len()), start, &strips, |out, start, rows, columns| {
             let (tiles, all) = (rows.start / TILE_ROWS..rows.end.div_ceil(TILE_ROWS), block.start + rows.start);
             let quads_each = depth.len().div_ceil(4);
+            let is_unfit = rounded.scales[tiles.clone()].iter().flat_map(|tile| tile.is_unfit);
             let strip = Strip {
+                unfit_rows: is_unfit.enumerate().filter_map(|(row, is_unfit)| is_unfit.then_some(row)).collect(),
                 left: left.part(rows, &(0..depth.len())),
                 quads: &rounded.quads[tiles.start * quads_each..tiles.end * quads_each],
                 scales: &rounded.scales[tiles],
@@ -99,6 +101,7 @@ struct Strip<'a> {
     left: Left<'a>,
     quads: &'a [RowQuad],
     scales: &'a [RowScales],
+    unfit_rows: Vec<usize>,
     right: &'a Right<'a>,
     depth: &'a Range<usize>,
     shallow: Option<Term<'a>>,
@@ -233,28 +236,38 @@ impl Strip<'_> {
                 is_unfit[first / LANES + p] = panel.is_unfit;
             }
         }
-        let has_unfit_rows = self.scales.iter().any(|tile| tile.is_unfit.contains(&true));
-        if is_paired && (has_unfit_rows || is_unfit.contains(&true)) {
-            packed.set(self.right, self.depth, &own);
-        }
-        for (column, is_unfit) in (0..columns).step_by(LANES).zip(is_unfit) {
-            self.add_unfit(&mut out, packed, column, is_unfit);
+        if !self.unfit_rows.is_empty() || is_unfit.contains(&true) {
+            if is_paired {
+                packed.set(self.right, self.depth, &own);
+            }
+            self.add_unfit(&mut out, packed, is_unfit);
         }
     }
 
-    /// Adds, in f32, what the integers have left out of the panel at `column`.
+    /// Adds, in f32, what the integers have left out of a group: some of its panels, and some rows of the others.
     #[inline(never)]
-    fn add_unfit(&self, out: &mut Block<'_>, packed: &Packed, column: usize, is_panel_unfit: bool) {
-        let mut add = |rows: Range<usize>| {
-            let mut out = out.part(&rows, &(column..column + LANES));
-            sweep(&mut out, Start::Output, &[self.left.part(&rows, &(0..self.left.depth))], packed.from(0, column));
-        };
-        if is_panel_unfit {
-            return add(0..self.left.rows);
+    fn add_unfit(&self, out: &mut Block<'_>, packed: &Packed, is_panel_unfit: [bool; GROUP_PANELS]) {
+        let (Left { rows, depth, .. }, columns) = (self.left, out.columns());
+        for (column, _) in (0..columns).step_by(LANES).zip(is_panel_unfit).filter(|&(_, is_unfit)| is_unfit) {
+            let mut out = out.part(&(0..rows), &(column..column + LANES));
+            sweep(&mut out, Start::Output, &[self.left], packed.from(0, column));
         }
-        for (tile, scales) in self.scales.iter().enumerate().filter(|(_, it)| it.is_unfit != [false; TILE_ROWS]) {
-            let rows = (tile * TILE_ROWS..).zip(scales.is_unfit).filter(|&(_, is_unfit)| is_unfit);
-            rows.for_each(|(row, _)| add(row..row + 1));
+        // A row by itself would wait for each of its multiply-adds, so they are gathered into tiles.
+        let mut gathered = Vec::with_capacity(tile::TILE_ROWS * depth);
+        let mut sums = [[0.0; GROUP_PANELS * LANES]; tile::TILE_ROWS];
+        for rows in self.unfit_rows.chunks(tile::TILE_ROWS) {
+            gathered.clear();
+            for row in rows {
+                gathered.extend_from_slice(&self.left.data[row * self.left.row_stride..][..depth]);
+            }
+            let mut tile = Block::new(sums.as_flattened_mut(), rows.len(), columns, GROUP_PANELS * LANES);
+            sweep(&mut tile, Start::Zero, &[Left::new(&gathered, depth)], packed.from(0, 0));
+            for (&row, sums) in rows.iter().zip(&sums) {
+                let panels = out.row(row).chunks_mut(LANES).zip(sums.chunks(LANES)).zip(is_panel_unfit);
+                for ((out, sums), _) in panels.filter(|&(_, is_unfit)| !is_unfit) {
+                    out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum);
+                }
+            }
         }
     }
 }
