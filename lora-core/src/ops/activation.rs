@@ -5,9 +5,9 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::Activation;
 
-use super::cpu::math::exp;
+use super::cpu::math::{decay, exp};
 use super::cpu::pool::Values;
-use super::cpu::{self, pool};
+use super::cpu::{self, Fma, pool};
 use super::lean::replayed;
 use super::operand::Operand;
 use super::tape::Fused;
@@ -90,14 +90,14 @@ impl Curve {
 
 fn apply<const N: usize, const M: usize>(
     inputs: [Values<'_>; N],
-    curve: impl Fn(f32) -> (f32, f32) + Sync,
+    curve: impl Fn(Fma, f32) -> (f32, f32) + Sync,
     combine: impl Fn([f32; N], f32, f32) -> [f32; M] + Sync,
 ) -> [Vec<f32>; M] {
     pool::map_elements(
         inputs,
         #[inline(always)]
-        |elements| {
-            let (value, slope) = curve(elements[0]);
+        |fma, elements| {
+            let (value, slope) = curve(fma, elements[0]);
             combine(elements, value, slope)
         },
     )
@@ -105,36 +105,36 @@ fn apply<const N: usize, const M: usize>(
 
 /// The value and slope of `x · sigmoid(inner)`.
 #[inline(always)]
-fn self_gated(x: f32, inner: f32, inner_slope: f32) -> (f32, f32) {
-    let sigmoid = 1.0 / (1.0 + exp(-inner));
+fn self_gated(fma: Fma, x: f32, inner: f32, inner_slope: f32) -> (f32, f32) {
+    let sigmoid = 1.0 / (1.0 + exp(fma, -inner));
     (x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid) * inner_slope)
 }
 
 #[inline(always)]
-fn silu(x: f32) -> (f32, f32) {
-    self_gated(x, x, 1.0)
+fn silu(fma: Fma, x: f32) -> (f32, f32) {
+    self_gated(fma, x, x, 1.0)
 }
 
 /// `(1 + tanh z) / 2` is `sigmoid(2z)`.
 #[inline(always)]
-fn gelu_tanh(x: f32) -> (f32, f32) {
+fn gelu_tanh(fma: Fma, x: f32) -> (f32, f32) {
     const GAIN: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
     const CUBIC: f32 = 0.044715;
-    self_gated(x, GAIN * x * (1.0 + CUBIC * x * x), GAIN * (1.0 + 3.0 * CUBIC * x * x))
+    self_gated(fma, x, GAIN * x * (1.0 + CUBIC * x * x), GAIN * (1.0 + 3.0 * CUBIC * x * x))
 }
 
 /// `x Φ(x)`, with erf by Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
 #[inline(always)]
-fn gelu(x: f32) -> (f32, f32) {
-    let bell = exp(-0.5 * x * x);
-    let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs());
-    let series = t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
-    let tail = 0.5 * series * bell;
+fn gelu(fma: Fma, x: f32) -> (f32, f32) {
+    const SERIES: [f32; 5] = [0.254_829_6, -0.284_496_72, 1.421_413_8, -1.453_152_1, 1.061_405_4];
+    let bell = decay(fma, -0.5 * x * x);
+    let t = 1.0 / fma.mul_add(x.abs(), 0.327_591_1 * FRAC_1_SQRT_2, 1.0);
+    let tail = fma.polynomial(t, SERIES) * (0.5 * t * bell);
     let below = if x < 0.0 { tail } else { 1.0 - tail };
-    (x * below, below + x * bell * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
+    (x * below, fma.mul_add(x * bell, 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, below))
 }
 
 #[inline(always)]
-fn relu(x: f32) -> (f32, f32) {
+fn relu(_: Fma, x: f32) -> (f32, f32) {
     if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) }
 }

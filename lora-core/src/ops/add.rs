@@ -9,7 +9,7 @@ use super::tape::Fused;
 pub fn add(left: &Tensor, right: &Tensor) -> Result<Tensor> {
     let op = if cpu::fusable(&[left, right]) && left.shape() == right.shape() {
         let values = (Floats::of(left)?, Floats::of(right)?);
-        let [sum] = pool::map_elements([values.0.as_slice(), values.1.as_slice()], |[left, right]| [left + right]);
+        let [sum] = pool::map_elements([values.0.as_slice(), values.1.as_slice()], |_, [left, right]| [left + right]);
         Fused::new("add", [left, right], sum, left.shape())
     } else {
         Fused::of_tensor("add", [left, right], (left.detach() + right.detach())?)

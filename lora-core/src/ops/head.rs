@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use super::cpu::{Block, LANES, Left, Right, Start, math, multiply_on_this_thread, pool, vectorized};
+use super::cpu::{Block, Fma, LANES, Left, Right, Start, math, multiply_on_this_thread, pool, vectorized_with};
 
 /// Rows worked on at once: enough to make widening the weight a small share of the time.
 const CHUNK_ROWS: usize = 512;
@@ -117,18 +117,18 @@ impl Head<'_> {
                 start.unwrap_or(Start::Zero),
                 &Vec::from_iter(terms.map(|(left, right)| (left, right.t()))),
             );
-            vectorized(
+            vectorized_with(
                 #[inline(always)]
-                || {
+                |fma| {
                     for (index, (row, logits)) in rows.iter_mut().zip(logits.chunks_mut(TILE_STRIDE)).enumerate() {
                         let (logits, target) = (&mut logits[..tile.len()], input.targets[index] as usize);
                         let target = tile.contains(&target).then(|| target - first);
                         if let Some(cap) = self.cap {
-                            squash(logits, &mut slopes, cap);
+                            squash(fma, logits, &mut slopes, cap);
                         }
                         row.chosen = target.map_or(row.chosen, |target| logits[target]);
                         let mixed = &mut mixed[index * mixed_width..][..mixed_width];
-                        row.total = math::extend_softmax(logits, &mut row.highest, row.total, mixed);
+                        row.total = math::extend_softmax(fma, logits, &mut row.highest, row.total, mixed);
                         if self.cap.is_some() {
                             logits.iter_mut().zip(&slopes).for_each(|(weight, slope)| *weight *= slope);
                         }
@@ -183,9 +183,9 @@ impl Head<'_> {
 
 /// Caps the logits, and gives the slope at each.
 #[inline(always)]
-fn squash(logits: &mut [f32], slopes: &mut [f32], cap: f32) {
+fn squash(fma: Fma, logits: &mut [f32], slopes: &mut [f32], cap: f32) {
     for (logit, slope) in logits.iter_mut().zip(slopes) {
-        let decay = math::exp(-2.0 / cap * logit.abs());
+        let decay = math::exp(fma, -2.0 / cap * logit.abs());
         let tanh = ((1.0 - decay) / (1.0 + decay)).copysign(*logit);
         (*logit, *slope) = (cap * tanh, 1.0 - tanh * tanh);
     }

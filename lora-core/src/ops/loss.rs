@@ -2,7 +2,7 @@
 
 use candle_core::{D, DType, Result, Tensor, bail};
 
-use super::cpu::{self, Floats, WeightView, math, pool, vectorized};
+use super::cpu::{self, Floats, WeightView, math, pool, vectorized_with};
 use super::dropout::dropout;
 use super::graph::{Apply, Node};
 use super::head::{Head, Rows};
@@ -161,9 +161,9 @@ fn score(logits: &mut [f32], classes: usize, targets: &[u32]) -> Vec<f64> {
     let mut losses = vec![0.0; targets.len()];
     pool::for_each(logits.chunks_mut(classes).zip(targets).zip(&mut losses), |((row, &target), loss)| {
         let chosen = f64::from(row[target as usize]);
-        let normaliser = vectorized(
+        let normaliser = vectorized_with(
             #[inline(always)]
-            || math::softmax(row),
+            |fma| math::softmax(fma, row),
         );
         *loss = normaliser - chosen;
         row[target as usize] -= 1.0;

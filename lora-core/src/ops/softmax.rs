@@ -2,7 +2,7 @@
 
 use candle_core::{D, Result, Tensor, bail};
 
-use super::cpu::{self, Floats, math, pool, vectorized};
+use super::cpu::{self, Floats, math, pool, vectorized, vectorized_with};
 use super::norm::wide_dtype;
 use super::tape::Fused;
 
@@ -20,9 +20,9 @@ pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
         let logits = logits.as_slice();
         pool::build_rows(logits.len(), width, |row, output| {
             output.copy_from_slice(&logits[row]);
-            vectorized(
+            vectorized_with(
                 #[inline(always)]
-                || math::softmax(output),
+                |fma| math::softmax(fma, output),
             );
         })
     };

@@ -49,6 +49,28 @@ proptest! {
     }
 
     #[test]
+    fn constant_inputs_leave_the_others_their_gradients(case in case(), tokens in 1..150usize, trained in 1..7usize) {
+        let (packing, all) = (Packing::new([tokens, 3]), case.inputs(tokens + 3));
+        let is_trained = |index: &usize| trained >> index & 1 == 1;
+        let among_constants = |inputs: &[Tensor]| {
+            let mut all = all.each_ref().map(|constant| constant.to_dtype(inputs[0].dtype()).unwrap());
+            (0..3).filter(is_trained).zip(inputs).for_each(|(index, input)| all[index] = input.clone());
+            all
+        };
+        assert_twins(
+            &Vec::from_iter((0..3).filter(is_trained).map(|index| all[index].clone())),
+            &|t| {
+                let [q, k, v] = among_constants(t);
+                case.attention.forward(&q, &k, &v, &packing)
+            },
+            &|t| {
+                let [q, k, v] = among_constants(t);
+                plain::attention(&case.attention, &q, &k, &v, &packing)
+            },
+        );
+    }
+
+    #[test]
     fn attention_from_first_tokens_is_their_rows_of_the_whole(
         case in case(), causal: bool, fused: bool, lengths in prop::collection::vec(prop_oneof![1..9usize, 120..150usize], 1..4),
     ) {

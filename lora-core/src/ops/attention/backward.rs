@@ -4,19 +4,21 @@ use std::ops::Range;
 
 use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_queries, masked, prefetch_head};
 use super::{Angles, Attention, Packing};
-use crate::ops::cpu::{Block, Left, Packed, Panels, Start, math, pool, sweep, vectorized};
+use crate::ops::cpu::{Block, Fma, Left, Packed, Panels, Start, math, pool, sweep, vectorized, vectorized_with};
 
-/// The gradients of `q`, `k` and `v`. Each sequence of `queries` attends to its sequence of `keys`.
+/// The gradients of `q`, `k` and `v`, of which those not `wanted` are empty.
+///
+/// Each sequence of `queries` attends to its sequence of `keys`.
 pub(super) fn gradients(
     attention: &Attention,
     angles: &Angles,
     [q, k, v, output, grad]: [&[f32]; 5],
     normalisers: &[f32],
     [queries, keys]: &[Packing; 2],
+    wanted: [bool; 3],
 ) -> [Vec<f32>; 3] {
     let (heads, dim) = (attention.heads, attention.dim);
-    let ([mut q_grad], [mut k_grad, mut v_grad]) =
-        (pool::build(q.len(), 1, |_, _| {}), pool::build(k.len(), 1, |_, _| {}));
+    let mut gradients = [0, 1, 2].map(|part| pool::zeros(if wanted[part] { [q, k, v][part].len() } else { 0 }));
     // The last group comes first, so that the rows of a group have heard from all the sequences that share them.
     for group in keys.groups().into_iter().rev() {
         let pages = Pages::of_batch(attention, angles, [k, v], (keys, &group), true);
@@ -29,6 +31,7 @@ pub(super) fn gradients(
                 angles,
                 pages: &pages[attention.kv_index(index / heads, head)],
                 head,
+                wanted,
                 row: rows.start,
                 queries: start..start + rows.len(),
                 q: &q[first * dim..],
@@ -37,18 +40,18 @@ pub(super) fn gradients(
                 normalisers: &normalisers[first..],
             };
             pool::with_scratch([dim, TILE_STRIDE, TILE_STRIDE].map(|width| TILE_QUERIES * width), |scratch| {
-                vectorized(
+                vectorized_with(
                     #[inline(always)]
-                    || head.gradients(scratch),
+                    |fma| head.gradients(fma, scratch),
                 )
             })
         });
         let shares = Shares { attention, angles, by_head: &by_head, group: &group };
-        shares.add_to(&mut q_grad, 0, queries);
-        shares.add_to(&mut k_grad, 1, keys);
-        shares.add_to(&mut v_grad, 2, keys);
+        for (part, packing) in [queries, keys, keys].into_iter().enumerate().filter(|&(part, _)| wanted[part]) {
+            shares.add_to(&mut gradients[part], part, packing);
+        }
     }
-    [q_grad, k_grad, v_grad]
+    gradients
 }
 
 /// What each query head of each sequence of a group adds to the three gradients.
@@ -114,6 +117,7 @@ struct Head<'a> {
     angles: &'a Angles,
     pages: &'a Pages,
     head: usize,
+    wanted: [bool; 3],
     /// The place of its first query in the batch.
     row: usize,
     /// The positions that have a query.
@@ -127,10 +131,12 @@ struct Head<'a> {
 impl Head<'_> {
     /// This head's share of the gradients of its queries, keys and values, each `[rows, dim]` and still rotated.
     #[inline(always)]
-    fn gradients(&self, [queries, weights, score_grads]: [&mut [f32]; 3]) -> [Vec<f32>; 3] {
+    fn gradients(&self, fma: Fma, [queries, weights, score_grads]: [&mut [f32]; 3]) -> [Vec<f32>; 3] {
         let (attention, len) = (self.attention, self.pages.len());
         let (dim, width) = (attention.dim, attention.heads * attention.dim);
-        let [mut q_grad, mut k_grad, mut v_grad] = [self.queries.len(), len, len].map(|rows| vec![0.0; rows * dim]);
+        let [wants_q, wants_k, wants_v] = self.wanted;
+        let [mut q_grad, mut k_grad, mut v_grad] = [(wants_q, self.queries.len()), (wants_k, len), (wants_v, len)]
+            .map(|(is_wanted, rows)| vec![0.0; if is_wanted { rows * dim } else { 0 }]);
         let [mut packed_queries, mut packed_grad] = [(); 2].map(|()| Packed::zeros(TILE_QUERIES, dim));
         let mut expected = [0.0; TILE_QUERIES];
         let add_to = |sums: &mut [f32], rows: &Range<usize>, left: Left<'_>, right: Panels<'_>| {
@@ -169,7 +175,7 @@ impl Head<'_> {
                         mask.apply_from(keys.start, &mut grads[..keys.len()]);
                     }
                     for (score, grad) in scores.iter_mut().zip(grads) {
-                        *score = math::exp(*score - normaliser);
+                        *score = math::decay(fma, *score - normaliser);
                         *grad = *score * (*grad - expected);
                     }
                     if let Some(mask) = mask {
@@ -178,9 +184,15 @@ impl Head<'_> {
                 }
                 let [weights, score_grads] =
                     [&*weights, &*score_grads].map(|tile| Left::strided(tile, rows, keys.len(), TILE_STRIDE));
-                add_to(&mut v_grad, &keys, weights.t(), packed_grad.from(0, 0));
-                add_to(&mut k_grad, &keys, score_grads.t(), packed_queries.from(0, 0));
-                add_to(&mut q_grad, &(first..first + rows), score_grads, page.rows.from(keys.start % PAGE_KEYS, 0));
+                if wants_v {
+                    add_to(&mut v_grad, &keys, weights.t(), packed_grad.from(0, 0));
+                }
+                if wants_k {
+                    add_to(&mut k_grad, &keys, score_grads.t(), packed_queries.from(0, 0));
+                }
+                if wants_q {
+                    add_to(&mut q_grad, &(first..first + rows), score_grads, page.rows.from(keys.start % PAGE_KEYS, 0));
+                }
             }
         }
         math::scale(&mut q_grad, attention.scale);

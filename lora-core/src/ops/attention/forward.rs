@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_queries, masked};
 use super::{Angles, Attention, Packing};
-use crate::ops::cpu::{Block, Left, Start, math, pool, sweep, vectorized};
+use crate::ops::cpu::{Block, Fma, Left, Start, math, pool, sweep, vectorized_with};
 
 /// The output, and the logarithm of each query's softmax normaliser as `[tokens, heads]`.
 ///
@@ -16,7 +16,7 @@ pub(super) fn attend_batch(
     [queries, keys]: [&Packing; 2],
 ) -> (Vec<f32>, Vec<f32>) {
     let (heads, width) = (attention.heads, attention.heads * attention.dim);
-    let ([mut output], mut normalisers) = (pool::build(q.len(), 1, |_, _| {}), vec![0.0; queries.tokens() * heads]);
+    let (mut output, mut normalisers) = (pool::zeros(q.len()), vec![0.0; queries.tokens() * heads]);
     for group in keys.groups() {
         let pages = Pages::of_batch(attention, angles, [k, v], (keys, &group), false);
         let packing = Packing::new(group.clone().map(|sequence| queries.own_rows(sequence).len()));
@@ -65,9 +65,9 @@ pub(super) fn attend(
     // Late queries see the most keys, so they start first and the threads finish together.
     pool::for_each(tasks.into_iter().rev(), |strip| {
         pool::with_scratch([dim, dim, TILE_STRIDE].map(|width| strip.positions.len() * width), |scratch| {
-            vectorized(
+            vectorized_with(
                 #[inline(always)]
-                || strip.attend(attention, angles, scratch),
+                |fma| strip.attend(fma, attention, angles, scratch),
             );
         });
     });
@@ -87,7 +87,7 @@ struct Strip<'a> {
 
 impl Strip<'_> {
     #[inline(always)]
-    fn attend(mut self, attention: &Attention, angles: &Angles, [queries, mixed, scores]: [&mut [f32]; 3]) {
+    fn attend(mut self, fma: Fma, attention: &Attention, angles: &Angles, [queries, mixed, scores]: [&mut [f32]; 3]) {
         let (rows, dim) = (self.positions.len(), attention.dim);
         mixed.fill(0.0);
         let mut mixed = Block::new(mixed, rows, dim, dim);
@@ -107,7 +107,7 @@ impl Strip<'_> {
                     attention.visible(self.positions.start + row, self.pages.len()),
                     self.pages.unit(),
                 );
-                *total = math::extend_softmax(scores, highest, *total, mixed.row(row));
+                *total = math::extend_softmax(fma, scores, highest, *total, mixed.row(row));
                 if let Some(mask) = attention.mask {
                     mask.of_row((self.row + row) * attention.heads + self.head).apply_from(keys.start, scores);
                 }

@@ -28,7 +28,7 @@ pub use rotary::Rope;
 
 use super::cpu::{self, Floats};
 use super::dropout::Dropout;
-use super::tape::{Fused, keep};
+use super::tape::{Fused, Input, keep};
 
 /// Multi-head attention, `softmax(q kᵀ · scale) v`, with memory that grows with the length and not its square.
 ///
@@ -145,7 +145,9 @@ impl Attention {
             let tensors = [kept[0]()?, kept[1]()?, kept[2]()?, output.clone(), grad.clone()];
             let floats = tensors.iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
             let slices = std::array::from_fn(|index| floats[index].as_slice());
-            let [q_grad, k_grad, v_grad] = backward::gradients(&attention, &angles, slices, &normalisers, &packings);
+            let wanted = [q, k, v].map(Input::is_tracked);
+            let [q_grad, k_grad, v_grad] =
+                backward::gradients(&attention, &angles, slices, &normalisers, &packings, wanted);
             Ok([q.gradient(|| q_grad)?, k.gradient(|| k_grad)?, v.gradient(|| v_grad)?])
         })
     }

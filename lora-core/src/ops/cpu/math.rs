@@ -1,23 +1,28 @@
 //! Scalar functions and reductions, written without branches or calls so that they vectorise.
 
-use super::LANES;
+use super::{Fma, LANES};
 
 /// `e^x` to about two units in the last place. Results below 1e-30 are zero, since subnormals are slow.
 #[inline(always)]
-pub(in crate::ops) fn exp(x: f32) -> f32 {
-    // Adding this pushes the fraction out of the mantissa, and leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
+pub(in crate::ops) fn exp(fma: Fma, x: f32) -> f32 {
+    decay(fma, if x > 88.0 { 88.0 } else { x })
+}
+
+/// [`exp`] for an `x` that is known not to overflow, as a negative one is.
+#[inline(always)]
+pub(in crate::ops) fn decay(fma: Fma, x: f32) -> f32 {
+    // Adding this pushes the fraction out of the mantissa, and leaves the nearest power's exponent in the low bits.
+    const ROUNDER: f32 = ((3 << 22) + 127) as f32;
     // ln 2 in two parts, of which the first multiplies exactly.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    // The minimax fit to e^r within ±ln 2 / 2 that starts with one. Its relative error is under 1e-7.
+    const FIT: [f32; 6] = [1.0, 0.999_999_7, 0.499_991_48, 0.166_676_39, 0.041_898_16, 0.008_290_273];
 
-    let bounded = if x > 88.0 { 88.0 } else { x };
-    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = fma.mul_add(x, std::f32::consts::LOG2_E, ROUNDER);
     let power = shifted - ROUNDER;
-    let r = bounded - power * LN_2_HIGH - power * LN_2_LOW;
-    let r2 = r * r;
-    let tail = (0.5 + r * (1.0 / 6.0)) + r2 * ((1.0 / 24.0 + r * (1.0 / 120.0)) + r2 * (1.0 / 720.0));
-    let value = (1.0 + (r + r2 * tail)) * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    let r = fma.mul_add(power, -LN_2_LOW, fma.mul_add(power, -LN_2_HIGH, x));
+    let value = fma.polynomial(r, FIT) * f32::from_bits(shifted.to_bits() << 23);
     if x < -69.0 { 0.0 } else { value }
 }
 
@@ -50,10 +55,9 @@ fn reduce(
             eight[lane] = combine(eight[lane], term(left[lane], right[lane]));
         }
     }
-    let mut total = identity;
-    for value in eight {
-        total = combine(total, value);
-    }
+    // If the compiler sees the lanes being folded, it does the loops above in narrower vectors.
+    let [a, b, c, d, e, f, g, h] = std::hint::black_box(eight);
+    let mut total = combine(combine(combine(a, e), combine(c, g)), combine(combine(b, f), combine(d, h)));
     for (&left, &right) in left_rest.iter().zip(right_rest) {
         total = combine(total, term(left, right));
     }
@@ -102,17 +106,17 @@ pub(in crate::ops) fn scale(values: &mut [f32], factor: f32) {
 
 /// Replaces each value with `e^(value - shift)`.
 #[inline(always)]
-fn exp_shifted(values: &mut [f32], shift: f32) {
+fn exp_shifted(fma: Fma, values: &mut [f32], shift: f32) {
     for value in values {
-        *value = exp(*value - shift);
+        *value = decay(fma, *value - shift);
     }
 }
 
 /// Replaces logits with probabilities, and returns the logarithm of their normaliser.
 #[inline(always)]
-pub(in crate::ops) fn softmax(values: &mut [f32]) -> f64 {
+pub(in crate::ops) fn softmax(fma: Fma, values: &mut [f32]) -> f64 {
     let most = max(values);
-    exp_shifted(values, most);
+    exp_shifted(fma, values, most);
     // Partial sums keep the rounding error of a large vocabulary down.
     let mut total = 0.0;
     for part in values.chunks(1024) {
@@ -126,30 +130,38 @@ pub(in crate::ops) fn softmax(values: &mut [f32]) -> f64 {
 ///
 /// The scores become weights, `mixed` is rescaled to match them, and the new total of all weights is returned.
 #[inline(always)]
-pub(in crate::ops) fn extend_softmax(scores: &mut [f32], highest: &mut f32, mut total: f64, mixed: &mut [f32]) -> f64 {
+pub(in crate::ops) fn extend_softmax(
+    fma: Fma,
+    scores: &mut [f32],
+    highest: &mut f32,
+    mut total: f64,
+    mixed: &mut [f32],
+) -> f64 {
     let most = max(scores);
     if most > *highest {
-        let shrink = exp(*highest - most);
+        let shrink = decay(fma, *highest - most);
         scale(mixed, shrink);
         (*highest, total) = (most, total * f64::from(shrink));
     }
-    exp_shifted(scores, *highest);
+    exp_shifted(fma, scores, *highest);
     total + f64::from(sum(scores))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::exp;
+    use super::{Fma, exp};
 
     #[test]
     fn exp_is_accurate_over_its_whole_range() {
-        for step in -69_000..88_000 {
-            let x = step as f32 / 1000.0;
-            let error = (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs();
-            assert!(error < 3e-7, "exp({x}) is off by {error}");
+        for fma in [Fma::Fused, Fma::Apart] {
+            for step in -69_000..88_000 {
+                let x = step as f32 / 1000.0;
+                let error = (f64::from(exp(fma, x)) / f64::from(x).exp() - 1.0).abs();
+                assert!(error < 3e-7, "exp({x}) is off by {error} with {fma:?}");
+            }
+            assert_eq!(exp(fma, f32::NEG_INFINITY), 0.0);
+            assert_eq!(exp(fma, 0.0), 1.0);
+            assert!(exp(fma, f32::NAN).is_nan());
         }
-        assert_eq!(exp(f32::NEG_INFINITY), 0.0);
-        assert_eq!(exp(0.0), 1.0);
-        assert!(exp(f32::NAN).is_nan());
     }
 }

@@ -5,6 +5,7 @@
 mod allocator;
 mod block;
 mod dots;
+mod fma;
 mod gemm;
 mod integer;
 pub(super) mod math;
@@ -20,12 +21,13 @@ mod workers;
 
 pub(crate) use allocator::keep_freed_memory;
 pub(super) use block::Block;
+pub(super) use fma::Fma;
 pub(super) use gemm::{multiply, multiply_on_this_thread, product};
 pub(super) use integer::beats_floats;
 pub(super) use matrix::{Left, Right, Term};
 pub(crate) use method::Method;
 pub(super) use pack::{Packed, Panels};
 pub(crate) use simd::is_enabled;
-pub(super) use simd::{LANES, isa_in_use, nibbles, prefetch, vectorized};
+pub(super) use simd::{LANES, isa_in_use, nibbles, prefetch, vectorized, vectorized_with};
 pub(super) use tile::{Start, sweep};
 pub(super) use view::{Floats, WeightView, fusable, sum, tensor};

@@ -11,7 +11,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::allocator::buffer;
-use super::{LANES, math, vectorized, workers};
+use super::{Fma, LANES, math, vectorized, vectorized_with, workers};
 
 /// Elements in one piece of elementwise work: enough to hide the hand-over, few enough to stay in cache.
 pub(in crate::ops) const CHUNK: usize = 8 * 1024;
@@ -93,6 +93,12 @@ pub(in crate::ops) fn build<const N: usize>(
     }
 }
 
+/// `vec![0.0; len]`, written by all threads.
+pub(in crate::ops) fn zeros(len: usize) -> Vec<f32> {
+    let [zeros] = build(len, 1, |_, _| {});
+    zeros
+}
+
 /// Builds a vector a row at a time. `fill` gets the row's range and its zeroed elements.
 pub(in crate::ops) fn build_rows(len: usize, width: usize, fill: impl Fn(Range<usize>, &mut [f32]) + Sync) -> Vec<f32> {
     let [output] = build(len, width, |range, [rows]| {
@@ -133,7 +139,7 @@ pub(in crate::ops) fn halved(values: &[f32]) -> Option<Vec<f16>> {
 /// Maps the elements of `N` inputs of one length to those of `M` outputs. Mark `map` `#[inline(always)]`.
 pub(in crate::ops) fn map_elements<'a, const N: usize, const M: usize>(
     inputs: [impl Into<Values<'a>>; N],
-    map: impl Fn([f32; N]) -> [f32; M] + Sync,
+    map: impl Fn(Fma, [f32; N]) -> [f32; M] + Sync,
 ) -> [Vec<f32>; M] {
     let inputs = inputs.map(Into::into);
     let len = match inputs[0] {
@@ -153,9 +159,9 @@ pub(in crate::ops) fn map_elements<'a, const N: usize, const M: usize>(
                     Values::Singles(values) => &values[range.clone()],
                     Values::Halves(_) => &*widened[index],
                 });
-                vectorized(
+                vectorized_with(
                     #[inline(always)]
-                    || map_into(inputs, outputs, &map),
+                    |fma| map_into(fma, inputs, outputs, &map),
                 );
             });
         })
@@ -164,9 +170,10 @@ pub(in crate::ops) fn map_elements<'a, const N: usize, const M: usize>(
 
 #[inline(always)]
 fn map_into<const N: usize, const M: usize>(
+    fma: Fma,
     inputs: [&[f32]; N],
     mut outputs: [&mut [MaybeUninit<f32>]; M],
-    map: &impl Fn([f32; N]) -> [f32; M],
+    map: &impl Fn(Fma, [f32; N]) -> [f32; M],
 ) {
     let len = inputs[0].len();
     // Also lets the compiler drop the bounds checks, and so vectorise the loop.
@@ -176,7 +183,7 @@ fn map_into<const N: usize, const M: usize>(
         for (element, input) in elements.iter_mut().zip(inputs) {
             *element = input[index];
         }
-        for (output, result) in outputs.iter_mut().zip(map(elements)) {
+        for (output, result) in outputs.iter_mut().zip(map(fma, elements)) {
             output[index].write(result);
         }
     }

@@ -8,6 +8,8 @@ use std::sync::LazyLock;
 
 use half::f16;
 
+use super::fma::Fma;
+
 /// Floats in a cache line, which is the width that the kernels work in on every processor.
 pub(in crate::ops) const LANES: usize = 16;
 
@@ -73,20 +75,29 @@ pub(super) static ISA: LazyLock<Isa> = LazyLock::new(|| {
 /// Only what is inlined here is compiled so: mark the closure, and what it calls, `#[inline(always)]`.
 #[inline(always)]
 pub(in crate::ops) fn vectorized<R>(kernel: impl FnOnce() -> R) -> R {
+    vectorized_with(
+        #[inline(always)]
+        |_| kernel(),
+    )
+}
+
+/// As [`vectorized`], for a kernel that needs to know whether those instructions have a multiply-add.
+#[inline(always)]
+pub(in crate::ops) fn vectorized_with<R>(kernel: impl FnOnce(Fma) -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     if *ISA != Isa::Portable {
         #[target_feature(enable = "avx2,fma")]
-        fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
+        fn with_avx2<R>(kernel: impl FnOnce(Fma) -> R) -> R {
+            kernel(Fma::Fused)
         }
         #[target_feature(enable = "avx512f,avx512bw")]
-        fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
+        fn with_avx512<R>(kernel: impl FnOnce(Fma) -> R) -> R {
+            kernel(Fma::Fused)
         }
         // SAFETY: each variant implies its function's instructions.
         return unsafe { if *ISA == Isa::Avx512 { with_avx512(kernel) } else { with_avx2(kernel) } };
     }
-    kernel()
+    kernel(Fma::BASELINE)
 }
 
 /// Hints that `len` elements from `start` are about to be used. The addresses need not be valid.
@@ -141,12 +152,7 @@ impl Lanes for Line {
     #[inline(always)]
     unsafe fn add_product(mut self, left: Self, right: Self) -> Self {
         for lane in 0..LANES {
-            // Without an instruction for it, `mul_add` is a slow library call.
-            self[lane] = if cfg!(target_arch = "aarch64") {
-                left[lane].mul_add(right[lane], self[lane])
-            } else {
-                self[lane] + left[lane] * right[lane]
-            };
+            self[lane] = Fma::BASELINE.mul_add(left[lane], right[lane], self[lane]);
         }
         self
     }

@@ -24,7 +24,7 @@ pub(in crate::ops) fn sum(left: &Tensor, right: &Tensor) -> Result<Tensor> {
         return left + right;
     }
     let (shape, left, right) = (left.shape(), Floats::of(left)?, Floats::of(right)?);
-    let [sum] = pool::map_elements([left.as_slice(), right.as_slice()], |[left, right]| [left + right]);
+    let [sum] = pool::map_elements([left.as_slice(), right.as_slice()], |_, [left, right]| [left + right]);
     tensor(sum, shape)
 }
 

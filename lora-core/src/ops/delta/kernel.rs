@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{EPSILON, GatedDelta};
 use crate::ops::cpu::math::{dot, exp};
-use crate::ops::cpu::vectorized;
+use crate::ops::cpu::{Fma, vectorized};
 
 /// A fading gradient is cut off below this, since denormal numbers are slow.
 const NEGLIGIBLE: f32 = 1e-30;
@@ -225,7 +225,7 @@ impl<'a> Lane<'a> {
 
 #[inline(always)]
 fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+    1.0 / (1.0 + exp(Fma::BASELINE, -x))
 }
 
 #[inline(always)]
