@@ -1,12 +1,12 @@
 //! Opens a model with its adapter, and with the task, the head and the classes that this implies.
 
+mod files;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::adapter::{self, AdapterFiles, SavedAdapter};
-use crate::checkpoint::{
-    CHAT_TEMPLATE, Checkpoint, LoadOptions, MODEL_SETTINGS, Purpose, Source, TOKENIZER_FILES, VOCABULARIES, read_bytes,
-};
+use crate::adapter::{AdapterFiles, SavedAdapter};
+use crate::checkpoint::{Checkpoint, LoadOptions, Purpose};
 use crate::config::{TaskName, Usage};
 use crate::error::{Error, Result};
 use crate::network::Model;
@@ -17,8 +17,6 @@ use crate::tasks;
 #[cfg(feature = "text")]
 use crate::tasks::{DataOptions, Survey};
 use crate::terminal::quoted;
-
-const OTHER_FILES: [&str; 3] = ["config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json"];
 
 /// A checkpoint and perhaps an adapter, of which only the headers have been read. The command opens every model so.
 ///
@@ -101,12 +99,6 @@ impl ModelFiles {
         Vec::from_iter(BTreeSet::from_iter(self.added_tokens.iter().copied().chain(known..last)))
     }
 
-    /// Writes the tokenizer beside an adapter in `folder`, if it is not the base model's own.
-    pub fn save_tokenizer(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let files = self.tokenizer_for(folder.as_ref(), true)?;
-        files.into_iter().try_for_each(|(name, bytes)| crate::atomic::write(&folder.as_ref().join(name), bytes))
-    }
-
     /// The base model's files, with the adapter's tokenizer if it brings one.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.checkpoint
@@ -115,47 +107,6 @@ impl ModelFiles {
     /// How the adapter was asked in training.
     pub(crate) fn usage(&self) -> Usage {
         self.adapter.as_ref().map(|(_, saved)| saved.usage.clone()).unwrap_or_default()
-    }
-
-    /// Whether `path` is, by any spelling, one of the files that the model or the adapter is read from.
-    pub(crate) fn include(&self, path: &Path) -> Result<bool> {
-        let Ok(path) = path.canonicalize() else { return Ok(false) };
-        let mut inputs: BTreeSet<PathBuf> = self.checkpoint.weight_files().map(Path::to_owned).collect();
-        for name in TOKENIZER_FILES.iter().chain(&MODEL_SETTINGS).chain(&OTHER_FILES) {
-            inputs.extend(self.checkpoint.file(name)?);
-        }
-        if let Some((adapter, _)) = &self.adapter {
-            let source = Source::open(adapter)?;
-            inputs.extend(source.named_file().map(Path::to_owned));
-            for name in adapter::FILES {
-                inputs.extend(source.file(name)?);
-            }
-        }
-        Ok(inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == path)))
-    }
-
-    /// The tokenizer files that an adapter in `out` needs beside it, to be loaded with the tokenizer it trained with.
-    ///
-    /// Any that `out` holds must be the same, except for a template that the user has just `replaced`.
-    pub(crate) fn tokenizer_for(&self, out: &Path, replaced: bool) -> Result<Vec<(&'static str, Vec<u8>)>> {
-        let holds = |name: &str| out.join(name).exists();
-        let is_needed = self.checkpoint.has_other_tokenizer()
-            || holds(CHAT_TEMPLATE)
-            || (holds("tokenizer_config.json") && VOCABULARIES.into_iter().any(holds));
-        let mut files = Vec::new();
-        for name in TOKENIZER_FILES.into_iter().filter(|_| is_needed) {
-            let (used, present) = (self.checkpoint.bytes(name)?, out.join(name));
-            let may_differ = replaced && name == CHAT_TEMPLATE;
-            if present.exists() && !may_differ && used != Some(read_bytes(&present)?) {
-                let fix = "remove that tokenizer's files, give the same --chat-template and --add-tokens, or choose another --out";
-                let message = format!(
-                    "belongs to another tokenizer than this run's, yet would be loaded with the adapter; {fix}"
-                );
-                return Err(Error::file(present, message));
-            }
-            files.extend(used.map(|bytes| (name, bytes)));
-        }
-        Ok(files)
     }
 
     /// Loads the model, and switches to the adapter. A classifier has the adapter's head and classes if it brings any.
