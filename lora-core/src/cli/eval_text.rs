@@ -8,7 +8,7 @@ use super::results::{joined, one_line};
 use crate::config::Usage;
 use crate::data::{Inputs, Question};
 use crate::error::Result;
-use crate::generate::{GenerateOptions, Generator, TextScores, escapes_rouge, references, word_error_rate};
+use crate::generate::{GenerateOptions, Generator, TextScores, references, word_error_rate};
 use crate::network::Model;
 use crate::records::Fields;
 use crate::tasks::{self, Content};
@@ -36,12 +36,7 @@ impl Exam {
         output: &Output,
     ) -> Result<Self> {
         generator.doubts(&questions, &usage, &options).iter().for_each(|doubt| output.warning(doubt));
-        if let unseen @ 1.. = references(&questions)?.into_iter().filter(|text| escapes_rouge(text)).count() {
-            output.warning(format!(
-                "ROUGE-L sees only a to z and digits, and so misses most of {}",
-                counted(unseen, "reference")
-            ));
-        }
+        references(&questions)?;
         Ok(Self { generator, questions, usage, options, answers: Vec::new() })
     }
 
