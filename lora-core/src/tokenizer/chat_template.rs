@@ -7,7 +7,10 @@ use serde_json::{Map, Value, json};
 use super::chat::{Chat, MARK, said};
 use super::template::Template;
 use super::tools::{ToolForm, probe_schema, wrapped};
-use crate::error::Result;
+use crate::error::{Error, Result};
+
+/// The later answers of a long chat may be cut off, and so never rendered.
+const MESSAGES_AHEAD: usize = 9;
 
 pub(crate) struct ChatTemplate {
     pub(super) template: Template,
@@ -17,13 +20,15 @@ pub(crate) struct ChatTemplate {
     stops: Vec<String>,
     /// All that follows the text of a chat's last answer.
     ending: String,
-    tool_form: OnceLock<ToolForm>,
+    /// The error of a probe that ran past a limit, which leaves the fields above unknown.
+    overrun: Option<String>,
+    tool_form: OnceLock<Result<ToolForm, String>>,
 }
 
 impl ChatTemplate {
     pub(super) fn new(template: Template, control_tokens: &[String], stops: Vec<String>) -> Self {
         // A template may refuse these probes and still take the user's chats.
-        let after_answer = |messages: &[Value]| {
+        let after_answer = |template: &Template, messages: &[Value]| {
             let tools = || Map::from_iter([("tools".to_owned(), json!([wrapped(probe_schema())]))]);
             let text =
                 template.render(messages, &Map::new(), false).or_else(|_| template.render(messages, &tools(), false));
@@ -31,25 +36,38 @@ impl ChatTemplate {
             text.rsplit_once(MARK).unwrap_or_default().1.to_owned()
         };
         let round = [said("user", "a"), said("assistant", MARK), said("user", "a")];
-        let (between, ending) = (after_answer(&round), after_answer(&round[..2]));
+        let probed = template.probe(|template| (after_answer(template, &round), after_answer(template, &round[..2])));
+        let overrun = probed.as_ref().err().map(Error::to_string);
+        let (between, ending) = probed.unwrap_or_default();
         let candidates = control_tokens.iter().chain(&stops).filter(|token| !token.is_empty());
         let closer =
             candidates.filter(|token| between.trim_start().starts_with(*token)).max_by_key(|token| token.len());
-        Self { closer: closer.cloned(), template, stops, ending, tool_form: OnceLock::new() }
+        Self { closer: closer.cloned(), template, stops, ending, overrun, tool_form: OnceLock::new() }
     }
 
     /// The chat's text up to where the assistant's next answer would begin.
     pub(super) fn render_prompt(&self, chat: &Chat) -> Result<String> {
-        let chat = self.adapted(chat, &mut Vec::new())?;
+        let chat = self.in_tool_form(chat, &mut Vec::new())?;
         self.template.render(&Vec::from_iter(chat.messages.into_iter().map(|it| it.fields)), &chat.variables, true)
     }
 
-    /// The chat with its tools, calls and results in the form that this template takes.
+    /// The chat as it is trained, with the renderings that its first answers need already made.
     pub(super) fn adapted(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Chat> {
-        match chat.uses_tools() {
-            true => self.tool_form.get_or_init(|| ToolForm::of(&self.template)).apply(chat.clone(), doubts),
-            false => Ok(chat.clone()),
+        let chat = self.in_tool_form(chat, doubts)?;
+        let messages = Vec::from_iter(chat.messages.iter().take(MESSAGES_AHEAD).map(|it| &it.fields));
+        let answers = (1..messages.len()).filter(|&index| chat.messages[index].is_supervised);
+        let renderings = answers.flat_map(|index| [(&messages[..index], true), (&messages[..=index], false)]);
+        self.template.render_ahead(renderings, &chat.variables).map(|()| chat)
+    }
+
+    /// The chat with its tools, calls and results in the form that this template takes.
+    fn in_tool_form(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Chat> {
+        self.overrun.as_ref().map_or(Ok(()), |why| Err(Error::invalid(why)))?;
+        if !chat.uses_tools() {
+            return Ok(chat.clone());
         }
+        let form = self.tool_form.get_or_init(|| self.template.probe(ToolForm::of).map_err(|why| why.to_string()));
+        form.as_ref().map_err(Error::invalid)?.apply(chat.clone(), doubts)
     }
 
     /// `turn` reaches to the end of a rendering. This cuts it after the token at which generation would stop.

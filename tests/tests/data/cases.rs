@@ -52,7 +52,7 @@ fn what_a_template_rewrites_is_there_as_when_the_model_is_asked() {
     assert_eq!(reasoning, "^user\n3+4?$\n^assistant\n<think>\n⟦Three and four make seven.\n</think>\n\n7$⟧");
     let system = shown(&with_template("system-last"), "records/system.jsonl");
     assert_eq!(system, "^[INST] Answer in French. A colour?[/INST]⟦ Bleu.$⟧");
-    assert_mentions(open(&with_template("doubles"), "records/system.jsonl").unwrap_err(), &["limit of 32 MiB"]);
+    assert_mentions(open(&with_template("doubles"), "records/system.jsonl").unwrap_err(), &["limit of 512 MiB"]);
 }
 
 #[test]

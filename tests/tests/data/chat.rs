@@ -196,35 +196,50 @@ fn a_broken_template_affects_only_chats() {
     assert_mentions(loaded.refusal("a.jsonl", two_rounds().to_string()), &["chat_template.jinja", "its line 2"]);
 }
 
+fn refusal_by(template: &str) -> String {
+    Folder::of("llama").with_template(template).load().refusal("a.jsonl", two_rounds().to_string())
+}
+
 #[test]
-fn templates_run_within_bounds() {
-    let doubling = |start, step| {
-        format!("{{% set n = namespace(x={start}) %}}{{% for _ in range(60) %}}{{% set n.x = {step} %}}{{% endfor %}}")
+fn a_whole_rendering_has_one_bound_of_memory_and_stack() {
+    let repeating = |start, step, times| {
+        format!(
+            "{{% set n = namespace(x={start}) %}}{{% for _ in range({times}) %}}{{% set n.x = {step} %}}{{% endfor %}}"
+        )
     };
+    let (memory, stack) = ("limit of 512 MiB of memory", "limit of 2 MiB of stack");
     let cases = [
-        ("{% for _ in range(9999) %}{% for _ in range(9999) %}{% endfor %}{% endfor %}".to_owned(), "steps"),
-        ("{% for _ in range(9999) %}{{ 'a' * 4000000 }}{% endfor %}".to_owned(), "32 MiB"),
-        (doubling("'a'", "n.x ~ n.x"), "32 MiB"),
-        (doubling("[1]", "n.x + n.x"), "32 MiB"),
-        (doubling("[1]", "[n.x, n.x]"), "32 MiB"),
-        (doubling("'aa'", "n.x.replace('a', n.x)"), "32 MiB"),
-        (doubling("'aa'", "n.x | replace('a', n.x)"), "32 MiB"),
-        (doubling("'aa'", "n.x.join([n.x, n.x])"), "32 MiB"),
-        ("{{ range(99999) | join('a' * 99999) }}".to_owned(), "32 MiB"),
-        ("{{ 'a' | indent(99999999999, true) }}".to_owned(), "32 MiB"),
-        ("{{ '%99999999999d' | format(1) }}".to_owned(), "32 MiB"),
-        ("{% set x %}{% for _ in range(9999) %}{{ 'a' * 4000000 }}{% endfor %}{% endset %}".to_owned(), "32 MiB"),
-        (
-            format!("{{% set x %}}{{% for _ in range(99999) %}}{}{{% endfor %}}{{% endset %}}", "a".repeat(99999)),
-            "32 MiB",
-        ),
-        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".to_owned(), "recursion"),
-        (format!("{{{{ 'a'{} }}}}", " + 'a'".repeat(50_000)), "2000 characters"),
-        ("a".repeat(2 << 20), "1 MiB"),
+        (String::from_iter((0..200).map(|n| format!("{{% set v{n} = 'a' * (30000000 + messages|length) %}}"))), memory),
+        (repeating("'a'", "n.x ~ n.x", 60), memory),
+        ("{{ 'a' | indent(99999999999, true) }}".to_owned(), memory),
+        ("{% set x %}{% for _ in range(9999) %}{{ 'a' * 4000000 }}{% endfor %}{% endset %}".to_owned(), memory),
+        ("{% for _ in range(9999) %}{{ 'a' * 4000000 }}{% endfor %}".to_owned(), "limit of 32 MiB"),
+        (format!("{{% if 0 %}}{}{{% endif %}}", "{% elif 0 %}".repeat(8000)), stack),
+        (format!("{{{{ x{} }}}}", " + x".repeat(50_000)), stack),
+        (repeating("[]", "[n.x]", 99_999), stack),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".to_owned(), "limit"),
         ("{% include 'config.json' %}".to_owned(), "config.json"),
     ];
     for (template, cause) in cases {
-        let error = Folder::of("llama").with_template(&template).load().refusal("a.jsonl", two_rounds().to_string());
-        assert_mentions(error, &["chat_template.jinja", cause]);
+        assert_mentions(refusal_by(&template), &["chat_template.jinja", cause]);
     }
+}
+
+#[test]
+fn a_few_slow_steps_end_at_the_limit_of_time() {
+    let slow = "{% set s='a '*100000 %}{% for a in range(99999) %}{% if s.split()|sort|unique|list|length %}{% endif %}{% endfor %}";
+    assert_mentions(refusal_by(slow), &["chat_template.jinja", "limit of 5 seconds", "--chat-template"]);
+}
+
+#[test]
+fn a_chat_past_the_limit_leaves_the_template_to_the_others() {
+    let template = "{% for m in messages %}{% if m.content == 'big' or tools %}{{ 'a' | indent(99999999999, true) }}\
+                    {% endif %}<{{ m.content }}>{% endfor %}";
+    let loaded = Folder::of("llama").with_template(template).load();
+    let mut with_tools = chat(&[("user", "a"), ("assistant", "b")]);
+    with_tools["tools"] = json!([{"name": "find"}]);
+    for record in [chat(&[("user", "big"), ("assistant", "b")]), with_tools] {
+        assert_mentions(loaded.refusal("a.jsonl", record.to_string()), &["a.jsonl:1:", "512 MiB of memory"]);
+    }
+    assert_eq!(loaded.shown(chat(&[("user", "a"), ("assistant", "b")])), "<a>⟦<b⟧>");
 }

@@ -9,7 +9,9 @@ use serde::Serialize;
 use serde_json::Value;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
-use super::bounds::{BoundedText, bounded, failure};
+pub(super) fn failure(message: impl Into<String>) -> minijinja::Error {
+    minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, message.into())
+}
 
 pub(crate) fn python_json(value: &Value) -> String {
     let mut json = Vec::new();
@@ -19,13 +21,13 @@ pub(crate) fn python_json(value: &Value) -> String {
 }
 
 pub(super) fn filter(value: &Jinja, options: Kwargs) -> Result<String, minijinja::Error> {
-    let mut value = serde_json::to_value(bounded(value.clone())?).map_err(|error| failure(error.to_string()))?;
+    let mut value = serde_json::to_value(value).map_err(|error| failure(error.to_string()))?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         value.sort_all_objects();
     }
     let separators = options.get::<Option<Vec<String>>>("separators")?;
     let separators = separators.and_then(|pair| pair.try_into().ok()).unwrap_or([", ".into(), ": ".into()]);
-    let mut json = BoundedText::default();
+    let mut json = Vec::new();
     let written = match options.get::<Option<u8>>("indent")? {
         Some(indent) => {
             let indent = vec![b' '; indent.into()];
@@ -34,7 +36,7 @@ pub(super) fn filter(value: &Jinja, options: Kwargs) -> Result<String, minijinja
         None => value.serialize(&mut Serializer::with_formatter(&mut json, Separators(separators))),
     };
     written.map_err(|error| failure(error.to_string()))?;
-    let json = json.into_string();
+    let json = String::from_utf8_lossy(&json).into_owned();
     if options.get::<Option<bool>>("ensure_ascii")? != Some(true) {
         return Ok(json);
     }

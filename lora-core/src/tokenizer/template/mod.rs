@@ -1,28 +1,36 @@
-//! Runs a Jinja chat template as transformers does, within bounds on its steps, time and memory.
+//! Runs a Jinja chat template as transformers does, within one bound on its time, memory and stack.
 
-mod bounds;
+mod engine;
 mod json;
+mod limits;
 mod prepare;
 mod python;
+mod renderer;
+#[cfg(any(target_os = "linux", target_os = "macos"))]
+mod worker;
 
-use std::fmt::{Display, Write as _};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use chrono::{DateTime, FixedOffset};
-use minijinja::{Environment, ErrorKind, Value as Jinja};
 use serde_json::{Map, Value};
 
-use self::bounds::{BoundedText, MAX_STEPS, failure, too_large};
+use self::engine::{Setup, request};
 pub(crate) use self::json::python_json;
+use self::limits::Failure;
+use self::renderer::Renderer;
 use crate::error::{Error, Result};
 use crate::terminal::printable;
-use crate::untrusted::contain_panic;
 
-const NAME: &str = "chat template";
+/// A longer chat gains nothing by being rendered ahead, and would be kept in memory many times.
+const MOST_AHEAD_BYTES: usize = 64 << 10;
 
 pub(super) struct Template {
-    environment: Environment<'static>,
+    renderer: Arc<Renderer>,
     path: PathBuf,
+    /// Only while the template is probed: the first rendering that ran past a limit.
+    overrun: Option<OnceLock<Failure>>,
 }
 
 impl Template {
@@ -33,26 +41,9 @@ impl Template {
         special: Map<String, Value>,
         now: Option<DateTime<FixedOffset>>,
     ) -> Result<Self> {
-        let mut environment = Environment::new();
-        environment.set_trim_blocks(true);
-        environment.set_lstrip_blocks(true);
-        environment.set_debug(false);
-        bounds::impose(&mut environment);
-        environment.add_filter("tojson", json::filter);
-        // minijinja can loop over none, but templates use this test to rule it out.
-        environment.add_test("iterable", |value: &Jinja| !value.is_none() && value.try_iter().is_ok());
-        environment.add_function("raise_exception", |message: String| Err::<Jinja, _>(failure(message)));
-        environment.add_function("strftime_now", move |format: &str| {
-            let (mut text, now) = (String::new(), now.unwrap_or_else(|| chrono::Local::now().fixed_offset()));
-            write!(text, "{}", now.format(format)).map(|()| text).map_err(|_| failure("bad date format"))
-        });
-        for (name, token) in special {
-            environment.add_global(name, Jinja::from_serialize(token));
-        }
-        let mut template = Self { environment, path: path.to_owned() };
-        let source = prepare::prepare(source).map_err(|why| template.error(why))?;
-        let compiled = contain_panic(|| template.environment.add_template_owned(NAME, source));
-        template.check(compiled, "cannot be read").map(|()| template)
+        let setup = Setup { source: source.to_owned(), special, now: now.map(|now| now.to_rfc3339()) };
+        let renderer = Renderer::new(setup).map_err(|why| failed(path, "cannot be read", &why))?;
+        Ok(Self { renderer: Arc::new(renderer), path: path.to_owned(), overrun: None })
     }
 
     /// `variables` are what else the template may name: `tools`, and the likes of `enable_thinking`.
@@ -62,43 +53,48 @@ impl Template {
         variables: &Map<String, Value>,
         generation_prompt: bool,
     ) -> Result<String> {
-        bounds::start();
-        let context = minijinja::context! {
-            messages,
-            tools => variables.get("tools"),
-            documents => variables.get("documents"),
-            add_generation_prompt => generation_prompt,
-            ..Jinja::from_serialize(variables)
-        };
-        let mut text = BoundedText::default();
-        let rendered =
-            contain_panic(|| self.environment.get_template(NAME)?.render_captured_to(context, &mut text).map(drop));
-        self.check(rendered, "failed").map(|()| text.into_string())
+        self.check_overrun()?;
+        self.renderer.render(request(messages, variables, generation_prompt)?).map_err(|why| {
+            if let (Some(first), Failure::Overrun(_)) = (&self.overrun, &why) {
+                first.get_or_init(|| why.clone());
+            }
+            failed(&self.path, "failed", &why)
+        })
+    }
+
+    /// Saves time on renderings that this thread is about to ask for, each with its choice of the generation prompt.
+    pub(super) fn render_ahead<'a>(
+        &self,
+        renderings: impl Iterator<Item = (&'a [&'a Value], bool)>,
+        variables: &Map<String, Value>,
+    ) -> Result<()> {
+        let requests = renderings.map(|(messages, prompt)| request(messages, variables, prompt));
+        let short = requests.map_while(|request| request.ok().filter(|it| it.len() <= MOST_AHEAD_BYTES));
+        self.renderer.render_ahead(short.collect()).map_err(|why| failed(&self.path, "failed", &why))
+    }
+
+    /// Runs renderings whose errors are answers, such as whether the template takes a tool call. A limit is no answer,
+    /// so the first that is passed ends the rest at once, and is the result.
+    pub(super) fn probe<T>(&self, renderings: impl FnOnce(&Self) -> T) -> Result<T> {
+        let probed = Self { renderer: self.renderer.clone(), path: self.path.clone(), overrun: Some(OnceLock::new()) };
+        let found = renderings(&probed);
+        probed.check_overrun().map(|()| found)
+    }
+
+    fn check_overrun(&self) -> Result<()> {
+        self.overrun.as_ref().and_then(OnceLock::get).map_or(Ok(()), |why| Err(failed(&self.path, "failed", why)))
     }
 
     /// Whether the template has any use for the variable `name`.
     pub(super) fn mentions(&self, name: &str) -> bool {
-        self.environment.get_template(NAME).is_ok_and(|template| template.source().contains(name))
+        self.renderer.source().contains(name)
     }
 
     pub(super) fn error(&self, what: impl Display) -> Error {
         Error::file(&self.path, format!("the chat template {what}"))
     }
+}
 
-    fn check(&self, outcome: Result<Result<(), minijinja::Error>, String>, what: &str) -> Result<()> {
-        let why = match outcome {
-            Ok(Ok(())) => return Ok(()),
-            Ok(Err(error)) if error.kind() == ErrorKind::OutOfFuel => {
-                format!("it ran past the limit of {MAX_STEPS} steps")
-            }
-            Ok(Err(error)) if error.kind() == ErrorKind::WriteFailure => too_large(),
-            Ok(Err(error)) => {
-                let line = error.line().map(|line| format!(" (its line {line})")).unwrap_or_default();
-                let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-                format!("{}{line}", cause.chars().take(300).collect::<String>())
-            }
-            Err(panic) => panic,
-        };
-        Err(self.error(format!("{what}: {}", printable(&why))))
-    }
+fn failed(path: &Path, what: &str, why: &Failure) -> Error {
+    Error::file(path, format!("the chat template {what}: {}", printable(&why.to_string())))
 }

@@ -6,27 +6,22 @@ use minijinja::value::ValueKind;
 /// The value itself where minijinja prints it the same.
 pub(super) fn printed(value: &Value) -> Value {
     match value.kind() {
-        ValueKind::None | ValueKind::Bool | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
-            repr(value, 0).into()
-        }
+        ValueKind::None | ValueKind::Bool | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => repr(value).into(),
         _ => value.clone(),
     }
 }
 
-fn repr(value: &Value, depth: usize) -> String {
+fn repr(value: &Value) -> String {
     let each =
         |show: &dyn Fn(Value) -> String| Vec::from_iter(value.try_iter().into_iter().flatten().map(show)).join(", ");
-    let inner = |item: &Value| repr(item, depth + 1);
     match value.kind() {
-        // A template can nest deeper than the stack allows.
-        _ if depth > 128 => "...".to_owned(),
         ValueKind::None => "None".to_owned(),
         ValueKind::Bool => if value.is_true() { "True" } else { "False" }.to_owned(),
         ValueKind::String => string_repr(value.as_str().unwrap_or_default()),
-        ValueKind::Seq | ValueKind::Iterable => format!("[{}]", each(&|item| inner(&item))),
+        ValueKind::Seq | ValueKind::Iterable => format!("[{}]", each(&|item| repr(&item))),
         ValueKind::Map => format!(
             "{{{}}}",
-            each(&|key| format!("{}: {}", inner(&key), inner(&value.get_item(&key).unwrap_or_default())))
+            each(&|key| format!("{}: {}", repr(&key), repr(&value.get_item(&key).unwrap_or_default())))
         ),
         _ => value.to_string(),
     }
