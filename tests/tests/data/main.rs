@@ -18,5 +18,6 @@ mod targets;
 mod tokenizers;
 mod tools;
 mod warnings;
+mod workbooks;
 
 use lora_models as _;
