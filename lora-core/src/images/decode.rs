@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage, RgbaImage};
 use libjpeg_turbo_rs::PixelFormat;
 
+use super::tiffs;
 use crate::error::{Error, Result};
 use crate::terminal::printable;
 use crate::untrusted::{contain_panic, read_bounded};
@@ -32,12 +33,12 @@ impl ImageFile {
         Self { path: name.into(), content: Some(bytes.into()) }
     }
 
-    /// The format is told from the content. Alpha is dropped, as Pillow's conversion to RGB does.
+    /// The format is told from the content. What is transparent is laid on white.
     pub(super) fn open(&self) -> Result<RgbImage> {
         let bytes = self.content.clone().map_or_else(|| read_bounded(&self.path, MAX_FILE_BYTES).map(Arc::from), Ok)?;
         let decoded = contain_panic(|| decode(&bytes).map_err(|error| error.to_string())).flatten();
         decoded.map_err(|cause| {
-            let why = match contain_panic(|| tiff_kind(&bytes)).ok().flatten() {
+            let why = match contain_panic(|| tiffs::unreadable_kind(&bytes)).ok().flatten() {
                 Some(kind) => format!("is a TIFF {kind}, which cannot be read; convert it to PNG"),
                 None => format!("cannot be read as an image ({}); replace or remove it", printable(cause.trim())),
             };
@@ -52,38 +53,45 @@ impl std::fmt::Debug for ImageFile {
     }
 }
 
-/// What kind of TIFF this is, if it is of one that the decoder lacks.
-fn tiff_kind(bytes: &[u8]) -> Option<&'static str> {
-    use tiff::tags::{PhotometricInterpretation, Tag};
-
-    let mut decoder = tiff::decoder::Decoder::new(Cursor::new(bytes)).ok()?;
-    let samples: u16 = decoder.get_tag_unsigned(Tag::SamplesPerPixel).unwrap_or(1);
-    match PhotometricInterpretation::from_u16(decoder.get_tag_unsigned(Tag::PhotometricInterpretation).ok()?)? {
-        PhotometricInterpretation::RGBPalette => Some("with a palette of colours"),
-        PhotometricInterpretation::BlackIsZero | PhotometricInterpretation::WhiteIsZero if samples > 1 => {
-            Some("in grey with alpha")
-        }
-        PhotometricInterpretation::CIELab => Some("in Lab colours"),
-        _ => None,
-    }
-}
-
 fn decode(bytes: &[u8]) -> Result<RgbImage, Box<dyn std::error::Error>> {
     let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
     let format = reader.format().ok_or("it is not JPEG, PNG, WebP, GIF, BMP or TIFF")?;
-    let mut limits = Limits::default();
-    limits.max_alloc = Some(8 * MAX_PIXELS);
-    reader.limits(limits);
-    let mut decoder = reader.into_decoder()?;
-    let (width, height) = decoder.dimensions();
-    if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
-        return Err(format!("it is {width} x {height}, and the limit is {MAX_PIXELS} pixels").into());
-    }
-    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-    let exact = if format == ImageFormat::Jpeg { decode_jpeg(bytes)? } else { None };
-    let mut image = exact.map_or_else(|| DynamicImage::from_decoder(decoder), |image| Ok(image.into()))?;
+    let tiff_alpha = if format == ImageFormat::Tiff { tiffs::alpha(bytes) } else { None };
+    let (mut image, orientation) = if tiff_alpha.is_some_and(|it| it.is_grey) {
+        tiffs::grey_with_alpha(bytes, check_size)?
+    } else {
+        let mut limits = Limits::default();
+        limits.max_alloc = Some(8 * MAX_PIXELS);
+        reader.limits(limits);
+        let mut decoder = reader.into_decoder()?;
+        check_size(decoder.dimensions())?;
+        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        let exact = if format == ImageFormat::Jpeg { decode_jpeg(bytes)? } else { None };
+        (exact.map_or_else(|| DynamicImage::from_decoder(decoder), |image| Ok(image.into()))?, orientation)
+    };
     image.apply_orientation(orientation);
-    Ok(image.into_rgb8())
+    // Many programs write a BMP's fourth byte as zero, and mean nothing by it.
+    let is_padding = format == ImageFormat::Bmp && image.as_rgba8().is_some_and(|it| it.pixels().all(|it| it[3] == 0));
+    if !image.has_alpha() || is_padding {
+        return Ok(image.into_rgb8());
+    }
+    Ok(on_white(&image.into_rgba8(), tiff_alpha.is_some_and(|it| it.is_premultiplied)))
+}
+
+/// The colour under a transparent pixel is anything, and mostly black, like the ink that is drawn on it.
+fn on_white(image: &RgbaImage, is_premultiplied: bool) -> RgbImage {
+    RgbImage::from_fn(image.width(), image.height(), |x, y| {
+        let [colour @ .., alpha] = image.get_pixel(x, y).0.map(u32::from);
+        let weight = if is_premultiplied { 255 } else { alpha };
+        Rgb(colour.map(|value| ((value * weight + 127) / 255 + 255 - alpha).min(255) as u8))
+    })
+}
+
+fn check_size((width, height): (u32, u32)) -> Result<(), String> {
+    match u64::from(width) * u64::from(height) {
+        1..=MAX_PIXELS => Ok(()),
+        _ => Err(format!("it is {width} x {height}, and the limit is {MAX_PIXELS} pixels")),
+    }
 }
 
 /// JPEG decoders may round differently, enough to move logits by hundredths. This one gives the pixels of

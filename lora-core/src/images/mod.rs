@@ -4,6 +4,7 @@ mod augment;
 mod decode;
 mod processor;
 mod resize;
+mod tiffs;
 
 pub(crate) use self::augment::Augmentation;
 pub(crate) use self::decode::ImageFile;

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 const EXTENSIONS: [&str; 10] = ["bmp", "gif", "jfif", "jpe", "jpeg", "jpg", "png", "tif", "tiff", "webp"];
 /// Pictures that cannot be decoded. Skipping these like stray files would lose data unnoticed.
 const UNREADABLE: [&str; 4] = ["avif", "heic", "heif", "jxl"];
+const SPLITS: [&str; 9] = ["train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"];
 
 /// The images of each class, both in sorted order.
 #[derive(Default)]
@@ -33,7 +34,7 @@ impl ImageFolder {
         // Training on "train" against "test" would run, and mean nothing.
         let is_split = |(name, images): &(String, Vec<PathBuf>)| {
             let nested = images.iter().all(|image| image.parent() != Some(&folder.join(name)));
-            nested && ["train", "test", "val", "valid", "validation"].contains(&name.to_lowercase().as_str())
+            (nested || listing.classes.len() > 1) && SPLITS.contains(&name.to_lowercase().as_str())
         };
         if let Some((name, _)) = listing.classes.first().filter(|_| listing.classes.iter().all(is_split)) {
             let part = folder.join(name);

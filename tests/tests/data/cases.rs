@@ -160,10 +160,10 @@ fn a_classifiers_files_are_read_or_say_what_is_wrong() {
 #[test]
 fn a_tiff_that_cannot_be_read_is_named_by_its_kind() {
     let loaded = Folder::of("vit").load();
-    for (name, kind) in [("palette", "TIFF with a palette"), ("grey-alpha", "TIFF in grey with alpha")] {
+    let predict = |name: &str| {
         let path = fixture(&format!("cases/files/{name}.tif")).display().to_string();
-        let refusal =
-            data::predict(&loaded.model, &loaded.checkpoint, &[path], &DataOptions::default(), 1).unwrap_err();
-        assert_mentions(refusal, &[kind, "convert it to PNG"]);
-    }
+        data::predict(&loaded.model, &loaded.checkpoint, &[path], &DataOptions::default(), 1)
+    };
+    assert_mentions(predict("palette").unwrap_err(), &["TIFF with a palette", "convert it to PNG"]);
+    assert_eq!(predict("grey-alpha").unwrap().len(), 1);
 }

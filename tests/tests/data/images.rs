@@ -108,3 +108,28 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         assert_mentions(error, &["preprocessor_config.json", cause]);
     }
 }
+
+/// Each file has the same ink, over a transparent ground whose hidden colour is black.
+#[test]
+fn what_is_transparent_is_laid_on_white() {
+    let loaded = Folder::of("vit").load();
+    let pixels = |path: &std::path::Path| {
+        loaded.folder.write("data/red/a.png", fs::read(path).unwrap());
+        loaded.open(loaded.folder.path("data"), &DataOptions::default()).unwrap().fingerprint()
+    };
+    for (kind, count) in [("hard", 6), ("soft", 8)] {
+        let expected = pixels(&fixture(&format!("data/images/ink/{kind}.png")));
+        let files = Vec::from_iter(fs::read_dir(fixture(&format!("data/images/ink/{kind}"))).unwrap());
+        assert_eq!(files.len(), count);
+        for path in files.into_iter().map(|entry| entry.unwrap().path()) {
+            assert_eq!(pixels(&path), expected, "{}", path.display());
+        }
+    }
+}
+
+#[test]
+fn splits_are_never_taken_for_classes() {
+    let loaded = Folder::of("vit").load();
+    ["train/a.png", "test/b.png"].iter().for_each(|image| _ = loaded.folder.write(format!("data/{image}"), png()));
+    assert_mentions(loaded.open(loaded.folder.path("data"), &DataOptions::default()).unwrap_err(), &["holds splits"]);
+}
