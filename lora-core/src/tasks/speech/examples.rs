@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::preamble::Preamble;
 use super::records::{self, FILE_NAME, Listed};
-use super::{listening, network};
+use super::{common_voice, listening, network};
 use crate::audio::Features;
 use crate::checkpoint::Checkpoint;
 use crate::config::Usage;
@@ -27,6 +27,7 @@ const SAMPLED_CLIPS: usize = 8;
 #[derive(Debug)]
 pub(super) struct Clips {
     all: Vec<Clip>,
+    skipped: usize,
     features: Features,
     usage: Usage,
     /// Where the tokenizer is found again.
@@ -49,7 +50,7 @@ impl Clips {
         Reading { model, checkpoint, options }: Reading<'_>,
         warnings: &mut Warnings,
     ) -> Result<Self> {
-        let listed = records::read(files, options, true, warnings)?;
+        let (mut listed, skipped) = records::read(files, options, true, warnings)?;
         options.warn_of_idle(&["--encoding", "--text-field", "--completion-field", "--language"], warnings);
         let (features, tokenizer) = (Features::from_checkpoint(checkpoint)?, Tokenizer::required(checkpoint)?);
         let preamble = Preamble::read(checkpoint, &tokenizer)?;
@@ -57,6 +58,10 @@ impl Clips {
 
         let given = options.language.as_deref().map(|language| preamble.code_of(language));
         let mut usual = given.transpose().map_err(Error::invalid)?.or(preamble.own_language.clone());
+        // A locale only saves a guess, since Common Voice has many that the model has no token for.
+        for clip in listed.iter_mut().filter(|clip| clip.language.is_none() && usual.is_none()) {
+            clip.language = common_voice::locale(&clip.fields).and_then(|locale| preamble.code_of(locale).ok());
+        }
         let unnamed = Vec::from_iter(listed.iter().filter(|clip| clip.language.is_none()).map(|clip| &*clip.path));
         if usual.is_none() && !unnamed.is_empty() && !preamble.languages.is_empty() {
             let sample = Vec::from_iter(unnamed.iter().copied().step_by(unnamed.len().div_ceil(SAMPLED_CLIPS)));
@@ -91,13 +96,13 @@ impl Clips {
         let language = spoken.pop_first().filter(|_| spoken.is_empty()).flatten();
         let DataOptions { text_field, completion_field, .. } = options.clone();
         let usage = Usage { language, text_field, completion_field, ..Usage::default() };
-        Ok(Self { all, features, usage, checkpoint: checkpoint.clone() })
+        Ok(Self { all, skipped, features, usage, checkpoint: checkpoint.clone() })
     }
 }
 
 impl Examples for Clips {
     fn counts(&self) -> (usize, usize) {
-        (self.all.len(), 0)
+        (self.all.len(), self.skipped)
     }
 
     fn size(&self, index: usize) -> Size {
@@ -130,8 +135,10 @@ impl Examples for Clips {
 
     fn describe(&self, indices: &[usize], stats: &Stats) -> String {
         let minutes = indices.iter().map(|&index| self.all[index].seconds).sum::<f64>() / 60.0;
+        let skipped =
+            if stats.skipped > 0 { format!("; {} skipped", with_commas(stats.skipped)) } else { String::new() };
         format!(
-            "{} of {minutes:.1} minutes in all, {} supervised tokens",
+            "{} of {minutes:.1} minutes in all, {} supervised tokens{skipped}",
             counted(stats.records, "clip"),
             with_commas(stats.supervised)
         )
@@ -147,7 +154,7 @@ impl Examples for Clips {
 
     /// Each names its clip in a way that holds wherever the records are saved.
     fn records(&self, indices: &[usize], files: &DataFiles, options: &DataOptions) -> Result<Vec<Fields>> {
-        let listed = records::read(files, options, true, &mut Warnings::default())?;
+        let (listed, _) = records::read(files, options, true, &mut Warnings::default())?;
         let record = |&index: &usize| {
             let Listed { path, fields, .. } =
                 listed.get(index).ok_or_else(|| Error::file(&files.name, "has changed since it was read"))?;

@@ -13,6 +13,9 @@ use crate::ops::{self, Packing};
 use crate::tasks::opening::{Asking, Opening, likeliest};
 use crate::tasks::prompt::Content;
 
+/// A probability among the languages.
+const SURE_ABOVE: f32 = 0.9;
+
 fn listener(model: &Model) -> Result<&dyn EncoderDecoder> {
     network(model).ok_or_else(|| Error::invalid("this model has no encoder of speech"))
 }
@@ -23,14 +26,15 @@ pub(super) fn encode(model: &Model, features: &Features, clips: &[&Path], pass: 
     Ok((encoded, Packing::new(vec![positions; clips.len()])))
 }
 
-/// The code of the language that the model finds likeliest for all of `clips` together.
+/// The code of the language that the model finds likeliest for all of `clips` together. It is an error if the model is
+/// sure that one of them is in another.
 pub(super) fn detect_language(
     model: &Model,
     features: &Features,
     preamble: &Preamble,
     clips: &[&Path],
 ) -> Result<String> {
-    let (network, mut sum) = (listener(model)?, None::<Tensor>);
+    let (network, mut sum, mut sure) = (listener(model)?, None::<Tensor>, Vec::new());
     for clip in clips {
         let logits = ops::no_grad(|| {
             let (encoded, packing) = encode(model, features, &[clip], &Pass::default())?;
@@ -38,12 +42,26 @@ pub(super) fn detect_language(
             let hidden = network.hidden_states(&start, &Pass::default().with_source(encoded, packing))?;
             Ok::<_, Error>(network.head().forward(&hidden)?.to_dtype(DType::F32)?.flatten_all()?)
         })?;
+        sure.extend(sure_language(preamble, &logits.to_vec1()?).map(|code| (clip, code)));
         sum = Some(sum.map_or_else(|| Ok(logits.clone()), |sum| sum + &logits)?);
     }
     let logits = sum.map(|sum| sum.to_vec1::<f32>()).transpose()?.unwrap_or_default();
     let best = likeliest(&Vec::from_iter(preamble.languages.values().copied()), &logits);
     let code = preamble.languages.iter().find(|(_, token)| Some(**token) == best).map(|(code, _)| code.clone());
-    code.ok_or_else(|| Error::invalid("the language could not be detected; pass --language"))
+    let code = code.ok_or_else(|| Error::invalid("the language could not be detected; pass --language"))?;
+    match sure.into_iter().find(|(_, own)| **own != code) {
+        Some((clip, own)) => {
+            let fix = "give each record a \"language\", or pass --language if all have one";
+            Err(Error::file(clip, format!("sounds like the language {own:?}, and other clips like {code:?}; {fix}")))
+        }
+        None => Ok(code),
+    }
+}
+
+fn sure_language<'a>(preamble: &'a Preamble, logits: &[f32]) -> Option<&'a String> {
+    let scored = || preamble.languages.iter().filter_map(|(code, &token)| Some((code, *logits.get(token as usize)?)));
+    let (code, best) = scored().max_by(|left, right| left.1.total_cmp(&right.1))?;
+    (scored().map(|(_, logit)| (logit - best).exp()).sum::<f32>().recip() > SURE_ABOVE).then_some(code)
 }
 
 pub(super) fn opening(Asking { content, checkpoint, tokenizer, usage, .. }: Asking<'_>) -> Result<Opening> {

@@ -1,7 +1,11 @@
 //! Writing down what is said in a clip.
 
 #[cfg(feature = "audio")]
+mod common_voice;
+#[cfg(feature = "audio")]
 mod examples;
+#[cfg(feature = "audio")]
+mod languages;
 #[cfg(feature = "audio")]
 mod listening;
 #[cfg(feature = "audio")]

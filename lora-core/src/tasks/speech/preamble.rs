@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::languages::code;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::records::values::Refusal;
@@ -19,24 +20,22 @@ pub(super) struct Preamble {
     pub(super) languages: BTreeMap<String, u32>,
     /// The code of the language that the checkpoint is set to.
     pub(super) own_language: Option<String>,
-    /// The tokens after the language, which ask for a transcript with no times.
+    /// The tokens after the language, which name the task and ask for no times.
     rest: Vec<u32>,
     suppressed: [Vec<u32>; 2],
 }
 
-fn code(language: &str) -> String {
-    let code = language.trim().trim_matches(['<', '|', '>']).to_lowercase();
-    // As in en-US.
-    let code = code.split(['-', '_']).next().unwrap_or_default();
-    if code == "english" { "en" } else { code }.to_owned()
-}
+const GENERATION: &str = "generation_config.json";
+const TASKS: [&str; 2] = ["transcribe", "translate"];
 
 impl Preamble {
     pub(super) fn read(checkpoint: &Checkpoint, tokenizer: &Tokenizer) -> Result<Self> {
-        let generation = checkpoint.json("generation_config.json")?.unwrap_or_default();
+        let generation = checkpoint.json(GENERATION)?.unwrap_or_default();
         let config = checkpoint.config().unwrap_or(&Value::Null);
         let setting = |key: &str| if generation[key].is_null() { &config[key] } else { &generation[key] };
-        let id = |value: &Value, token| ids_in(value).first().copied().or_else(|| tokenizer.inner().token_to_id(token));
+        let id = |value: &Value, token: &str| {
+            ids_in(value).first().copied().or_else(|| tokenizer.inner().token_to_id(token))
+        };
         let start = id(&config["decoder_start_token_id"], "<|startoftranscript|>");
 
         let listed = BTreeMap::<String, u32>::deserialize(&generation["lang_to_id"]).unwrap_or_default();
@@ -46,11 +45,37 @@ impl Preamble {
             let added = tokenizer.inner().get_added_tokens_decoder().into_iter();
             languages.extend(added.filter(|(_, it)| is_language(&it.content)).map(|(id, it)| (code(&it.content), id)));
         }
-        let of_tokenizer = checkpoint.json("tokenizer_config.json")?.unwrap_or_default();
-        let stated = [&generation["language"], &of_tokenizer["language"]].into_iter().filter_map(Value::as_str);
-        let own_language = stated.map(code).find(|code| languages.contains_key(code));
+        let refuse = |key: &str, fix: &str| {
+            let value = quoted(&generation[key].as_str().map_or_else(|| generation[key].to_string(), str::to_owned));
+            checkpoint.error(format!("has the {key} {value} in its {GENERATION}, which the model does not know; {fix}"))
+        };
+        // Older checkpoints list the prompt's tokens, which count only where neither setting is there.
+        let is_older = generation["language"].is_null() && generation["task"].is_null();
+        let pairs = setting("forced_decoder_ids").as_array().filter(|_| is_older).into_iter().flatten();
+        let forced = Vec::from_iter(pairs.flat_map(|pair| ids_in(&pair[1])));
 
-        let task = id(&generation["task_to_id"]["transcribe"], "<|transcribe|>").filter(|_| !languages.is_empty());
+        let own_language = match &generation["language"] {
+            _ if languages.is_empty() => None,
+            Value::Null => {
+                let of_tokenizer = checkpoint.json("tokenizer_config.json")?.unwrap_or_default();
+                let forced = languages.iter().find(|(_, id)| forced.contains(id)).map(|(code, _)| code.clone());
+                forced.or(of_tokenizer["language"].as_str().map(code).filter(|code| languages.contains_key(code)))
+            }
+            stated => {
+                let only = stated.as_array().filter(|list| list.len() == 1).map_or(stated, |list| &list[0]);
+                let known = only.as_str().map(code).filter(|code| languages.contains_key(code));
+                Some(known.ok_or_else(|| refuse("language", "set it to one code, such as en, or remove it"))?)
+            }
+        };
+        let tasks = TASKS.map(|task| id(&generation["task_to_id"][task], &format!("<|{task}|>")));
+        let task = match &generation["task"] {
+            _ if languages.is_empty() => None,
+            Value::Null => tasks.into_iter().flatten().find(|id| forced.contains(id)).or(tasks[0]),
+            stated => {
+                let known = TASKS.iter().zip(tasks).find(|(task, _)| stated == **task).and_then(|(_, id)| id);
+                Some(known.ok_or_else(|| refuse("task", "set it to transcribe or translate"))?)
+            }
+        };
         Ok(Self {
             start: start.ok_or_else(|| checkpoint.setting_error("decoder_start_token_id", "is missing"))?,
             rest: task.into_iter().chain(id(&generation["no_timestamps_token_id"], "<|notimestamps|>")).collect(),
@@ -68,7 +93,7 @@ impl Preamble {
                 Err(format!("this model knows only English, and not {}", quoted(language)))
             }
             _ => Err(format!(
-                "this model has no language {}; give a code such as {}",
+                "this model has no language {}; give its name in English, or a code such as {}",
                 quoted(language),
                 listed(self.languages.keys())
             )),

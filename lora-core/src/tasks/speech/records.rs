@@ -1,8 +1,9 @@
-//! Clips with their transcripts, as a `metadata.jsonl` or `metadata.csv` beside them lists them.
+//! Clips with their transcripts, as a table beside them lists them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
+use super::common_voice;
 use crate::error::{Error, Result};
 use crate::records::values::{self, Refusal};
 use crate::records::{
@@ -13,6 +14,10 @@ use crate::tasks::{DataOptions, Inputs, Prompt, Question};
 use crate::terminal::{counted, quoted};
 
 pub(super) const FILE_NAME: &str = "file_name";
+const CLIP_FIELDS: [&str; 3] = [FILE_NAME, "path", "audio_filepath"];
+const TEXT_FIELDS: [&str; 4] = ["text", "sentence", "transcription", "transcript"];
+const START_FIELDS: [&str; 4] = ["offset", "start", "start_time", "begin_time"];
+const OGG_ENDINGS: [&str; 3] = ["ogg", "oga", "opus"];
 pub(super) const LAYOUT: &str =
     "this model needs a folder of clips, with a metadata.jsonl or metadata.csv of their \"file_name\" and \"text\"";
 
@@ -24,14 +29,17 @@ pub(super) struct Listed {
     pub(super) place: String,
 }
 
-/// Each clip that a table lists. Those that were named by themselves, or are in a folder with no table, have no text.
+/// Each clip that a table lists, and how many were skipped for a blank transcript. Those that were named by themselves,
+/// or are in a folder with no table, have no text.
 pub(super) fn read(
     files: &DataFiles,
     options: &DataOptions,
     needs_text: bool,
     warnings: &mut Warnings,
-) -> Result<Vec<Listed>> {
-    let text = options.text_field.as_deref().or(options.completion_field.as_deref()).unwrap_or("text");
+) -> Result<(Vec<Listed>, usize)> {
+    let given = options.text_field.as_deref().or(options.completion_field.as_deref());
+    let texts = given.as_ref().map_or(&TEXT_FIELDS[..], std::slice::from_ref);
+    let columns = [&CLIP_FIELDS, texts, &["language"]].concat();
     let alone = |path: &Path| {
         if needs_text {
             return Err(Error::file(path, format!("has no transcript; {LAYOUT}")));
@@ -39,72 +47,108 @@ pub(super) fn read(
         let fields = Fields::from_iter([(FILE_NAME.to_owned(), path.to_string_lossy().into())]);
         Ok(Listed { path: path.to_owned(), text: None, language: None, fields, place: path.display().to_string() })
     };
-    let (mut clips, mut beside_tables) = (Vec::new(), Vec::new());
-    for folder in files.folders().iter().filter(|folder| !holds_data_files(folder)) {
+    // A split need not be a folder.
+    let has_no_table = |folder: &Path| folder.is_dir() && !holds_data_files(folder);
+    let (mut clips, mut beside_tables) = (Vec::new(), BTreeSet::new());
+    for folder in files.folders().iter().filter(|folder| has_no_table(folder)) {
         clips.extend(clips_below(folder)?.iter().map(|path| alone(path)).collect::<Result<Vec<_>>>()?);
     }
-    for entry in files.without_folders(|folder| !holds_data_files(folder)).entries(warnings)? {
-        if has_audio_ending(&entry.path) {
+    let entries = files.without_folders(has_no_table).entries(warnings)?;
+    let paths = Vec::from_iter(entries.iter().map(|entry| entry.path.clone()));
+    for entry in entries {
+        if is_clip(&entry.path) {
             clips.push(alone(&entry.path)?);
+            continue;
+        } else if common_voice::is_left_out(&entry.path, &paths) && !files.files().any(|named| named == entry.path) {
             continue;
         }
         let (file, mut doubts) = (DataFile::open(&entry, options.encoding.as_deref(), warnings)?, Vec::new());
         let folder = file.path.parent().unwrap_or(Path::new(""));
-        file.for_each(&EveryColumn(&AnyOf(&[FILE_NAME, text, "language"])), warnings, |place, fields| {
+        file.for_each(&EveryColumn(&AnyOf(&columns)), warnings, |place, fields| {
             let record = Record::new(&fields);
             let parsed =
-                parse(&record, (folder, place), text, needs_text).map_err(|why| place.error(&file.path, why))?;
+                parse(&record, (folder, place), texts, needs_text).map_err(|why| place.error(&file.path, why))?;
             let ((path, [text, language]), place) = (parsed, place.name(&file.path));
             doubts.extend(record.finish().into_iter().map(|doubt| (place.clone(), doubt)));
             clips.push(Listed { path, text, language, fields, place });
             Ok(true)
         })?;
         doubts.into_iter().filter(|_| needs_text).for_each(|(place, doubt)| warnings.count(|| place, &doubt));
-        if files.folders().iter().any(|named| folder.starts_with(named)) {
+        // Common Voice's folder has the clips of every split.
+        if files.folders().iter().any(|named| folder.starts_with(named)) && !common_voice::is_split(&file.path) {
             beside_tables.extend(clips_below(folder)?);
         }
     }
-    let listed = HashSet::<_>::from_iter(clips.iter().map(|clip| &clip.path));
-    if let unlisted @ [first, ..] = &Vec::from_iter(beside_tables.iter().filter(|path| !listed.contains(path)))[..] {
-        warnings.add(
-            first.display(),
-            format_args!("no record names it, so it is left out ({})", counted(unlisted.len(), "clip")),
-        );
+    refuse_segments(&clips)?;
+    for clip in &clips {
+        beside_tables.remove(&clip.path);
     }
-    if clips.is_empty() { Err(Error::file(&files.name, format!("holds no clips; {LAYOUT}"))) } else { Ok(clips) }
+    if let Some(first) = beside_tables.first() {
+        let count = counted(beside_tables.len(), "clip");
+        warnings.add(first.display(), format_args!("no record names it, so it is left out ({count})"));
+    }
+    let is_blank = |clip: &mut Listed| needs_text && clip.text.as_ref().is_none_or(|text| text.trim().is_empty());
+    let blank = Vec::from_iter(clips.extract_if(.., is_blank).map(|clip| clip.place));
+    blank.iter().for_each(|place| warnings.count(|| place.clone(), "the transcript is blank, so the clip is skipped"));
+    if clips.is_empty() {
+        let what = if blank.is_empty() { "clips" } else { "transcripts" };
+        return Err(Error::file(&files.name, format!("holds no {what}; {LAYOUT}")));
+    }
+    Ok((clips, blank.len()))
+}
+
+fn is_clip(path: &Path) -> bool {
+    has_audio_ending(path)
+        || path.extension().is_some_and(|it| OGG_ENDINGS.iter().any(|ogg| it.eq_ignore_ascii_case(ogg)))
 }
 
 fn clips_below(folder: &Path) -> Result<Vec<PathBuf>> {
-    Ok(files_below(folder)?.into_iter().filter(|path| has_audio_ending(path)).collect())
+    Ok(files_below(folder)?.into_iter().filter(|path| is_clip(path)).collect())
 }
 
-/// The clip's file, its transcript and its language.
+/// Records that give one file different starts are about parts of it, and each would be heard as the whole.
+fn refuse_segments(clips: &[Listed]) -> Result<()> {
+    let mut starts = HashMap::new();
+    for Listed { path, fields, place, .. } in clips {
+        let start = START_FIELDS.iter().find_map(|name| Some((name, values::filled(fields, name)?)));
+        if let Some((name, _)) = start.filter(|&(_, start)| *starts.entry(path).or_insert(start) != start) {
+            let why =
+                format!("its {name:?} names a part of a file, but files are heard whole; cut each into its clips");
+            return Err(Error::file(place, why));
+        }
+    }
+    Ok(())
+}
+
+/// The clip's file, its transcript in the first of the fields `texts` that it has, and its language.
 fn parse(
     record: &Record<'_>,
     (folder, place): (&Path, Place),
-    text: &str,
+    texts: &[&str],
     needs_text: bool,
 ) -> Result<(PathBuf, [Option<String>; 2]), Refusal> {
-    let name = record.take_text(FILE_NAME)?.filter(|_| !matches!(place, Place::Document));
+    let field = CLIP_FIELDS.into_iter().find(|name| record.peek(name).is_some()).unwrap_or(FILE_NAME);
+    let name = record.take_text(field)?.filter(|_| !matches!(place, Place::Document));
     let name = name.ok_or_else(|| format!("names no clip; {LAYOUT}"))?;
     // Windows writes its own separator.
-    let path = folder.join(name.trim().replace('\\', "/"));
-    if !path.is_file() {
-        return Err(format!("{} is not a file in this table's folder; correct it or remove the record", quoted(&name)));
+    let relative = name.trim().replace('\\', "/");
+    let paths = [folder.join(&relative), folder.join(common_voice::CLIPS).join(&relative)];
+    let path = paths.into_iter().find(|path| path.is_file()).ok_or_else(|| {
+        format!("{} is not a file in this table's folder; correct it or remove the record", quoted(&name))
+    })?;
+    let text = texts.iter().find(|name| values::find(record.fields, name).is_some());
+    if needs_text && text.is_none() {
+        return Err(values::missing(record.fields, texts[0], "--text-field", [field, "language"]));
     }
-    let transcript = match needs_text {
-        true => Some(values::text(text, record.require(text, "--text-field", [FILE_NAME, text])?)?),
-        false => values::present(record.fields, text).map(|value| values::text(text, value)).transpose()?,
-    };
-    if transcript.as_ref().is_some_and(|text| text.trim().is_empty()) {
-        record.doubt("the transcript is blank, so the clip is taught as one with no speech");
-    }
+    let transcript = text.and_then(|name| Some((name, record.take(name).or(values::present(record.fields, name))?)));
+    let transcript = transcript.map(|(name, value)| values::text(name, value)).transpose()?;
+    common_voice::DESCRIPTIONS.iter().for_each(|name| _ = record.take(name));
     Ok((path, [transcript, record.take_text("language")?]))
 }
 
 pub(super) fn questions(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Question>> {
     let (mut all, mut warnings) = (Inputs::empty(), Warnings::default());
-    for Listed { path, text, language, fields, place } in read(files, options, false, &mut warnings)? {
+    for Listed { path, text, language, fields, place } in read(files, options, false, &mut warnings)?.0 {
         let prompt = Prompt::audio(path, language.as_deref().or(options.language.as_deref()));
         all.push(Question { prompt, reference: text, is_pair: false }, fields, place);
     }
