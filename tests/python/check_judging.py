@@ -20,7 +20,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 
 def text_scores(lora: Lora, work: Path) -> None:
-    records = [{"prompt": f"{n}:", "completion": f"the cat, {n} a dog and a {'big ' * n}mat."} for n in range(6)]
+    compare_scores(lora, work, [f"the cat, {n} a dog and a {'big ' * n}mat." for n in range(6)])
+
+
+def other_scripts(lora: Lora, work: Path) -> None:
+    compare_scores(lora, work, [f"港口很{'忙' * n}，мой порт" for n in range(3)] * 2)
+
+
+def compare_scores(lora: Lora, work: Path, references: list[str]) -> None:
+    records = [{"prompt": f"{n}:", "completion": text} for n, text in enumerate(references)]
     data, out = write_lines(work / "pairs.jsonl", records), work / "pairs"
     training = ["--target", "all-linear,lm_head", "--lr", 0.01, "--steps", 30, "--separator", " "]
     lora.run("train", "--model", MODELS / "qwen3", "--data", data, "--out", out, *training)
@@ -29,8 +37,9 @@ def text_scores(lora: Lora, work: Path) -> None:
     answered = [json.loads(line) for line in (work / "answers.jsonl").read_text().split("\n")[:-1]]
     assert [it["generated"] for it in lora.json("generate", *flags)] == [it["generated"] for it in answered]
     for own, key in [(found, "generated"), (found["base"], "base_generated")]:
-        for name, value in scores([it[key] for it in answered], [it["completion"] for it in records]).items():
-            assert abs(own[name] - value) < 1e-9, (name, own, value)
+        expected = scores([it[key] for it in answered], references)
+        for name in ["exact_match", "rouge_l", "bleu"]:
+            assert abs(own[name] - expected[name]) < 1e-9, (name, own, expected)
     assert found["bleu"] > found["base"]["bleu"] + 10, found
 
 
@@ -89,7 +98,7 @@ def repetition_penalty(lora: Lora, work: Path) -> None:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    for check in [text_scores, classes, repetition_penalty]:
+    for check in [text_scores, other_scripts, classes, repetition_penalty]:
         with tempfile.TemporaryDirectory() as work:
             check(Lora(Path(sys.argv[1])), Path(work))
         print(f"ok   {check.__name__}", flush=True)

@@ -30,6 +30,7 @@ mod sampler;
 mod samples;
 mod scores;
 mod stream;
+mod words;
 
 pub(crate) use self::batch::{Batch, Event, probe, writes_no_text};
 pub use self::calls::ToolCall;
@@ -40,6 +41,5 @@ pub use self::options::GenerateOptions;
 pub(crate) use self::questions::{cut_answers, references};
 pub(crate) use self::request::Request;
 pub(crate) use self::samples::sample;
-pub(crate) use self::scores::escapes_rouge;
 pub use self::scores::{TextScores, word_error_rate};
 pub use crate::tasks::Prompt;

@@ -2,7 +2,7 @@
 
 use candle_core::{Device, Module, Tensor};
 use lora_core::data::Tokenizer;
-use lora_core::generate::{Conversation, GenerateOptions, Generation, Generator, Prompt, TextScores};
+use lora_core::generate::{Conversation, GenerateOptions, Generation, Generator, Prompt, TextScores, word_error_rate};
 use lora_core::ops::Packing;
 use lora_core::{AdapterFiles, Error, LoraOps, Pass, Result, Task};
 use lora_tests::fixture;
@@ -181,13 +181,37 @@ fn a_conversation_answers_as_its_whole_chat_would_be_answered() {
 }
 
 #[test]
-fn text_scores_are_those_of_rouge_score_and_sacrebleu() {
+fn text_scores_are_those_of_rouge_score_sacrebleu_and_jiwer() {
     for line in std::fs::read_to_string(fixture("data/text_scores.jsonl")).unwrap().lines() {
         let case: Value = serde_json::from_str(line).unwrap();
         let texts = |key: &str| case[key].as_array().unwrap().iter().map(|text| text.as_str().unwrap());
         let found = TextScores::of(texts("answers").zip(texts("references")));
-        for (name, value) in [("exact_match", found.exact_match), ("rouge_l", found.rouge_l), ("bleu", found.bleu)] {
+        let wer = word_error_rate(texts("answers").zip(texts("references")));
+        for (name, value) in
+            [("exact_match", found.exact_match), ("rouge_l", found.rouge_l), ("bleu", found.bleu), ("wer", wer)]
+        {
             assert!((value - case[name].as_f64().unwrap()).abs() < 1e-9, "{name} is {value} for {line}");
         }
+    }
+}
+
+#[test]
+fn every_script_is_scored_by_its_own_words() {
+    for text in ["今天港口很忙", "北京", "порт сегодня очень занят", "Το λιμάνι είναι γεμάτο", "ท่าเรือ", "आज बहुत व्यस्त है"]
+    {
+        let found = TextScores::of([(text, text)]);
+        assert_eq!(
+            [found.exact_match, found.rouge_l, found.bleu, word_error_rate([(text, text)])],
+            [1.0, 1.0, 100.0, 0.0]
+        );
+    }
+    for (answer, reference, rouge_l, wer) in [
+        ("今天港口很闲", "今天，港口很忙。", 5.0 / 6.0, 1.0 / 6.0),
+        ("मेरी किताब", "मेरा किताब।", 0.5, 0.5),
+        ("cafe\u{301} ou the", "«Café ou thé»", 2.0 / 3.0, 1.0 / 3.0),
+        ("من میروم", "من می\u{200c}روم؟", 1.0, 0.0),
+    ] {
+        let pair = [(answer, reference)];
+        assert_eq!([TextScores::of(pair).rouge_l, word_error_rate(pair)], [rouge_l, wer], "{reference}");
     }
 }
