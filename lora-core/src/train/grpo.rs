@@ -37,9 +37,12 @@ impl<'a> Examples<'a, Model> {
             let asked = seeded.iter().flat_map(|&(prompt, _)| std::iter::repeat_n(prompt, count));
             let written = sample(model, &tokenizer, &seeded, count)?;
             let answers = Vec::from_iter(asked.zip(written).map(|(prompt, generation)| Answer { prompt, generation }));
-            let mut sums = vec![0.0; answers.len()];
+            // As in TRL, an answer has no sum only if none of the rewards judges it.
+            let mut sums = vec![None; answers.len()];
             for reward in rewards {
-                sums.iter_mut().zip(reward.score(&answers)?).for_each(|(sum, reward)| *sum += reward);
+                for (sum, reward) in sums.iter_mut().zip(reward.score(&answers)?) {
+                    *sum = reward.map(|reward| sum.unwrap_or(0.0) + reward).or(*sum);
+                }
             }
             let groups = answers.chunks(count).zip(sums.chunks(count)).map(|(answers, rewards)| Group {
                 prompt: &answers[0].prompt.ids,

@@ -286,3 +286,54 @@ fn what_a_record_loses_is_said() {
         );
     }
 }
+
+#[cfg(unix)]
+fn write_program(work: &Workspace, name: &str, script: &str) {
+    fs::write(work.path(name), format!("#!/bin/sh\n{script}\n")).unwrap();
+    fs::set_permissions(work.path(name), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+}
+
+#[cfg(unix)]
+#[test]
+fn an_answer_with_no_reward_is_left_out_of_its_group() {
+    let work = Workspace::new();
+    work.write_records("one.jsonl", [json!({"prompt": "Hi"})]);
+    let job = format!("{START} --data one.jsonl --generations 4 --max-tokens 3");
+    let flags = |programs: &[&str]| {
+        let flag = |(index, lines)| {
+            write_program(&work, &format!("score{index}"), &format!("printf '%s\\n' {lines}"));
+            format!(" --reward ./score{index}")
+        };
+        job.clone() + &String::from_iter(programs.iter().enumerate().map(flag))
+    };
+    let step = |programs: &[&str]| {
+        let said = work.succeeds(&format!("train {} --steps 1 --out out --overwrite", flags(programs))).stderr;
+        (column(&work, "out", "grad_norm")[0], column(&work, "out", "reward"), said.contains("teaches nothing"))
+    };
+    // An answer at the mean has no advantage either, but it narrows the spread from 1 to the root of 2/3.
+    let (left_out, at_the_mean) = (step(&["5 null 7 6"]), step(&["5 6 7 6"]));
+    assert_near(&[left_out.0 / at_the_mean.0, left_out.1[0]], &[(2.0_f32 / 3.0).sqrt(), 6.0], 1e-4);
+    assert_eq!(step(&["5 '{\"reward\": null}' null 2", "null null 7 4"]), left_out);
+    assert_eq!(step(&["null 3 null null"]), (0.0, vec![3.0], true));
+    assert_eq!(step(&["null null null null"]), (0.0, vec![], true));
+    assert_eq!(work.json(&format!("eval {}", flags(&["5 null 7 null"])))["reward"], 6.0);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_hung_reward_program_ends_with_the_command_and_so_do_its_children() {
+    use std::io::{BufRead, BufReader, Read};
+
+    let work = Workspace::new();
+    write_program(&work, "score", "sleep 60 &\necho hanging >&2\nsleep 60");
+    let mut command =
+        work.program(LORA, &format!("train {START} {} --reward ./score --max-tokens 2 --out out", data("dpo-texts")));
+    let mut lora = command.stderr(std::process::Stdio::piped()).spawn().unwrap();
+    let mut said = BufReader::new(lora.stderr.take().unwrap());
+    assert!(said.by_ref().lines().any(|line| line.unwrap() == "hanging"));
+    lora.kill().and_then(|()| lora.wait()).unwrap();
+    // The pipe ends when the last process that has it does.
+    let start = std::time::Instant::now();
+    said.read_to_end(&mut Vec::new()).unwrap();
+    assert!(start.elapsed().as_secs() < 20);
+}

@@ -4,13 +4,14 @@ use candle_core::{DType, Tensor};
 
 use crate::error::Result;
 use crate::model::LoraOps;
-use crate::network::{Loss, Model};
+use crate::network::{Loss, Metrics, Model};
 use crate::ops::grad_enabled;
 use crate::tasks::next_token::LogProbs;
 use crate::tasks::reference::Reference;
 use crate::tasks::sequences::Sequence;
 
 pub(super) const REWARD: &str = "reward";
+const TIED: &str = "tied";
 /// Keeps the advantages of nearly equal rewards small.
 const SPREAD_FLOOR: f64 = 1e-4;
 
@@ -18,17 +19,34 @@ const SPREAD_FLOOR: f64 = 1e-4;
 pub(crate) struct Group<'a> {
     pub(crate) prompt: &'a [u32],
     pub(crate) answers: Vec<Vec<u32>>,
-    pub(crate) rewards: Vec<f64>,
+    /// `None` leaves an answer out of the comparison.
+    pub(crate) rewards: Vec<Option<f64>>,
 }
 
 impl Group<'_> {
     fn advantages(&self) -> impl Iterator<Item = f64> {
-        let (count, first) = (self.rewards.len() as f64, self.rewards[0]);
+        let rewards = || self.rewards.iter().flatten();
+        let (count, first) = (rewards().count() as f64, rewards().next().unwrap_or(&0.0));
         // Summed from the first, so that equal rewards have exactly that mean.
-        let mean = first + self.rewards.iter().map(|reward| reward - first).sum::<f64>() / count;
-        let spread = (self.rewards.iter().map(|reward| (reward - mean).powi(2)).sum::<f64>() / (count - 1.0)).sqrt();
-        self.rewards.iter().map(move |reward| (reward - mean) / (spread + SPREAD_FLOOR))
+        let mean = first + rewards().map(|reward| reward - first).sum::<f64>() / count;
+        let spread = (rewards().map(|reward| (reward - mean).powi(2)).sum::<f64>() / (count - 1.0).max(1.0)).sqrt();
+        self.rewards.iter().map(move |reward| reward.map_or(0.0, |reward| (reward - mean) / (spread + SPREAD_FLOOR)))
     }
+}
+
+/// The sums over the answers that have a reward, and how many those are.
+fn metrics(groups: &[Group<'_>]) -> (Metrics, usize) {
+    let (mut rewards, mut tokens, mut tied, mut count) = (0.0, 0, 0, 0);
+    for group in groups {
+        let is_tied = group.advantages().all(|it| it == 0.0);
+        for (answer, reward) in group.answers.iter().zip(&group.rewards) {
+            let Some(reward) = reward else { continue };
+            (rewards, tokens) = (rewards + reward, tokens + answer.len());
+            (tied, count) = (tied + usize::from(is_tied), count + 1);
+        }
+    }
+    let sums = [(REWARD, rewards), ("answer_tokens", tokens as f64), (TIED, tied as f64)];
+    (sums.map(|(name, sum)| (name.to_owned(), sum)).into(), count)
 }
 
 /// The mean over all tokens of the answers. Without gradients it is minus the mean reward instead, which is lower for
@@ -40,23 +58,15 @@ pub(crate) fn group_loss(
     checkpointing: bool,
 ) -> Result<Loss> {
     let answers = || groups.iter().flat_map(|group| group.answers.iter().map(|answer| (group.prompt, answer)));
-    let (count, length) = (answers().count(), answers().map(|(_, answer)| answer.len()).sum::<usize>());
-    let reward: f64 = groups.iter().flat_map(|group| &group.rewards).sum();
+    let length: usize = answers().map(|(_, answer)| answer.len()).sum();
     let tokens = length + groups.iter().map(|group| group.prompt.len()).sum::<usize>();
-    let tied: usize =
-        groups.iter().filter(|group| group.advantages().all(|it| it == 0.0)).map(|group| group.answers.len()).sum();
-    let with_metrics = |mean| {
-        let metrics = [
-            (REWARD.to_owned(), reward),
-            ("answer_tokens".to_owned(), length as f64),
-            ("tied".to_owned(), tied as f64),
-        ]
-        .into();
-        Loss { metrics, ..Loss::mean_over(mean, count).tokens(tokens) }
-    };
+    let (metrics, count) = metrics(groups);
     if !grad_enabled() {
-        return Ok(with_metrics(Tensor::new((-reward / count as f64) as f32, model.device())?));
+        let mean = Tensor::new((-metrics[REWARD] / count.max(1) as f64) as f32, model.device())?;
+        return Ok(Loss { metrics, ..Loss::mean_over(mean, count).tokens(tokens) });
     }
+    // A batch with no reward at all teaches as little as one of ties, and its tokens count all the same.
+    let (metrics, count) = if count == 0 { ([(TIED.to_owned(), 1.0)].into(), 1) } else { (metrics, count) };
     // An answer with no advantage has no gradient, unless the reference pulls at it.
     let all = answers()
         .zip(groups.iter().flat_map(Group::advantages))
@@ -81,7 +91,7 @@ pub(crate) fn group_loss(
         }
         policy.loss(total / length as f64, &slopes)?
     };
-    Ok(Loss { weight: Some(length as f64), ..with_metrics(mean) })
+    Ok(Loss { weight: Some(length as f64), metrics, ..Loss::mean_over(mean, count).tokens(tokens) })
 }
 
 /// AdamW takes a step on gradients of zero, and none on missing ones.

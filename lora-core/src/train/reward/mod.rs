@@ -1,5 +1,6 @@
 //! What GRPO learns to get more of.
 
+mod group;
 mod program;
 
 use std::fmt::{self, Debug};
@@ -45,7 +46,7 @@ impl Answer<'_> {
     }
 }
 
-type ScoreAll<'a> = Box<dyn Fn(&[Answer<'_>], Duration) -> Result<Vec<f64>> + 'a>;
+type ScoreAll<'a> = Box<dyn Fn(&[Answer<'_>], Duration) -> Result<Vec<Option<f64>>> + 'a>;
 
 /// Gives each answer a number, which is higher for a better one. Only its differences among a prompt's answers count.
 pub struct Reward<'a> {
@@ -65,10 +66,10 @@ impl<'a> Reward<'a> {
 
     /// Scores all answers of a batch at once. An error stops the run, whose finished steps are saved.
     pub fn of_batch(score: impl Fn(&[Answer<'_>]) -> Result<Vec<f64>> + 'a) -> Self {
-        Self::timed(move |answers, _| score(answers))
+        Self::timed(move |answers, _| Ok(score(answers)?.into_iter().map(Some).collect()))
     }
 
-    fn timed(score: impl Fn(&[Answer<'_>], Duration) -> Result<Vec<f64>> + 'a) -> Self {
+    fn timed(score: impl Fn(&[Answer<'_>], Duration) -> Result<Vec<Option<f64>>> + 'a) -> Self {
         Self { spec: None, field: None, timeout: USUAL_TIMEOUT, score: Box::new(score) }
     }
 
@@ -130,13 +131,15 @@ impl<'a> Reward<'a> {
         })
     }
 
-    pub(super) fn score(&self, answers: &[Answer<'_>]) -> Result<Vec<f64>> {
+    /// `None` for an answer that it does not judge.
+    pub(super) fn score(&self, answers: &[Answer<'_>]) -> Result<Vec<Option<f64>>> {
         let failed = |why: &dyn fmt::Display| Error::invalid(format!("{} failed: {why}", self.name()));
         let rewards = (self.score)(answers, self.timeout).map_err(|cause| failed(&cause))?;
         if rewards.len() != answers.len() {
             return Err(failed(&format_args!("it gave {} numbers for {} answers", rewards.len(), answers.len())));
         }
-        match rewards.iter().zip(answers).find(|&(&reward, _)| !(reward as f32).is_finite()) {
+        let mut given = rewards.iter().zip(answers).filter_map(|(&reward, answer)| Some((reward?, answer)));
+        match given.find(|&(reward, _)| !(reward as f32).is_finite()) {
             Some((reward, answer)) => Err(failed(&format_args!(
                 "it gave {reward:e}, which is not finite in f32, for an answer to {}",
                 answer.prompt.place

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::Answer;
+use super::group::ProcessGroup;
 use crate::error::{Error, Result};
 use crate::terminal::quoted;
 
@@ -15,7 +16,7 @@ const MOST_OUTPUT_BYTES: u64 = 64 << 20;
 const POLL: Duration = Duration::from_millis(2);
 
 /// Runs the program once, with a line for each answer, and reads a line for each.
-pub(super) fn run(words: &[String], answers: &[Answer<'_>], timeout: Duration) -> Result<Vec<f64>> {
+pub(super) fn run(words: &[String], answers: &[Answer<'_>], timeout: Duration) -> Result<Vec<Option<f64>>> {
     let output = exchange(words, answers, timeout).map_err(Error::invalid)?;
     rewards_in(&String::from_utf8_lossy(&output))
 }
@@ -32,18 +33,15 @@ fn exchange(words: &[String], answers: &[Answer<'_>], timeout: Duration) -> io::
     input.rewind()?;
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).stdin(input).stdout(output.try_clone()?);
-    // In a group of its own, it outlives the Ctrl-C that lets the step end, and its children can be stopped with it.
-    #[cfg(unix)]
-    std::os::unix::process::CommandExt::process_group(&mut command, 0);
-    let mut child =
-        command.spawn().map_err(|cause| io::Error::other(format!("cannot start {}: {cause}", quoted(&words[0]))))?;
-    wait(&mut child, &output, timeout)?;
+    let group = ProcessGroup::new();
+    let cannot_start = |cause| io::Error::other(format!("cannot start {}: {cause}", quoted(&words[0])));
+    wait(&mut group.spawn(&mut command).map_err(cannot_start)?, &group, &output, timeout)?;
     let mut bytes = Vec::new();
     output.rewind()?;
     output.take(MOST_OUTPUT_BYTES).read_to_end(&mut bytes).map(|_| bytes)
 }
 
-fn wait(child: &mut Child, output: &File, timeout: Duration) -> io::Result<()> {
+fn wait(child: &mut Child, group: &ProcessGroup, output: &File, timeout: Duration) -> io::Result<()> {
     let start = Instant::now();
     let why = loop {
         match child.try_wait()? {
@@ -56,25 +54,21 @@ fn wait(child: &mut Child, output: &File, timeout: Duration) -> io::Result<()> {
             None => std::thread::sleep(POLL),
         }
     };
-    #[cfg(unix)]
-    // SAFETY: the call takes no pointers, and the child has not been waited for, so the group is still its own.
-    unsafe {
-        libc::killpg(child.id() as libc::pid_t, libc::SIGKILL);
-    }
-    child.kill().and_then(|()| child.wait()).and(Err(io::Error::other(why)))
+    group.kill(child).and(Err(io::Error::other(why)))
 }
 
-fn rewards_in(output: &str) -> Result<Vec<f64>> {
+fn rewards_in(output: &str) -> Result<Vec<Option<f64>>> {
     let reward = |line: &str| {
-        let value: Value = serde_json::from_str(line).unwrap_or_default();
-        let value = value.get("reward").unwrap_or(&value);
-        let refused = || {
-            Error::invalid(format!(
-                "it wrote {}, but each line must be a finite number, or {{\"reward\": NUMBER}}",
+        let parsed = serde_json::from_str::<Value>(line).ok();
+        match parsed.as_ref().map(|value| value.get("reward").unwrap_or(value)) {
+            Some(Value::Null) => Ok(None),
+            Some(Value::Number(number)) => Ok(number.as_f64()),
+            Some(&Value::Bool(truth)) => Ok(Some(truth.into())),
+            _ => Err(Error::invalid(format!(
+                "it wrote {}, but each line must be a finite number, null, or {{\"reward\": NUMBER}}",
                 quoted(line)
-            ))
-        };
-        value.as_f64().or(value.as_bool().map(f64::from)).ok_or_else(refused)
+            ))),
+        }
     };
     output.lines().filter(|line| !line.trim().is_empty()).map(reward).collect()
 }
@@ -83,6 +77,7 @@ fn rewards_in(output: &str) -> Result<Vec<f64>> {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+    use serde_json::json;
 
     use super::rewards_in;
 
@@ -91,10 +86,10 @@ mod tests {
 
         #[test]
         fn rewards_are_read_in_both_forms_and_nothing_else_is(
-            rewards in prop::collection::vec((-1000..1000i32, any::<bool>()), 0..9), end in "\r?\n\n?", junk in "NaN|Infinity|null|\"1\"|1e999|\\{\\}|[a-e]{1,9}",
+            rewards in prop::collection::vec((prop::option::of(-1000..1000i32), any::<bool>()), 0..9), end in "\r?\n\n?", junk in "NaN|Infinity|None|\"1\"|1e999|\\{\\}|[a-e]{1,9}",
         ) {
-            let expected = Vec::from_iter(rewards.iter().map(|&(eighths, _)| f64::from(eighths) / 8.0));
-            let line = |(reward, &(_, is_bare)): (&f64, _)| if is_bare { format!("{reward}{end}") } else { format!("{{\"why\": 1, \"reward\": {reward}}}{end}") };
+            let expected = Vec::from_iter(rewards.iter().map(|&(eighths, _)| eighths.map(|it| f64::from(it) / 8.0)));
+            let line = |(reward, &(_, is_bare)): (&Option<f64>, _)| format!("{}{end}", if is_bare { json!(reward) } else { json!({"why": 1, "reward": reward}) });
             let output = String::from_iter(expected.iter().zip(&rewards).map(line));
             prop_assert_eq!(rewards_in(&output).unwrap(), expected);
             prop_assert!(rewards_in(&(output + &junk)).is_err());
