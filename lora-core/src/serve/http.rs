@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
+use tokio_io_timeout::TimeoutWriter;
 
 use super::engine::Job;
 use super::refusal::Refusal;
@@ -68,8 +69,11 @@ impl Api {
                     let service = service_fn(|request| async { Ok::<_, Infallible>(api.respond(request).await) });
                     let mut http = http1::Builder::new();
                     http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MOST_HEADER_BYTES);
+                    // Closing the connection of a client that has stopped reading frees its place.
+                    let mut stream = TimeoutWriter::new(stream);
+                    stream.set_timeout(Some(api.served.options.write_timeout));
                     // A broken connection concerns only its own client.
-                    let _ = http.serve_connection(TokioIo::new(stream), service).await;
+                    let _ = http.serve_connection(TokioIo::new(Box::pin(stream)), service).await;
                     drop(permit);
                 });
             }

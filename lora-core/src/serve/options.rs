@@ -1,5 +1,7 @@
 //! Where a server listens, and its limits.
 
+use std::time::Duration;
+
 use crate::error::{Error, Result};
 
 /// The default listens on 127.0.0.1:8000 and needs no key.
@@ -13,12 +15,22 @@ pub struct ServeOptions {
     pub(super) queue: usize,
     pub(super) cache_mb: usize,
     pub(super) max_tokens: usize,
+    pub(super) write_timeout: Duration,
 }
 
 impl Default for ServeOptions {
     fn default() -> Self {
-        let host = "127.0.0.1".to_owned();
-        Self { host, port: 8000, api_key: None, batch_size: 16, queue: 64, cache_mb: 2000, max_tokens: 1024 }
+        let (host, write_timeout) = ("127.0.0.1".to_owned(), Duration::from_secs(30));
+        Self {
+            host,
+            port: 8000,
+            api_key: None,
+            batch_size: 16,
+            queue: 64,
+            cache_mb: 2000,
+            max_tokens: 1024,
+            write_timeout,
+        }
     }
 }
 
@@ -56,6 +68,11 @@ impl ServeOptions {
     /// The most new tokens for a request that names no limit. Default: 1,024.
     pub fn max_tokens(self, max_tokens: usize) -> Self {
         Self { max_tokens, ..self }
+    }
+
+    /// How long a client may take in none of an answer that is ready, before it loses its place. Default: 30 seconds.
+    pub fn write_timeout(self, write_timeout: Duration) -> Self {
+        Self { write_timeout, ..self }
     }
 
     pub(super) fn cache_bytes(&self) -> usize {

@@ -5,13 +5,18 @@ use std::net::TcpStream;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
+use lora_core::checkpoint::LoadOptions;
+use lora_core::serve::{self, ServeOptions};
+use lora_core::{ArchRegistry, ModelFiles};
+use lora_tests::fixture;
 use serde_json::{Value, json};
 
 use crate::command::{LORA, Workspace};
 use crate::toy::assert_mentions;
 
 struct Server {
-    process: Child,
+    /// None for one on a thread of this process.
+    process: Option<Child>,
     url: String,
 }
 
@@ -20,7 +25,10 @@ impl Server {
         let mut command = work.program(LORA, &format!("serve --port 0 --json {flags}"));
         let mut process = command.env_remove("LORA_API_KEY").stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        Self { process, url: serde_json::from_str::<Value>(&line).unwrap()["url"].as_str().unwrap().to_owned() }
+        Self {
+            process: Some(process),
+            url: serde_json::from_str::<Value>(&line).unwrap()["url"].as_str().unwrap().to_owned(),
+        }
     }
 
     fn post(&self, body: &Value, header: [&str; 2]) -> (u16, Value) {
@@ -46,7 +54,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = self.process.kill().and_then(|()| self.process.wait());
+        let _ = self.process.as_mut().map(|process| process.kill().and_then(|()| process.wait()));
     }
 }
 
@@ -108,4 +116,48 @@ fn limits_refuse_at_once_and_a_client_that_hangs_up_frees_its_place() {
     while server.ask(&body(1, false)).0 != 200 {
         assert!(start.elapsed() < Duration::from_secs(20));
     }
+}
+
+#[test]
+fn a_client_that_stops_reading_loses_its_place() {
+    let files = ModelFiles::open(Some(&fixture("models/llama")), None).unwrap();
+    let model = files.load(&ArchRegistry::linked().unwrap(), LoadOptions::default()).unwrap();
+    let options = ServeOptions::default().port(0).batch_size(1).queue(0).write_timeout(Duration::from_secs(1));
+    let mut own = serve::Server::bind(model, files.checkpoint(), options).unwrap();
+    // Each event has the model's name, so a few of them fill the system's buffers.
+    let name = "a".repeat(900_000);
+    own.add_adapter(&name, fixture("peft/llama-start")).unwrap();
+    let server = Server { process: None, url: format!("http://{}/v1", own.address()) };
+    std::thread::spawn(|| own.run());
+
+    let long = json!({"model": name, "prompt": "a", "max_tokens": 60, "stream": true}).to_string();
+    let (mut client, status) = server.open(&long, long.len());
+    let short = || server.ask(&json!({"model": "base", "prompt": "a", "max_tokens": 1})).0;
+    assert_eq!((&*status, short()), ("200", 429));
+    let start = Instant::now();
+    while short() != 200 {
+        assert!(start.elapsed() < Duration::from_secs(20));
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    assert!(start.elapsed() > Duration::from_millis(500));
+    let mut received = Vec::new();
+    let _ = client.read_to_end(&mut received);
+    assert!(!String::from_utf8_lossy(&received).contains("[DONE]"));
+}
+
+#[test]
+fn a_chat_past_the_templates_limit_leaves_the_server_serving() {
+    let work = Workspace::new();
+    work.copy_model("qwen3", "model");
+    let template =
+        "{% for m in messages %}{{ m.content | indent(99999999999 if m.content == 'big' else 0, true) }}{% endfor %}";
+    std::fs::write(work.path("model/chat_template.jinja"), template).unwrap();
+    let server = Server::start(&work, "--model model");
+    let chat = |content: &str| {
+        let body = json!({"model": "base", "messages": [{"role": "user", "content": content}], "max_tokens": 1});
+        let sent = ureq::post(&format!("{}/chat/completions", server.url)).send_string(&body.to_string());
+        let response = ureq::OrAnyStatus::or_any_status(sent).unwrap();
+        (response.status(), response.into_string().unwrap().contains("limit of 512 MiB of memory"))
+    };
+    assert_eq!(["a", "big", "b"].map(chat), [(200, false), (400, true), (200, false)]);
 }
