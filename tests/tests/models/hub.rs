@@ -267,3 +267,13 @@ fn a_data_set_is_read_by_its_id_and_split() {
     assert_eq!(json_of(&mut train("tiny/tongues/en/train.csv"))["records"], 1);
     assert!(failure_of(&mut train("tiny/nothing")).contains("no such file or folder"));
 }
+
+#[test]
+fn a_rate_limit_is_waited_out() {
+    let hub = Hub::start();
+    *hub.state.fault.lock().unwrap() = ("config.json", 429, "RateLimit: \"api\";r=0;t=2\r\n", 1);
+    let (start, output) = (Instant::now(), hub.eval("tiny/llama").output().unwrap());
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && said.contains("its rate limit; waiting 3 seconds"), "{said}");
+    assert!(start.elapsed() > Duration::from_secs(3));
+}

@@ -2,18 +2,20 @@
 
 use std::fmt;
 use std::sync::LazyLock;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use ureq::{Agent, Response};
 use url::Url;
 
 use super::environment::{self, variable};
+use super::pause::asked_pause;
+use crate::terminal::{counted, warn};
 
 const MAX_REDIRECTS: usize = 5;
 const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// The hub's rate limits last five minutes.
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// Twice as long as the hub's rate limits last.
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 /// Why a request gave nothing.
 #[derive(Debug)]
@@ -72,8 +74,8 @@ pub(super) fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -
                 return Err(Failure::Passing(format!("{why}, and asks to wait {} seconds", asked.as_secs()), None));
             }
             Err(Failure::Passing(why, Some(asked))) => {
-                if asked.as_secs() >= 5 {
-                    crate::terminal::warn(format_args!("{why}; waiting {} seconds as it asks", asked.as_secs()));
+                if let seconds @ 1.. = asked.as_secs() as usize {
+                    warn(format_args!("{why}; waiting {} as it asks", counted(seconds, "second")));
                 }
                 asked
             }
@@ -153,14 +155,10 @@ fn refusal(response: &Response) -> Failure {
             "no such folder, and the hub refuses access (403); check the spelling, or set HF_TOKEN if it is gated",
         ),
         (status @ (408 | 429 | 500..), _) => {
-            Failure::Passing(format!("the hub answered with status {status}"), retry_after(response))
+            let header = |name: &str| response.all(name).join(",");
+            let cause = if status == 429 { ", its rate limit" } else { "" };
+            Failure::Passing(format!("the hub answered with status {status}{cause}"), asked_pause(status, header))
         }
         (status, _) => Failure::Refused(format!("the hub answered with status {status}")),
     }
-}
-
-fn retry_after(response: &Response) -> Option<Duration> {
-    let text = response.header("retry-after")?;
-    let until_date = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
-    text.parse().ok().map(Duration::from_secs).or_else(until_date)
 }

@@ -6,6 +6,7 @@
 mod cache;
 mod client;
 mod environment;
+mod pause;
 mod transfer;
 
 use std::collections::BTreeSet;
