@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use lora_core::Result;
 use lora_core::data::{DataOptions, Dataset};
+use lora_core::train::{Examples, Trainer};
+use lora_core::{LoraConfig, LoraOps, Result};
 use lora_tests::fixture;
 use serde_json::{Value, json};
 
@@ -101,6 +102,7 @@ fn the_table_and_the_folder_must_agree() {
     assert_warns(&dataset, &[&["b.wav", "no record names it"]]);
     assert_mentions(open("file_name,text\na.wav,one\nd.wav,two\n").unwrap_err(), &["metadata.csv:3:", "\"d.wav\""]);
     assert_mentions(open("file_name,said\na.wav,one\n").unwrap_err(), &["--text-field said"]);
+    assert_mentions(open("path,locale,up_votes\na.wav,en,2\n").unwrap_err(), &["add each clip's transcript"]);
     assert_mentions(open("file_name,text,start\na.wav,one,0\na.wav,two,0.5\n").unwrap_err(), &["csv:3", "heard whole"]);
     let blank = open("file_name,text\na.wav,one\nb.wav, \nmore/c.wav,\n").unwrap();
     assert_eq!(blank.len(), 1);
@@ -189,4 +191,19 @@ fn the_language_and_the_task_are_those_of_transformers() {
     assert_mentions(prompt(json!({}), Some("Haitian Creole")).unwrap_err(), &["no language \"Haitian Creole\""]);
     assert_mentions(prompt(json!({"language": "elvish"}), None).unwrap_err(), &["generation_config.json", "elvish"]);
     assert_mentions(prompt(json!({"task": "sing"}), None).unwrap_err(), &["\"sing\"", "transcribe or translate"]);
+}
+
+#[test]
+fn clips_in_several_languages_are_not_all_given_one() {
+    let (mut whisper, options) = (Folder::of("whisper").load(), DataOptions::default());
+    whisper.folder.write("a.wav", wav_of(16_000, 1, &tone(0.2).repeat(6)));
+    whisper.folder.write("b.wav", wav(16_000, 99));
+    let named = whisper.read("named.csv", "file_name,text,language\na.wav,a,en\nb.wav,a,de\n");
+    whisper.model.inject(&LoraConfig::new(8, 16.0, None).targets(["all-linear", "proj_out"]).seed(0)).unwrap();
+    let examples = Examples::from_dataset(&named, false);
+    Trainer::new().lr(0.01).steps(60).train(&mut whisper.model, &examples, |_| ()).unwrap();
+
+    let mixed = whisper.read_with("mixed.csv", "file_name,text\na.wav,a\nb.wav,a\n", &options);
+    assert_mentions(mixed.unwrap_err(), &["\"de\"", "\"en\"", "give each record a \"language\""]);
+    assert_warns(&whisper.read("one.csv", "file_name,text\nb.wav,a\n"), &[&["of the clips for \"de\""]]);
 }

@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use super::common_voice;
 use crate::error::{Error, Result};
 use crate::records::values::{self, Refusal};
@@ -11,7 +13,7 @@ use crate::records::{
     holds_data_files,
 };
 use crate::tasks::{DataOptions, Inputs, Prompt, Question};
-use crate::terminal::{counted, quoted};
+use crate::terminal::{counted, listed, printable, quoted, shell_word};
 
 pub(super) const FILE_NAME: &str = "file_name";
 const CLIP_FIELDS: [&str; 3] = [FILE_NAME, "path", "audio_filepath"];
@@ -138,12 +140,26 @@ fn parse(
     })?;
     let text = texts.iter().find(|name| values::find(record.fields, name).is_some());
     if needs_text && text.is_none() {
-        return Err(values::missing(record.fields, texts[0], "--text-field", [field, "language"]));
+        return Err(no_transcript(record.fields, texts[0], field));
     }
     let transcript = text.and_then(|name| Some((name, record.take(name).or(values::present(record.fields, name))?)));
     let transcript = transcript.map(|(name, value)| values::text(name, value)).transpose()?;
     common_voice::DESCRIPTIONS.iter().for_each(|name| _ = record.take(name));
     Ok((path, [transcript, record.take_text("language")?]))
+}
+
+/// It advises only a field that could be a transcript.
+fn no_transcript(fields: &Fields, wanted: &str, clip_field: &str) -> Refusal {
+    let is_known = |name: &str| {
+        [clip_field, "language"].iter().chain(&common_voice::DESCRIPTIONS).any(|known| values::same_name(name, known))
+    };
+    let is_text = |value: &Value| value.is_string() && values::number(value).is_none();
+    let fix = match Vec::from_iter(fields.iter().filter(|(name, value)| !is_known(name) && is_text(value)))[..] {
+        [] => "add each clip's transcript".to_owned(),
+        [(only, _)] => format!("add it, or pass --text-field {}", shell_word(&*printable(only))),
+        _ => "name the transcript's with --text-field".to_owned(),
+    };
+    format!("no {} field (found {}); {fix}", quoted(wanted), listed(fields.keys()))
 }
 
 pub(super) fn questions(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Question>> {
