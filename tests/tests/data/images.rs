@@ -133,3 +133,15 @@ fn splits_are_never_taken_for_classes() {
     ["train/a.png", "test/b.png"].iter().for_each(|image| _ = loaded.folder.write(format!("data/{image}"), png()));
     assert_mentions(loaded.open(loaded.folder.path("data"), &DataOptions::default()).unwrap_err(), &["holds splits"]);
 }
+
+#[test]
+fn a_table_of_other_labels_is_not_ignored() {
+    let loaded = Folder::of("vit").load();
+    ["red/a.png", "blue/b.png"].iter().for_each(|image| _ = loaded.folder.write(format!("data/{image}"), png()));
+    let open = |label: &str| {
+        loaded.folder.write("data/metadata.csv", format!("file_name,label\nred/a.png,red\n./blue/b.png,{label}\n"));
+        loaded.open(loaded.folder.path("data"), &DataOptions::default())
+    };
+    assert_eq!(open("blue").unwrap().len(), 2);
+    assert_mentions(open("red").unwrap_err(), &["metadata.csv", "other than the names", "remove this table"]);
+}

@@ -24,6 +24,8 @@ pub(super) fn labelled(
         if listing.classes.is_empty() {
             continue;
         }
+        #[cfg(feature = "text")]
+        listing.skipped.iter().try_for_each(|file| refuse_other_labels(file, &folder))?;
         for (name, paths) in listing.classes {
             let class = classes.get(&name).map_err(|why| Error::file(folder.join(&name), why))?;
             images.extend(paths.into_iter().map(|path| (ImageFile::at(path), class)));
@@ -49,6 +51,27 @@ pub(super) fn labelled(
         }
     }
     if images.is_empty() { Err(no_images(&files.name)) } else { Ok((images, skipped.len())) }
+}
+
+/// The `datasets` library takes labels from a `metadata` table, where folders then need not be classes.
+#[cfg(feature = "text")]
+fn refuse_other_labels(file: &Path, folder: &Path) -> Result<()> {
+    use crate::records::{AnyOf, Fields, values};
+
+    if file.file_stem().is_none_or(|stem| stem != "metadata") {
+        return Ok(());
+    }
+    let differs = |fields: &Fields| {
+        let text = |name| values::text(name, values::filled(fields, name)?).ok();
+        text("file_name").zip(text("label")).is_some_and(|(name, label)| {
+            !file.with_file_name(name.trim().replace('\\', "/")).starts_with(folder.join(label.trim()))
+        })
+    };
+    let fix = "move each image to its label's folder, or remove this table if the folders are the classes";
+    match DataFiles::open([file])?.find_record(&AnyOf(&["file_name", "label"]), None, differs) {
+        Some(_) => Err(Error::file(file, format!("has labels other than the names of the images' folders; {fix}"))),
+        None => Ok(()),
+    }
 }
 
 /// Whether the file is a table with images.
