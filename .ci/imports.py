@@ -13,12 +13,12 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parents[1] / "lora-core" / "src"
 # From the lowest, as in docs/code.md.
 LEVELS = [
-    "error atomic hash terminal untrusted parallel ops shapes capture",
+    "error atomic outputs hash terminal untrusted parallel ops shapes capture",
     "layers config",
     "model network manual",
     "records tokenizer images audio adapter checkpoint registry",
     "tasks",
-    "train generate serve export annotate open",
+    "train generate serve export annotate open results",
     "cli data prelude private",
 ]
 LEVEL = {module: level for level, modules in enumerate(LEVELS) for module in modules.split()}

@@ -1,5 +1,10 @@
 //! FNV-1a in 64 bits. Saved runs hold its values, and the standard hasher may change between builds.
 
+use std::io::BufRead;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+
 pub(crate) struct Fnv(pub(crate) u64);
 
 impl Fnv {
@@ -18,5 +23,22 @@ impl Fnv {
 
     pub(crate) fn add(&mut self, word: u64) {
         self.add_bytes(&word.to_le_bytes());
+    }
+
+    /// Only for what need not be the same in another release.
+    pub(crate) fn add_debug(&mut self, value: &dyn std::fmt::Debug) {
+        self.add_bytes(format!("{value:?}").as_bytes());
+    }
+
+    /// Adds the CRC-32 of a file's content.
+    pub(crate) fn add_file(&mut self, path: &Path) -> Result<()> {
+        let (failed, mut checksum) = (|cause| Error::io(path, cause), crc32fast::Hasher::new());
+        let mut reader = std::io::BufReader::with_capacity(1 << 16, std::fs::File::open(path).map_err(failed)?);
+        while let length @ 1.. = reader.fill_buf().map_err(failed)?.len() {
+            checksum.update(reader.buffer());
+            reader.consume(length);
+        }
+        self.add(checksum.finalize().into());
+        Ok(())
     }
 }

@@ -85,6 +85,7 @@ mod model;
 mod network;
 mod open;
 pub mod ops;
+mod outputs;
 mod parallel;
 pub mod prelude;
 #[cfg_attr(not(any(feature = "text", feature = "image")), allow(unreachable_pub, reason = "`data` exports these"))]

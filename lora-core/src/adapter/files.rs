@@ -5,6 +5,7 @@ use std::path::Path;
 use super::{SavedAdapter, load, save};
 use crate::error::Result;
 use crate::model::{DEFAULT_ADAPTER, LoraModel, Snapshot};
+use crate::outputs::Outputs;
 
 /// Reading and writing adapters in PEFT's format. Every [`LoraModel`] has these methods.
 pub trait AdapterFiles: LoraModel {
@@ -12,13 +13,13 @@ pub trait AdapterFiles: LoraModel {
     ///
     /// The same adapter gives the same bytes. A save that is interrupted leaves the old adapter or the new one.
     fn save_adapter(&self, folder: impl AsRef<Path>) -> Result<()> {
-        save::save_active(self, folder.as_ref(), &[])
+        save::save_active(self, Outputs::default().folder(folder.as_ref())?.path(), &[])
     }
 
     /// Writes one adapter, whether it is active or not.
     fn save_named_adapter(&self, name: &str, folder: impl AsRef<Path>) -> Result<()> {
         let snapshot = Snapshot::of(self)?;
-        save::save(&snapshot, snapshot.adapter(name)?, folder.as_ref(), &[])
+        save::save(&snapshot, snapshot.adapter(name)?, Outputs::default().folder(folder.as_ref())?.path(), &[])
     }
 
     /// Loads an adapter from a folder, a weights file or (with the `hub` feature) a hub id, and switches to it.
@@ -45,3 +46,9 @@ pub trait AdapterFiles: LoraModel {
 }
 
 impl<M: LoraModel + ?Sized> AdapterFiles for M {}
+
+impl SavedAdapter {
+    pub(crate) fn weights_file(&self) -> &Path {
+        self.tensors.path()
+    }
+}

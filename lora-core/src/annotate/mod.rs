@@ -22,6 +22,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
+use crate::outputs::Outputs;
 use crate::{atomic, ops};
 
 /// The insertions that convert some Rust files, and what is left for a person. Making one changes no file.
@@ -111,8 +112,13 @@ impl Annotation {
             targets.push((path.canonicalize().map_err(failed)?, permissions));
         }
         for (change, (path, permissions)) in self.changes.iter().zip(targets) {
-            atomic::write(&path, &change.after)?;
-            std::fs::set_permissions(&path, permissions).map_err(|cause| Error::io(&path, cause))?;
+            // These inputs are the outputs, which gain attributes and lose nothing.
+            let claim = Outputs::default().file(&path, true)?;
+            claim.stage(|staged| {
+                atomic::write(staged, &change.after)?;
+                std::fs::set_permissions(staged, permissions).map_err(|cause| Error::io(staged, cause))
+            })?;
+            claim.commit()?;
         }
         Ok(())
     }
