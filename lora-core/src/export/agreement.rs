@@ -2,23 +2,19 @@
 
 use std::path::Path;
 
-use candle_core::{D, DType, Tensor};
+use candle_core::{D, Tensor};
 
 use super::gguf::with_gguf_adapter;
+use super::rounding::squares;
 use crate::checkpoint::Checkpoint;
-use crate::error::Result;
-use crate::layers::Kind;
+use crate::error::{Error, Result};
 use crate::model::{LoraOps, Snapshot};
 use crate::network::Model;
-use crate::ops::{self, Quantization};
+use crate::ops;
 use crate::tasks::Probe;
 
 /// An adapter that moves the outputs less than this cannot be told from f32's own rounding.
 const LEAST_EFFECT: f64 = 1e-5;
-const SAMPLED_LAYERS: usize = 4;
-const SAMPLED_ROWS: usize = 64;
-/// A type keeps an update if rounding to it errs by less than this share of the update.
-const MOST_ROUNDING: f64 = 0.25;
 
 /// What a model with its active adapters gives for a short input. It needs the model no longer, so that the two need not
 /// be in memory together.
@@ -39,8 +35,6 @@ pub struct Reference {
     adapted: Tensor,
     /// How far the low-rank updates move the outputs.
     effect: f64,
-    /// Some rows of merged weights, with the updates in them.
-    samples: Vec<(Tensor, Tensor)>,
 }
 
 /// The result of [`Reference::compare`].
@@ -66,19 +60,16 @@ impl Reference {
     /// Runs `model` on a fixed text, image or sound, with and without its low-rank updates.
     pub fn of(model: &Model, checkpoint: &Checkpoint) -> Result<Self> {
         let (probe, snapshot) = (Probe::new(model, checkpoint)?, Snapshot::of(model)?);
-        let mut reference = Self { adapted: probe.outputs(model)?, probe, effect: 0.0, samples: Vec::new() };
+        let mut reference = Self { adapted: probe.outputs(model)?, probe, effect: 0.0 };
+        if !squares(&reference.adapted)?.is_finite() {
+            let fix = "check the model's and the adapter's weights";
+            return Err(Error::invalid(format!("the model's outputs are not finite (NaN or infinite); {fix}")));
+        }
         let muted = Vec::from_iter(snapshot.active_adapters().into_iter().map(|adapter| (adapter.name.as_str(), 0.0)));
         if !muted.is_empty() {
             let mut base = model.clone();
             base.set_adapters(&muted)?;
             reference.effect = reference.distance(&base)?;
-        }
-        let layers = snapshot.layers.iter().map(|named| &named.layer);
-        let adapted =
-            Vec::from_iter(layers.filter(|layer| layer.kind() == Kind::Linear && !layer.factors().is_empty()));
-        for layer in adapted.iter().step_by(adapted.len() / SAMPLED_LAYERS + 1) {
-            let rows = |weight: Tensor| weight.narrow(0, 0, SAMPLED_ROWS.min(weight.dim(0)?))?.force_contiguous();
-            reference.samples.push((rows(layer.merged_f32()?.weight)?, rows(layer.delta_weight()?)?));
         }
         Ok(reference)
     }
@@ -86,7 +77,11 @@ impl Reference {
     /// Runs a model that was read back on the same input.
     pub fn compare(&self, written: &Model) -> Result<Agreement> {
         let distance = self.distance(written)?;
-        // `max` also turns what is not a number into 0.
+        if !distance.is_finite() {
+            return Err(Error::invalid(
+                "the written model's outputs are not finite (NaN or infinite); pass --dtype f32",
+            ));
+        }
         let share = |whole: f64| (1.0 - distance / whole).max(0.0);
         Ok(Agreement { overlap: share(1.0), kept: (self.effect > LEAST_EFFECT).then(|| share(self.effect)) })
     }
@@ -94,19 +89,6 @@ impl Reference {
     /// The same for `model`'s base with the adapter that [`save_gguf_adapter`](super::save_gguf_adapter) wrote to `file`.
     pub fn compare_gguf_adapter(&self, model: &Model, file: impl AsRef<Path>) -> Result<Agreement> {
         self.compare(&with_gguf_adapter(model, file.as_ref())?)
-    }
-
-    /// Whether merged weights keep the updates when rounded to f16, or to `format`.
-    pub(crate) fn survives(&self, format: Option<Quantization>) -> Result<bool> {
-        let (mut error, mut size) = (0.0, 0.0);
-        for (merged, update) in &self.samples {
-            let rounded = match format.filter(|format| merged.dims()[1].is_multiple_of(format.block_size())) {
-                Some(format) => ops::quantize(merged, format)?,
-                None => merged.to_dtype(DType::F16)?,
-            };
-            (error, size) = (error + squares(&(ops::dense(&rounded, DType::F32)? - merged)?)?, size + squares(update)?);
-        }
-        Ok(error.sqrt() < MOST_ROUNDING * size.sqrt())
     }
 
     fn distance(&self, model: &Model) -> Result<f64> {
@@ -117,8 +99,4 @@ impl Reference {
         let gaps = (ops::softmax_last_dim(&other)? - ops::softmax_last_dim(&self.adapted)?)?.abs()?.sum(D::Minus1)?;
         Ok(f64::from(gaps.mean_all()?.to_scalar::<f32>()?) / 2.0)
     }
-}
-
-fn squares(tensor: &Tensor) -> Result<f64> {
-    Ok(tensor.sqr()?.sum_all()?.to_scalar::<f32>()?.into())
 }

@@ -1,31 +1,38 @@
 //! A model with its adapter summed in, as a folder that transformers loads.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Tensor};
 use serde_json::{Value, json};
 
+use super::rounding::{Updates, check_fits};
 use crate::atomic;
 use crate::checkpoint::{Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TOKENIZER_FILES, stream_tensors};
 use crate::error::{Error, Result};
 use crate::layers::{Kind, Layer};
 use crate::model::{NamedLayer, layers};
 use crate::network::Model;
+use crate::outputs::{FolderClaim, Handover, Outputs};
 use crate::tasks;
 
-/// Stands in the folder while it is being written, so that an interrupted merge can be told from a user's files.
+/// Stands in the folder while its files are replaced, so that an interrupted merge can be told from a user's files.
 const UNFINISHED: &str = ".merge.partial";
+const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEXES: [&str; 2] = ["model.safetensors.index.json", "pytorch_model.bin.index.json"];
 
 /// Writes `model`, with its active adapters summed in, as a folder that transformers loads.
 ///
 /// `checkpoint` is the one that the model was loaded from; it gives the untouched tensors, the config and the
-/// tokenizer. Each update is summed in f32 and rounded once, to `dtype` or else to the checkpoint's type. The model is
-/// not changed, and only one tensor at a time is held beside it.
+/// tokenizer. Each update is summed in f32 and rounded once, to `dtype`. With none that is the checkpoint's type, or f32
+/// if rounding would lose the update. The model is not changed, and only one tensor at a time is held beside it.
 ///
 /// A head that was tied to the embedding is untied if the adapter makes them differ. The config records that, a grown
-/// vocabulary, and a classifier's labels. `generation_config.json` lists every token that ends generation here. An earlier model's tokenizer files, settings and shard index in `out` are
+/// vocabulary, and a classifier's labels. `generation_config.json` lists every token that ends generation here, and
+/// has the language that a speech adapter was trained on.
+///
+/// An earlier model in `out` stays whole until this one is. Then its tokenizer files, settings and shard index are
 /// replaced or removed.
 pub fn save_merged(
     model: &Model,
@@ -33,8 +40,52 @@ pub fn save_merged(
     out: impl AsRef<Path>,
     dtype: impl Into<Option<DType>>,
 ) -> Result<()> {
-    let (out, dtype) = (out.as_ref(), dtype.into());
-    check_destination(checkpoint, out)?;
+    let mut outputs = Outputs::default();
+    checkpoint.protect(&mut outputs);
+    let mut folder = MergeFolder::claim(&outputs, checkpoint, out.as_ref(), true)?;
+    let dtype = match dtype.into() {
+        None if !Updates::of(model)?.survive(usual_type(checkpoint), None)? => Some(DType::F32),
+        dtype => dtype,
+    };
+    folder.stage(model, checkpoint, dtype).and_then(|_| folder.commit())
+}
+
+/// The claimed folder of a merged model.
+pub(super) struct MergeFolder(FolderClaim);
+
+impl MergeFolder {
+    pub(super) fn claim(outputs: &Outputs, checkpoint: &Checkpoint, out: &Path, overwrite: bool) -> Result<Self> {
+        if checkpoint.weight_files().filter_map(Path::parent).any(|folder| crate::outputs::is_same(folder, out)) {
+            return Err(Error::file(out, "holds the base model, which would be lost; choose another folder"));
+        }
+        let claim = outputs.folder(out)?;
+        replaced_files().into_iter().try_for_each(|name| claim.check(name))?;
+        if claim.holds(crate::adapter::CONFIG_FILE) {
+            let why = "holds an adapter, which transformers would apply twice; choose another folder";
+            return Err(Error::file(out, why));
+        }
+        if !(overwrite || claim.is_empty() || claim.holds(UNFINISHED)) {
+            return Err(Error::file(out, "already exists; pass --overwrite to replace it, or another --out"));
+        }
+        Ok(Self(claim))
+    }
+
+    /// Writes the model aside, and says where.
+    pub(super) fn stage(&mut self, model: &Model, checkpoint: &Checkpoint, dtype: Option<DType>) -> Result<PathBuf> {
+        let staged = self.0.stage()?;
+        write_merged(model, checkpoint, &staged, dtype).map(|()| staged)
+    }
+
+    pub(super) fn commit(self) -> Result<()> {
+        self.0.commit(Handover { marker: UNFINISHED, keystones: &[CONFIG], stale: &replaced_files() })
+    }
+}
+
+fn replaced_files() -> Vec<&'static str> {
+    [&[CONFIG, WEIGHTS][..], &SHARD_INDEXES, &SENTENCE_FILES, &TOKENIZER_FILES, &MODEL_SETTINGS].concat()
+}
+
+fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Option<DType>) -> Result<()> {
     if checkpoint.gguf_file().is_some() {
         let fix = "pass the original model with --model, or write another GGUF file with `lora export`";
         return Err(
@@ -44,7 +95,7 @@ pub fn save_merged(
     let stored_names = checkpoint.names().filter(|_| model.facts().keeps_stored_names);
     let stored_names = BTreeMap::from_iter(stored_names.map(|name| ((model.facts().tensor_name)(name), name)));
     let checkpoint = checkpoint.renamed(model.facts().tensor_name)?;
-    let float_type = dtype.unwrap_or_else(|| main_type(&checkpoint));
+    let float_type = dtype.unwrap_or_else(|| usual_type(&checkpoint));
     if !matches!(float_type, DType::F32 | DType::F16 | DType::BF16) {
         return Err(Error::invalid(format!("cannot save a model in {}; choose f32, f16 or bf16", float_type.as_str())));
     }
@@ -85,54 +136,58 @@ pub fn save_merged(
     #[cfg(feature = "text")]
     let generation = generation_config(model, &checkpoint)?;
 
-    let unfinished = out.join(UNFINISHED);
-    let marked = std::fs::create_dir_all(out).and_then(|()| std::fs::write(&unfinished, ""));
-    marked.map_err(|cause| Error::io(out, cause))?;
     let (names, written) = (Vec::from_iter(tensors.keys()), |name| stored_names.get(name).copied());
     let layout: Vec<_> =
         tensors.iter().map(|(name, plan)| (written(name).unwrap_or(name), plan.dtype, &plan.shape[..])).collect();
-    stream_tensors(&out.join("model.safetensors"), &layout, &[("format", "pt")], |index| {
-        tensors[names[index]].origin.tensor(&checkpoint, names[index])
-    })?;
-    for (name, source) in SHARD_INDEXES.into_iter().chain(SENTENCE_FILES).map(|name| (name, None)).chain(copies) {
-        let path = out.join(name);
-        match source {
-            Some(bytes) => atomic::write(&path, bytes)?,
-            None if path.exists() => std::fs::remove_file(&path).map_err(|cause| Error::io(&path, cause))?,
-            None => {}
+    stream_tensors(&out.join(WEIGHTS), &layout, &[("format", "pt")], |index| {
+        let (name, plan) = (names[index], &tensors[names[index]]);
+        let tensor = plan.origin.tensor(&checkpoint, name)?;
+        // Some checkpoints store the huge number with which their attention is masked.
+        if tensor.rank() > 0 {
+            check_fits(name, &tensor, plan.dtype)?;
         }
+        Ok(tensor)
+    })?;
+    for (name, bytes) in copies {
+        bytes.map_or(Ok(()), |bytes| atomic::write(&out.join(name), bytes))?;
     }
     #[cfg(feature = "text")]
     if let Some(generation) = generation {
         atomic::write(&out.join("generation_config.json"), format!("{generation:#}\n"))?;
     }
-    // Last, so that a folder that was left unfinished does not load.
-    atomic::write(&out.join("config.json"), format!("{config:#}\n"))?;
-    std::fs::remove_file(&unfinished).map_err(|cause| Error::io(&unfinished, cause))
+    atomic::write(&out.join(CONFIG), format!("{config:#}\n"))
 }
 
-/// Whether `out` holds what an interrupted [`save_merged`] left.
-pub(crate) fn is_unfinished_merge(out: &Path) -> bool {
-    out.join(UNFINISHED).exists()
-}
-
-/// The settings under which transformers stops where generation here does, unless the checkpoint's own do that.
+/// The settings under which transformers generates as this crate does, unless the checkpoint's own do that.
 #[cfg(feature = "text")]
 fn generation_config(model: &Model, checkpoint: &Checkpoint) -> Result<Option<Value>> {
-    if tasks::of(model).decoder(model).is_none() || tasks::of(model).has_encoder() {
+    let task = tasks::of(model);
+    if task.decoder(model).is_none() {
         return Ok(None);
     }
-    let Some(tokenizer) = crate::tokenizer::Tokenizer::from_checkpoint(checkpoint)? else { return Ok(None) };
-    let stops = tokenizer.stop_tokens(true).or_else(|_| tokenizer.stop_tokens(false))?;
     let of_config = || {
         let setting = |key| Some((key, checkpoint.config()?.get(key)?.clone()));
-        ["bos_token_id", "eos_token_id", "pad_token_id"].into_iter().filter_map(setting).collect()
+        let keys = ["bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"];
+        keys.into_iter().filter_map(setting).collect()
     };
     let mut settings = checkpoint.json("generation_config.json")?.filter(Value::is_object).unwrap_or_else(of_config);
-    if stops.is_empty() || crate::tokenizer::ids_in(&settings["eos_token_id"]) == stops {
-        return Ok(None);
+    if task.has_encoder() {
+        // transformers refuses a language for a model of English alone.
+        let is_multilingual = settings["is_multilingual"] != false;
+        let language = crate::model::Snapshot::of(model)?.usage().language;
+        let is_choice = |code: &String| is_multilingual && (code != "en" || settings["lang_to_id"].is_object());
+        let Some(language) = language.filter(is_choice) else { return Ok(None) };
+        (settings["language"], settings["task"]) = (json!(language), json!("transcribe"));
+        // The older way to say both.
+        settings["forced_decoder_ids"] = Value::Null;
+    } else {
+        let Some(tokenizer) = crate::tokenizer::Tokenizer::from_checkpoint(checkpoint)? else { return Ok(None) };
+        let stops = tokenizer.stop_tokens(true).or_else(|_| tokenizer.stop_tokens(false))?;
+        if stops.is_empty() || crate::tokenizer::ids_in(&settings["eos_token_id"]) == stops {
+            return Ok(None);
+        }
+        settings["eos_token_id"] = json!(stops);
     }
-    settings["eos_token_id"] = json!(stops);
     // With this mark, transformers makes the settings anew from config.json.
     settings.as_object_mut().map(|settings| settings.shift_remove("_from_model_config"));
     Ok(Some(settings))
@@ -169,20 +224,8 @@ impl Origin<'_> {
     }
 }
 
-fn check_destination(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
-    let folder_of = |file: &Path| std::path::absolute(file).ok()?.parent()?.canonicalize().ok();
-    if out.canonicalize().is_ok_and(|out| checkpoint.weight_files().any(|file| folder_of(file).as_ref() == Some(&out)))
-    {
-        return Err(Error::file(out, "holds the base model, which would be lost; choose another folder"));
-    }
-    if out.join(crate::adapter::CONFIG_FILE).exists() {
-        return Err(Error::file(out, "holds an adapter, which transformers would apply twice; choose another folder"));
-    }
-    Ok(())
-}
-
 /// The type of the largest floating-point tensor.
-fn main_type(checkpoint: &Checkpoint) -> DType {
+pub(super) fn usual_type(checkpoint: &Checkpoint) -> DType {
     let floats = checkpoint.names().filter(|name| checkpoint.dtype(name).is_some_and(|dtype| dtype.is_float()));
     let largest = floats.max_by_key(|name| checkpoint.shape(name).map(|shape| shape.iter().product::<usize>()));
     largest.and_then(|name| checkpoint.dtype(name)).unwrap_or(DType::F32)

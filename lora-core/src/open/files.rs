@@ -5,33 +5,97 @@ use std::path::{Path, PathBuf};
 
 use super::ModelFiles;
 use crate::adapter;
-use crate::checkpoint::{CHAT_TEMPLATE, MODEL_SETTINGS, Source, TOKENIZER_FILES, VOCABULARIES, read_bytes};
+use crate::checkpoint::{
+    CHAT_TEMPLATE, Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TOKENIZER_FILES, VOCABULARIES, read_bytes, read_json,
+};
 use crate::error::{Error, Result};
+use crate::hash::Fnv;
+use crate::outputs::{Outputs, is_in_hub_cache};
 
-const OTHER_FILES: [&str; 3] = ["config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json"];
+const MODEL_FILES: [&str; 5] = [
+    "config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+    adapter::CONFIG_FILE,
+];
+
+impl Checkpoint {
+    /// Keeps `outputs` off every file that this is read from, or would be if it were there.
+    pub(crate) fn protect(&self, outputs: &mut Outputs) {
+        outputs.protect(self.paths(), "a file of the model");
+        outputs.protect(Some(Path::new(self.name())).filter(|it| it.is_dir()), "the model's folder");
+    }
+
+    /// Of a model on the hub only the weights, since its cache is protected whole.
+    fn paths(&self) -> BTreeSet<PathBuf> {
+        let mut paths = BTreeSet::from_iter(self.weight_files().map(Path::to_owned));
+        if self.is_remote() || self.gguf_file().is_some() {
+            return paths;
+        }
+        let named = Path::new(self.name());
+        let folder = if named.is_dir() { named } else { named.parent().unwrap_or(named) };
+        // The neighbours of a file that is named by itself may be another model's or an adapter's.
+        let own = if named.is_dir() { &MODEL_FILES[..] } else { &MODEL_FILES[..1] };
+        let names = own.iter().chain(&TOKENIZER_FILES).chain(&MODEL_SETTINGS).chain(&SENTENCE_FILES);
+        paths.extend(names.map(|name| folder.join(name)).chain((!named.is_dir()).then(|| named.to_owned())));
+        // sentence-transformers keeps further modules in folders of their own.
+        let modules = read_json(&folder.join("modules.json")).unwrap_or_default();
+        let modules = modules.as_array().into_iter().flatten().filter_map(|module| module["path"].as_str());
+        for module in modules.filter(|module| !module.is_empty()) {
+            paths.extend(folder.join(module).read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
+        }
+        paths
+    }
+}
 
 impl ModelFiles {
     /// Writes the tokenizer beside an adapter in `folder`, if it is not the base model's own.
     pub fn save_tokenizer(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let files = self.tokenizer_for(folder.as_ref(), true)?;
-        files.into_iter().try_for_each(|(name, bytes)| crate::atomic::write(&folder.as_ref().join(name), bytes))
+        let (files, mut outputs) = (self.tokenizer_for(folder.as_ref(), true)?, Outputs::default());
+        self.checkpoint.protect(&mut outputs);
+        files.into_iter().try_for_each(|(name, bytes)| outputs.file(&folder.as_ref().join(name), true)?.write(bytes))
     }
 
-    /// Whether `path` is, by any spelling, one of the files that the model or the adapter is read from.
-    pub(crate) fn include(&self, path: &Path) -> Result<bool> {
-        let Ok(path) = path.canonicalize() else { return Ok(false) };
-        let mut inputs: BTreeSet<PathBuf> = self.checkpoint.weight_files().map(Path::to_owned).collect();
-        for name in TOKENIZER_FILES.iter().chain(&MODEL_SETTINGS).chain(&OTHER_FILES) {
-            inputs.extend(self.checkpoint.file(name)?);
-        }
-        if let Some((adapter, _)) = &self.adapter {
-            let source = Source::open(adapter)?;
-            inputs.extend(source.named_file().map(Path::to_owned));
-            for name in adapter::FILES {
-                inputs.extend(source.file(name)?);
+    /// Keeps `outputs` off the files of the model, of its chat template and of the adapter.
+    pub(crate) fn protect(&self, outputs: &mut Outputs) {
+        self.protect_base(outputs);
+        outputs.protect(self.adapter_paths(), "a file of the adapter");
+        outputs.protect(self.adapter.iter().map(|(path, _)| path).filter(|path| path.is_dir()), "the adapter's folder");
+    }
+
+    /// The same without the adapter, for a run that keeps a copy of that.
+    pub(crate) fn protect_base(&self, outputs: &mut Outputs) {
+        self.checkpoint.protect(outputs);
+        let of_adapter = self.adapter_paths();
+        outputs.protect(self.chat_template().filter(|file| !of_adapter.contains(file)), "the chat template");
+    }
+
+    /// Adds the content of all those files to `hash`.
+    pub(crate) fn feed(&self, hash: &mut Fnv) -> Result<()> {
+        for path in self.checkpoint.paths().into_iter().chain(self.adapter_paths()).chain(self.chat_template()) {
+            // There the path has the commit in it, and the file may be yet to come.
+            if is_in_hub_cache(&path) {
+                hash.add_debug(&path);
+            } else if path.is_file() {
+                hash.add_debug(&path.file_name());
+                hash.add_file(&path)?;
             }
         }
-        Ok(inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == path)))
+        Ok(())
+    }
+
+    /// A template that is not the base model's own.
+    fn chat_template(&self) -> Option<PathBuf> {
+        self.checkpoint.has_other_tokenizer().then(|| self.checkpoint.file(CHAT_TEMPLATE).ok()?)?
+    }
+
+    fn adapter_paths(&self) -> BTreeSet<PathBuf> {
+        let Some((named, saved)) = &self.adapter else { return BTreeSet::new() };
+        let weights = saved.weights_file();
+        let beside = adapter::FILES.iter().chain(&TOKENIZER_FILES).map(|name| weights.with_file_name(name));
+        let named = named.is_file().then(|| named.clone());
+        beside.filter(|_| !is_in_hub_cache(weights)).chain(named).chain([weights.to_owned()]).collect()
     }
 
     /// The tokenizer files that an adapter in `out` needs beside it, to be loaded with the tokenizer it trained with.

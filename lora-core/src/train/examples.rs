@@ -165,11 +165,13 @@ impl Totals {
     }
 
     pub(super) fn summed_with_metrics(mut self, cluster: &Cluster) -> Result<Self> {
-        let of_each_rank = cluster.gather(&(self.metrics.clone(), Vec::from_iter(self.confusion.cells())))?;
+        // As bits, since JSON has no number that is not finite.
+        let own = Vec::from_iter(self.metrics.iter().map(|(name, part)| (name.clone(), part.map(f64::to_bits))));
+        let of_each_rank = cluster.gather(&(own, Vec::from_iter(self.confusion.cells())))?;
         let own = std::mem::take(&mut self.outcomes);
         let mut sums = self.summed_over(cluster);
         for (metrics, cells) in of_each_rank {
-            metrics.into_iter().for_each(|(name, part)| sums.add_metric(name, part));
+            metrics.into_iter().for_each(|(name, part)| sums.add_metric(name, part.map(f64::from_bits)));
             cells.into_iter().for_each(|(cell, count)| sums.confusion.add(cell, count));
         }
         // In an order that does not depend on the ranks.

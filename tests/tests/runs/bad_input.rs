@@ -64,7 +64,7 @@ fn bad_input_spares_the_run_that_was_to_be_overwritten() {
     fails(&work, "train --model nobody/nothing --data train.jsonl --out out --overwrite", &["nobody/nothing"]);
     fails(&work, &format!("{TRAIN} --adapter out --rank 8 --out next"), &["r = 2", "leave out --rank"]);
     fails(&work, &format!("{TRAIN} --adapter out --target q_proj --out next"), &["leave out --target"]);
-    fails(&work, "merge --adapter out --out out", &["--overwrite"]);
+    fails(&work, "merge --adapter out --out out", &["the adapter's folder"]);
     fails(&work, "export --adapter out --out train.jsonl", &["--overwrite"]);
     fails(&work, "merge --model @gpt2 --adapter out --out merged", &["out"]);
     fails(&work, "predict --adapter out hello", &["generate"]);

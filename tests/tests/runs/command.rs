@@ -33,6 +33,7 @@ impl Outcome {
 
 impl Workspace {
     /// A folder with `train.jsonl`: 13 token records of unequal length, with 39 supervised tokens of 65.
+    /// `copy.jsonl` has the same, to be held out.
     pub(crate) fn new() -> Self {
         let work = Self(tempfile::tempdir().unwrap());
         work.write_records(
@@ -43,6 +44,7 @@ impl Workspace {
                 json!({ "input_ids": ids, "labels": ([&[-100, -100], &ids[2..]].concat()) })
             }),
         );
+        work.copy(work.path("train.jsonl"), "copy.jsonl");
         work
     }
 
@@ -57,6 +59,16 @@ impl Workspace {
 
     pub(crate) fn text(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Copies a file, or all that is below a folder.
+    pub(crate) fn copy(&self, from: PathBuf, to: &str) {
+        if from.is_dir() {
+            let names = fs::read_dir(&from).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+            return names.for_each(|name| self.copy(from.join(&name), &format!("{to}/{name}")));
+        }
+        fs::create_dir_all(self.path(to).parent().unwrap()).unwrap();
+        fs::copy(from, self.path(to)).unwrap();
     }
 
     pub(crate) fn copy_model(&self, model: &str, to: &str) {

@@ -15,7 +15,7 @@ fn trains_scores_and_merges() {
     assert_eq!(before.as_object().unwrap().len(), 2);
 
     let flags = "--lr 0.02 --batch-size 13 --epochs 4 --precision exact";
-    let summary = work.json(&format!("{TRAIN} --eval-data train.jsonl --out out {flags}"));
+    let summary = work.json(&format!("{TRAIN} --eval-data copy.jsonl --out out {flags}"));
     let out = work.path("out");
     assert_eq!(metrics(&out, "step"), [1., 2., 3., 4.]);
     assert_eq!(metrics(&out, "tokens"), [65.; 4]);
@@ -155,7 +155,7 @@ fn generates_what_it_was_taught() {
 #[test]
 fn exports_the_model_or_the_adapter_alone() {
     let work = Workspace::new();
-    work.succeeds(&format!("{TRAIN} --out out --steps 1 --rank 2"));
+    work.succeeds(&format!("{TRAIN} --out out --steps 1 --rank 2 --lr 0.02"));
     let exported = |flags: &str, tensor: &str| {
         work.succeeds(&format!("export --adapter out --out file.gguf --overwrite {flags}"));
         let content =

@@ -66,12 +66,12 @@ fn a_quantised_file_stays_quantised_and_trains() {
 }
 
 #[test]
-fn rounding_that_undoes_the_adapter_gets_a_warning_with_a_type_that_keeps_it() {
+fn a_chosen_type_that_undoes_the_adapter_gets_a_warning_with_a_type_that_keeps_it() {
     let work = Workspace::new();
     work.succeeds("train --model @qwen3 --data train.jsonl --lr 2e-5 --steps 1 --out faint");
     work.succeeds(&format!("{TRAIN} --lr 0.01 --steps 5 --out strong"));
     for (line, advice) in [
-        ("merge --adapter faint --out a", Some("--dtype f32")),
+        ("merge --adapter faint --out a --dtype bf16", Some("--dtype f32")),
         ("merge --adapter faint --out b --dtype f32", None),
         ("export --adapter faint --out a.gguf --dtype q4_0", Some("--dtype f32")),
         ("merge --adapter strong --out c --dtype bf16", None),

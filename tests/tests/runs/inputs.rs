@@ -52,12 +52,10 @@ fn an_adapter_that_is_worse_than_none_warns() {
     let flags = "--rank 2 --steps 1 --lr 5 --eval-data other.jsonl --out out --overwrite";
     let greedy = work.json("generate --model @llama --raw --prompt the --max-tokens 8")["text"].clone();
     work.write_records("other.jsonl", [json!({ "prompt": "the", "completion": greedy })]);
-    for keeping in ["", "--keep-best"] {
-        assert_mentions(
-            &work.succeeds(&format!("{TRAIN} {flags} {keeping}")).stderr,
-            &["warning: the held-out loss", "worse than the"],
-        );
-    }
+    assert_mentions(
+        &work.succeeds(&format!("{TRAIN} {flags}")).stderr,
+        &["warning: the held-out loss", "worse than the"],
+    );
 }
 
 #[cfg(unix)]
@@ -107,7 +105,7 @@ fn warnings_go_to_standard_error_and_into_a_dry_runs_json() {
     let work = Workspace::new();
     fs::write(work.path("a.csv"), "prompt,completion,hint\nWhy?,so,think\n").unwrap();
     fs::write(work.path("own.jinja"), "").unwrap();
-    let flags = "--alpha 0 --epochs 2 --steps 3 --warmup 3 --chat-template own.jinja";
+    let flags = "--epochs 2 --steps 3 --warmup 3 --chat-template own.jinja";
     let outcome = work.succeeds(&format!(r"train --model @llama --data a.csv --separator \n {flags} --dry-run --json"));
     let report: serde_json::Value = serde_json::from_str(&outcome.stdout).unwrap();
     let lines = report["warnings"]
@@ -118,7 +116,7 @@ fn warnings_go_to_standard_error_and_into_a_dry_runs_json() {
     assert_eq!(outcome.stderr, lines.collect::<String>());
     assert_mentions(
         &outcome.stderr,
-        &["a.csv:2: the field \"hint\"", "--chat-template has no", "--epochs has no", "--warmup lasts", "--alpha is 0"],
+        &["a.csv:2: the field \"hint\"", "--chat-template has no", "--epochs has no", "--warmup lasts"],
     );
     assert_mentions(report["preview"].as_str().unwrap(), &["Why?\n⟦so"]);
     let idle = work.succeeds("generate --model @llama --prompt a --max-tokens 1 --top-p 0.5 --checkpointing").stderr;
@@ -132,10 +130,9 @@ fn a_merged_model_lists_the_turns_end_and_an_interrupted_merge_runs_again() {
     for name in ["tokenizer.json", "tokenizer_config.json"] {
         fs::copy(lora_tests::fixture("data/tokenizers/headers").join(name), work.path("out").join(name)).unwrap();
     }
-    // A folder in a file's place stops the merge half way.
-    fs::create_dir_all(work.path("merged/config.json")).unwrap();
-    assert_eq!(work.run("merge --adapter out --out merged --overwrite").status, Some(1));
-    fs::remove_dir(work.path("merged/config.json")).unwrap();
+    // What a merge leaves if it is killed while its files arrive.
+    work.copy_model("gpt2", "merged");
+    fs::rename(work.path("merged/config.json"), work.path("merged/.merge.partial")).unwrap();
     work.succeeds("merge --adapter out --out merged");
     assert_mentions(&work.run("merge --adapter out --out merged").stderr, &["already exists"]);
     let settings: serde_json::Value =

@@ -7,6 +7,7 @@ mod classifiers;
 mod command;
 mod decoders;
 mod evaluation;
+mod exporting;
 mod gguf;
 mod inputs;
 mod inspect;

@@ -23,12 +23,11 @@ const ALPHA: &str = "adapter.lora.alpha";
 /// # Errors
 /// GGUF holds only low-rank factors, so DoRA, biases, saved modules and trained tokens are refused.
 /// [`save_gguf`](super::save_gguf) takes them all.
-pub fn save_gguf_adapter(
-    model: &Model,
-    _checkpoint: &Checkpoint,
-    out: impl AsRef<Path>,
-    dtype: GgufType,
-) -> Result<()> {
+pub fn save_gguf_adapter(model: &Model, checkpoint: &Checkpoint, out: impl AsRef<Path>, dtype: GgufType) -> Result<()> {
+    super::save(checkpoint, out.as_ref(), |staged| write_gguf_adapter(model, staged, dtype))
+}
+
+pub(in crate::export) fn write_gguf_adapter(model: &Model, out: &Path, dtype: GgufType) -> Result<()> {
     let storage = match dtype {
         GgufType::F32 => Storage::F32,
         GgufType::F16 => Storage::F16,
@@ -70,7 +69,7 @@ pub fn save_gguf_adapter(
             file.add(format!("{}.weight.{suffix}", update.name), factor.dims().to_vec(), storage, move || Ok(factor));
         }
     }
-    file.save(out.as_ref())
+    file.save(out)
 }
 
 /// One layer's active updates as a single product in llama.cpp's layout, with their scales in `b`.

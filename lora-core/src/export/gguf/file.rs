@@ -8,6 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use super::storage::Storage;
 use crate::atomic;
 use crate::error::{Error, Result};
+use crate::export::rounding::check_fits;
 
 const ALIGNMENT: usize = 32;
 
@@ -94,6 +95,8 @@ impl<'a> GgufFile<'a> {
             write_aligned(&header)?;
             for entry in self.tensors {
                 let tensor = (entry.compute)()?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.reshape(&*entry.dims)?;
+                // The scales of quantised blocks are f16 too.
+                check_fits(&entry.name, &tensor, if entry.storage == Storage::F32 { DType::F32 } else { DType::F16 })?;
                 write_aligned(&entry.storage.encode(&tensor)?)?;
             }
             Ok(())

@@ -11,7 +11,7 @@ use std::path::Path;
 use candle_core::{DType, Device, Tensor};
 
 pub use self::adapter::save_gguf_adapter;
-pub(super) use self::adapter::with_gguf_adapter;
+pub(super) use self::adapter::{with_gguf_adapter, write_gguf_adapter};
 use self::file::{GgufFile, Meta};
 pub use self::ollama::modelfile;
 pub use self::storage::GgufType;
@@ -21,6 +21,7 @@ use crate::error::{Error, Result};
 use crate::model::{NamedLayer, layers};
 use crate::network::{GgufLayer, GgufLayout, GgufSetting, Model};
 use crate::ops;
+use crate::outputs::Outputs;
 use crate::tokenizer::Tokenizer;
 
 /// Writes a decoder with its tokenizer and chat template, and with its active adapters merged in.
@@ -28,8 +29,20 @@ use crate::tokenizer::Tokenizer;
 /// `model` is not changed. Tensors are merged and written one at a time, so this needs little memory beyond the model.
 ///
 /// # Errors
-/// A model, setting or tokenizer that llama.cpp would run differently is refused by name.
+/// A model, setting or tokenizer that llama.cpp would run differently is refused by name. So are weights that are not
+/// finite in `dtype`, and an `out` that is one of the checkpoint's files.
 pub fn save_gguf(model: &Model, checkpoint: &Checkpoint, out: impl AsRef<Path>, dtype: GgufType) -> Result<()> {
+    save(checkpoint, out.as_ref(), |staged| write_gguf(model, checkpoint, staged, dtype))
+}
+
+fn save(checkpoint: &Checkpoint, out: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let mut outputs = Outputs::default();
+    checkpoint.protect(&mut outputs);
+    let claim = outputs.file(out, true)?;
+    claim.stage(write).and_then(|()| claim.commit())
+}
+
+pub(super) fn write_gguf(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: GgufType) -> Result<()> {
     let layout = layout_of(model)?;
     let layers = layers(model)?;
     let mut file = GgufFile::new(&layout.architecture, "model");
@@ -71,7 +84,7 @@ pub fn save_gguf(model: &Model, checkpoint: &Checkpoint, out: impl AsRef<Path>, 
             });
         }
     }
-    file.save(out.as_ref())
+    file.save(out)
 }
 
 fn layout_of(model: &Model) -> Result<&GgufLayout> {
