@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::CARD_FILE;
 use crate::atomic;
-use crate::checkpoint::read_text;
+use crate::checkpoint::{HubId, read_text};
 use crate::config::{LoraConfig, Names};
 use crate::error::Result;
 
@@ -30,10 +30,28 @@ impl Section {
     }
 }
 
+/// Whether `path` is a card that a save wrote, and nobody has made their own.
+pub(crate) fn is_card(path: &Path) -> bool {
+    read_text(path).is_ok_and(|text| text.contains(MARK))
+}
+
+/// How a card, which is published, names a model or a data set: by its hub id, or else without its folders.
+pub(crate) fn public_name(location: &str) -> String {
+    let without_split = location.rsplit_once(':').map_or(location, |(named, _)| named);
+    let is_local = [location, without_split].iter().any(|path| Path::new(path).exists());
+    if !is_local && HubId::parse(without_split).is_some() && !location.contains('\\') {
+        return location.to_owned();
+    }
+    let is_unnamed = Path::new(location).file_name().is_none();
+    let whole = Path::new(location).canonicalize().ok().filter(|_| is_unnamed);
+    let location = whole.as_ref().map_or(location.into(), |path| path.to_string_lossy());
+    location.rsplit(['/', '\\']).find(|part| !part.is_empty()).unwrap_or_default().to_owned()
+}
+
 /// Writes the card, unless the folder has a README of someone's own.
 pub(super) fn write(folder: &Path, config: &LoraConfig, parameters: usize, sections: &[Section]) -> Result<()> {
     let path = folder.join(CARD_FILE);
-    if path.exists() && !read_text(&path).is_ok_and(|text| text.contains(MARK)) {
+    if path.exists() && !is_card(&path) {
         return Ok(());
     }
     let sections: String = sections.iter().filter(|section| !section.rows.is_empty()).map(Section::markdown).collect();
@@ -42,7 +60,8 @@ pub(super) fn write(folder: &Path, config: &LoraConfig, parameters: usize, secti
 
 fn front_matter(config: &LoraConfig) -> String {
     // The hub rejects a card whose base is not one of its ids.
-    let base = config.base_and_revision().map(|(base, _)| base).filter(|base| is_hub_id(base));
+    let base =
+        config.base_and_revision().map(|(base, _)| base).filter(|base| is_hub_id(base) && !Path::new(base).exists());
     let mut lines = vec!["library_name: peft".to_owned()];
     lines.extend(base.map(|base| format!("base_model: \"{base}\"\nbase_model_relation: adapter")));
     let pipeline = match config.task_type.as_deref() {
@@ -78,7 +97,7 @@ fn body(config: &LoraConfig, parameters: usize) -> String {
         None => String::new(),
     };
     let facts = [
-        ("Base model", config.base_model.as_deref().map(literal).unwrap_or_default()),
+        ("Base model", config.base_model.as_deref().map(|base| literal(&public_name(base))).unwrap_or_default()),
         ("Rank", format!("{}{}", config.rank, varies(config.rank_pattern.len()))),
         ("Alpha", format!("{}{}", config.alpha, varies(config.alpha_pattern.len()))),
         ("Dropout", config.dropout.map(|dropout| dropout.to_string()).unwrap_or_default()),

@@ -8,7 +8,7 @@ mod load;
 mod save;
 mod saved;
 
-pub(crate) use card::Section;
+pub(crate) use card::{Section, is_card, public_name};
 pub use files::AdapterFiles;
 pub use info::AdapterInfo;
 pub(crate) use save::save_active;

@@ -17,6 +17,7 @@ use crate::error::Result;
 use crate::generate::{GenerateOptions, Generator};
 use crate::model::LoraOps;
 use crate::network::Model;
+use crate::outputs::Outputs;
 use crate::terminal::shell_word;
 use crate::train::{Ending, Trainer};
 
@@ -49,9 +50,11 @@ pub(super) struct Flags {
 pub(super) fn run(flags: &Flags, output: &Output) -> Result<ExitCode> {
     let trainer = Trainer::new().lr(1e-3).warmup(2).batch_size(4).steps(flags.steps);
     let trainer = trainer.with(flags.out.as_ref(), Trainer::out).overwrite(flags.overwrite);
-    trainer.check(false)?;
+    trainer.check_settings(false)?;
     output.note("Demo", "fetching a small model, to teach it to answer like a pirate");
     let files = open(Some(&flags.model), None, None)?;
+    let trainer = trainer.sparing(&files, Outputs::default());
+    trainer.check(false)?;
     let mut model = load(&files, flags.device.load_options()?, output)?;
     let dataset = Dataset::from_text("the demo's chats", &chats(), &model, &files.checkpoint, &DataOptions::default())?;
     let generator = Generator::new(&files.checkpoint)?;
@@ -66,7 +69,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<ExitCode> {
     model.inject(&LoraConfig::new(16, 32.0, None).seed(0))?;
     let mut job = Job { trainer, model, dataset, held_out: None, rewards: Vec::new() };
     job.describe(&files.checkpoint, output)?;
-    if job.train(false, output)?.ending() == Ending::Interrupted {
+    if job.train(flags.device.checkpointing, output)?.ending() == Ending::Interrupted {
         return Ok(ExitCode::from(INTERRUPTED));
     }
     let after = answer(&job.model, "After training")?;

@@ -12,9 +12,10 @@ use toml::{Table, Value};
 use super::train_flags::Flags;
 use crate::checkpoint::read_text;
 use crate::error::{Error, Result};
+use crate::outputs::run_files::SETTINGS as NAME;
+use crate::outputs::{Outputs, is_same};
 use crate::terminal::quoted;
 
-pub(super) const NAME: &str = "run.toml";
 /// The version of this file's layout.
 const FORMAT: i64 = 1;
 /// Flags that say what to do this once, and not what the run is.
@@ -30,6 +31,8 @@ pub(super) struct RunFile {
     pub(super) date: Option<String>,
     /// The hash of the earlier run's data, unless a flag asks for other data.
     pub(super) data_hash: Option<String>,
+    /// The file that was read, and whether a run wrote it.
+    source: Option<(PathBuf, bool)>,
 }
 
 fn command() -> Command {
@@ -62,7 +65,9 @@ impl RunFile {
         };
         let path = match (&flags.config, &flags.out) {
             (Some(path), _) => path.clone(),
-            _ if is_whole(&flags) => return Ok(Self { flags, matches: given.clone(), date: None, data_hash: None }),
+            _ if is_whole(&flags) => {
+                return Ok(Self { flags, matches: given.clone(), date: None, data_hash: None, source: None });
+            }
             (None, Some(out)) if out.join(NAME).exists() => out.join(NAME),
             (None, out) => {
                 let why = format!("has no {NAME} to resume from; repeat the run's whole command, with --resume");
@@ -84,6 +89,12 @@ impl RunFile {
         let command = command();
         let overrides =
             BTreeMap::from_iter(command.get_arguments().filter_map(|arg| Some((long(arg), typed(given, arg)?))));
+        // An alpha of twice the rank is the default written out, so it follows another rank.
+        let number = |key| table.get(key).and_then(|it| it.as_float().or(it.as_integer().map(|it| it as f64)));
+        let is_usual = number("alpha") == number("rank").map(|rank| 2.0 * rank);
+        if is_usual && data_hash.is_some() && overrides.contains_key("rank") {
+            table.remove("alpha");
+        }
         let mut line: Vec<OsString> = Vec::new();
         for (key, value) in &table {
             let (name, values) =
@@ -109,7 +120,15 @@ impl RunFile {
         if !is_whole(&flags) || (flags.out.is_none() && !flags.reading.dry_run) {
             return Err(Error::file(path, "lacks one of model, data and out; add it, or pass its flag"));
         }
-        Ok(Self { flags, matches, date, data_hash: data_hash.filter(|_| !is_other_data) })
+        let source = Some((path, data_hash.is_some()));
+        Ok(Self { flags, matches, date, data_hash: data_hash.filter(|_| !is_other_data), source })
+    }
+
+    /// Keeps `outputs` off the file that was read. A run may only write again the one that a run wrote in its folder.
+    pub(super) fn protect(&self, outputs: &mut Outputs) {
+        let is_own = |path: &Path| self.flags.out.as_ref().is_some_and(|out| is_same(path, &out.join(NAME)));
+        let kept = self.source.iter().filter(|(path, is_of_run)| !(*is_of_run && is_own(path)));
+        outputs.protect(kept.map(|(path, _)| path), "the file of this run's settings");
     }
 
     /// The file for this run. `in_effect` has the values of the flags that were left to their defaults.

@@ -10,12 +10,12 @@ use serde_json::json;
 
 use super::flags::With;
 use super::job::Job;
-use super::load::load_by;
+use super::load::{load_by, open};
 use super::output::Output;
-use super::run_file::{self, RunFile};
+use super::run_file::RunFile;
 use super::train_flags::Flags;
-use super::{INTERRUPTED, conclude, eval, memory, program_name, results};
-use crate::adapter::SavedAdapter;
+use super::{INTERRUPTED, conclude, eval, memory, program_name};
+use crate::adapter::{SavedAdapter, public_name};
 use crate::checkpoint::Checkpoint;
 use crate::config::TaskName;
 use crate::data::{DataFiles, DataOptions, Dataset, Objective};
@@ -24,6 +24,7 @@ use crate::hash::Fnv;
 use crate::model::{DEFAULT_ADAPTER, LoraOps, has_dropout};
 use crate::network::Model;
 use crate::ops::Precision;
+use crate::outputs::{Outputs, run_files};
 use crate::tasks;
 use crate::terminal::shell_word;
 use crate::train::memory::Estimate;
@@ -31,6 +32,8 @@ use crate::train::{Cluster, Ending, Trainer};
 
 /// The time that chat templates are told. A resumed run keeps that of its start.
 const DATE: &str = "the date";
+/// For a run that made the held-out loss no better.
+const ADVICE: &str = "try a lower --lr, fewer steps or more data";
 
 pub(super) fn run(given: &ArgMatches, output: &mut Output) -> Result<ExitCode> {
     let cluster = Cluster::join()?;
@@ -57,15 +60,22 @@ fn run_in(cluster: &Cluster, given: &ArgMatches, output: &Output) -> Result<Exit
     if let Some((step, loss)) = kept {
         output.note("Kept", format!("the adapter of step {step}, with held-out loss {loss:.4}"));
     }
+    if kept.is_some_and(|(step, _)| step == 0) && report.eval_loss().is_some() {
+        output.warning(format!("no step scored better than the start, so nothing of the training is kept; {ADVICE}"));
+    }
     if let Some((loss, initial)) = kept.map(|(_, loss)| loss).or(report.eval_loss()).zip(report.initial_eval_loss())
         && initial < loss
     {
-        let fix = "try a lower --lr, fewer steps or more data";
-        output.warning(format!("the held-out loss of {loss:.4} is worse than the {initial:.4} before training; {fix}"));
+        output.warning(format!(
+            "the held-out loss of {loss:.4} is worse than the {initial:.4} before training; {ADVICE}"
+        ));
     }
     match (report.ending(), report.steps()) {
         (Ending::Interrupted, 0) => {}
-        (Ending::Interrupted, _) => output.note("Saved", format!("{}; add --resume to go on", out.display())),
+        (Ending::Interrupted, _) => {
+            let how = if job.trainer.settings().overwrite { "put --resume for --overwrite" } else { "add --resume" };
+            output.note("Saved", format!("{}; {how} to go on", out.display()));
+        }
         _ => {
             let [command, input] = tasks::of(&job.model).wording().usage;
             output.note("Saved", out.display());
@@ -98,8 +108,9 @@ fn prepare(
     if evaluation.save_eval_split.is_some() && evaluation.eval_split.is_none() {
         return Err(Error::invalid("--save-eval-split needs --eval-split"));
     }
+    let has_held_out = !evaluation.eval_data.is_empty() || evaluation.eval_split.is_some();
     if !flags.reading.dry_run {
-        trainer.check(!evaluation.eval_data.is_empty() || evaluation.eval_split.is_some())?;
+        trainer.check_settings(has_held_out)?;
     }
     let data_options = flags.reading.options().date(date).random_crop(flags.random_crop).random_flip(flags.random_flip);
     let data_options = flags.objective.added_to(data_options).with(flags.max_tokens, DataOptions::max_tokens);
@@ -108,9 +119,24 @@ fn prepare(
     let load_options =
         flags.device.load_options()?.precision(precision).seed(seed).task(task).base_dropout(flags.base_dropout);
     let data = DataFiles::open(&flags.data)?;
-    let held_out_data =
-        (!evaluation.eval_data.is_empty()).then(|| DataFiles::open_held_out(&evaluation.eval_data)).transpose()?;
-    let files = flags.model.open(flags.reading.chat_template.as_deref())?;
+    let held_out_data = match &evaluation.eval_data[..] {
+        [] => None,
+        // A saved run goes on with what it has been scored on.
+        locations if trainer.resumes_saved_run() => Some(DataFiles::open_held_out(locations)?),
+        locations => Some(data.open_unseen(locations)?),
+    };
+    let adapter = flags.model.adapter.as_ref().map(|adapter| trainer.starting_adapter(adapter));
+    let files = open(flags.model.model.as_deref(), adapter.as_deref(), flags.reading.chat_template.as_deref())?;
+    let mut outputs = Outputs::default();
+    std::iter::once(&data).chain(&held_out_data).try_for_each(|data| data.protect(&mut outputs))?;
+    rewards.iter().for_each(|reward| reward.protect(&mut outputs));
+    run.protect(&mut outputs);
+    // The text of the settings comes later, but its file is checked before the long load.
+    let trainer =
+        trainer.sparing(&files, outputs.clone()).described(vec![(run_files::SETTINGS, Vec::new())], Vec::new());
+    if !flags.reading.dry_run {
+        trainer.check(has_held_out)?;
+    }
     let files = flags.adapter.add_tokens.iter().try_fold(files, |files, tokens| files.with_added_tokens(tokens))?;
     let mut model = load_by(&files, load_options.clone(), output, |registry, options| {
         files.load_for_training(registry, options, &data, &data_options)
@@ -137,28 +163,13 @@ fn prepare(
     };
     let dataset =
         flags.class_weights.iter().try_fold(dataset, |dataset, weights| dataset.with_class_weights(weights))?;
-    if let Some((path, held_out)) =
-        evaluation.save_eval_split.as_ref().zip(held_out.as_ref()).filter(|_| !output.is_silent())
-    {
-        results::check_target(path, &data, trainer.settings().overwrite || trainer.settings().resume)?;
-        results::write(path, &held_out.records(&data, &data_options)?, output)?;
-    }
+    trainer.check_can_learn(&model, &dataset)?;
     let mut warnings = flags.reading.warnings(std::iter::once(&dataset).chain(&held_out));
     if run.data_hash.as_ref().is_some_and(|earlier| *earlier != data_hash) {
         warnings.push("the data does not give the tokens of the run that these settings are from".to_owned());
     }
     warnings.extend(dataset.obstacle(&model)?);
-    if trainer.settings().batch_size < dataset.least_batch() {
-        warnings
-            .push("these records learn from the others in their batch, so --batch-size 1 teaches nothing".to_owned());
-    }
     warnings.extend(trainer.warnings(trainer.total_steps(dataset.len())?));
-    if model
-        .adapter_config(DEFAULT_ADAPTER)
-        .is_some_and(|config| config.alpha == 0.0 && config.alpha_pattern.is_empty())
-    {
-        warnings.push("--alpha is 0, which scales the adapter's update to nothing, so it cannot learn".to_owned());
-    }
     if objective != Objective::Sft && (flags.base_dropout || has_dropout(&model)) {
         warnings.push(format!("dropout has no effect under {objective}, which compares the probabilities of answers"));
     }
@@ -167,19 +178,24 @@ fn prepare(
         super::objective_flags::examples(&dataset, &rewards, false)?;
         return eval::preview(&dataset, held_out.as_ref(), &warnings, output).map(|()| None);
     }
+    let trainer = match evaluation.save_eval_split.as_ref().zip(held_out.as_ref()) {
+        Some((path, held_out)) => {
+            files.protect(&mut outputs);
+            if tasks::of(&model).transcribes() {
+                outputs.protect(data.questions_for(&model, &data_options)?.clips(), "a file of the data");
+            }
+            trainer.saving_split(path, (&held_out.records(&data, &data_options)?, &data), outputs)?
+        }
+        None => trainer,
+    };
     let is_dated = std::iter::once(&dataset).chain(&held_out).any(|data| data.origin().is_dated);
     let companions = |out| files.tokenizer_for(out, flags.reading.chat_template.is_some());
     let mut in_effect = in_effect(flags, &trainer, &model, dataset.len())?;
     in_effect.extend(dataset.settings().into_iter().map(|(name, value)| (name.to_owned(), value)));
     in_effect.insert("precision".to_owned(), precision.to_string());
     let settings = run.text(&in_effect, &data_hash, is_dated.then_some(date));
-    // A card is published, so it names no folder of this machine.
-    let names = |paths: &[PathBuf]| {
-        let short = |path: &PathBuf| {
-            path.file_name().filter(|_| path.is_absolute() || path.exists()).map_or(path.clone(), Into::into)
-        };
-        paths.iter().map(|path| short(path).display().to_string()).collect::<Vec<_>>().join(", ")
-    };
+    let names =
+        |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(|it| public_name(&it.to_string_lossy()))).join(", ");
     let mut data_in_words =
         vec![("Files", names(&flags.data)), ("Hash", data_hash), ("Training", dataset.stats().to_string())];
     data_in_words.extend(held_out_data.map(|_| ("Held-out files", names(&evaluation.eval_data))));
@@ -188,7 +204,7 @@ fn prepare(
         [("base-dropout", flags.base_dropout), ("random-crop", flags.random_crop), ("random-flip", flags.random_flip)];
     let trainer = (switches.into_iter().filter(|(_, is_on)| *is_on))
         .fold(trainer, |trainer, (name, _)| trainer.setting(name, true))
-        .described(vec![(run_file::NAME, settings.into())], data_in_words)
+        .described(vec![(run_files::SETTINGS, settings.into())], data_in_words)
         .with(flags.class_weights.as_ref(), |trainer, weights| trainer.setting("class-weights", weights))
         .with(flags.out.as_deref().map(companions).transpose()?, Trainer::companions)
         .with(is_dated.then_some(date), |trainer, date| trainer.further_setting(DATE, date))
@@ -201,6 +217,7 @@ fn prepare(
         .with(flags.reading.max_len, |trainer, max_len| trainer.setting("max-len", max_len))
         .setting("quantize", flags.device.quantization_name())
         .setting("dtype", model.dtype().as_str());
+    trainer.check(has_held_out)?;
     let (base, data) = ((&model, &files.checkpoint), (&dataset, held_out.as_ref()));
     let estimate = Estimate::new(&trainer, base, data, flags.device.checkpointing)?;
     let job = Job { trainer, model, dataset, held_out, rewards };

@@ -105,7 +105,7 @@ pub(super) struct AdapterFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Evaluation")]
 pub(super) struct EvaluationFlags {
-    /// Held-out data, scored before training and after each epoch
+    /// Data that is not trained on, scored before training and after each epoch
     #[arg(long, value_name = "PATH", num_args = 1.., display_order = 0)]
     pub(super) eval_data: Vec<PathBuf>,
     /// Hold out this share of --data instead, such as 0.1

@@ -3,7 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::adapter;
+use crate::checkpoint::TOKENIZER_FILES;
 use crate::error::{Error, Result};
+use crate::outputs::run_files;
 
 /// What archivers and file servers leave beside a user's folders.
 const LITTER: [&str; 4] = ["__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"];
@@ -24,13 +27,22 @@ pub(crate) fn files_below(folder: &Path) -> Result<Vec<PathBuf>> {
     collect(folder, 0, &mut files).map(|()| files)
 }
 
+/// Without hidden files, and without those of a run or an adapter that was saved here.
 pub(super) fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut entries: Vec<PathBuf> = entries.map_err(|cause| Error::io(folder, cause))?;
     entries.retain(|path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        !name.starts_with('.') && !LITTER.contains(&&*name)
+        !name.starts_with('.') && !LITTER.contains(&&*name) && !is_of_run(path)
     });
     entries.sort();
     Ok(entries)
+}
+
+/// Whether `path` is a file of a run or an adapter that was saved in its folder.
+pub(super) fn is_of_run(path: &Path) -> bool {
+    let names = run_files::ALL.iter().chain(&adapter::FILES).chain(&TOKENIZER_FILES).chain([&adapter::CARD_FILE]);
+    let marks = [run_files::STATE, run_files::PENDING, adapter::CONFIG_FILE];
+    names.filter_map(|name| name.split('/').next()).any(|name| path.file_name().is_some_and(|own| own == name))
+        && marks.iter().any(|mark| path.with_file_name(mark).exists())
 }

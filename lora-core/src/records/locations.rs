@@ -1,5 +1,6 @@
 //! From what the user named to files: paths, patterns, folders, standard input and data sets on the hub.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use super::splits::{self, Wanted};
 use super::{Warnings, is_pipe};
 use crate::checkpoint::HubId;
 use crate::error::{Error, Result};
+use crate::outputs::{FileId, Outputs, is_below};
 use crate::terminal::{counted, quoted};
 use crate::untrusted::{read_bounded, read_within};
 
@@ -18,6 +20,7 @@ const RECORD_ENDINGS: [&str; 7] = ["parquet", "jsonl", "ndjson", "json", "csv", 
 pub(super) const PROSE_ENDINGS: [&str; 4] = ["txt", "text", "md", "markdown"];
 pub(super) const CONLL_ENDINGS: [&str; 5] = ["conll", "conllu", "iob", "iob2", "bio"];
 const AUDIO_ENDINGS: [&str; 3] = ["wav", "flac", "mp3"];
+const STANDARD_INPUT: &str = "standard input";
 /// What stands beside a data set to describe it.
 const DESCRIPTIONS: [&str; 6] = ["readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"];
 
@@ -30,7 +33,8 @@ pub struct DataFiles {
     /// How messages name all of it.
     pub(crate) name: PathBuf,
     items: Vec<Item>,
-    is_held_out: bool,
+    /// The split that is read where none is named.
+    usual_split: Wanted<'static>,
     warnings: Warnings,
 }
 
@@ -86,21 +90,34 @@ impl fmt::Debug for Entry {
 impl DataFiles {
     /// Data to train on. Of a folder or a hub data set that has splits, it is the split `train`.
     pub fn open(locations: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        Self::resolve(locations, false)
+        Self::resolve(locations, Wanted::Training)
     }
 
     /// Data to score. Of a folder or a hub data set that has splits, it is `validation`, or else `test`.
     pub fn open_held_out(locations: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        Self::resolve(locations, true)
+        Self::resolve(locations, Wanted::HeldOut)
+    }
+
+    /// Data to score while training on this. It is refused if it is a training split, or has a file in common.
+    pub(crate) fn open_unseen(&self, locations: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let held_out = Self::resolve(locations, Wanted::Unseen)?;
+        let seen = HashSet::<_>::from_iter(self.read_files()?.iter().filter_map(|path| FileId::of(path)));
+        match held_out.read_files()?.iter().find(|path| FileId::of(path).is_some_and(|id| seen.contains(&id))) {
+            Some(shared) => {
+                let fix = "name other records, or hold out a share with --eval-split";
+                Err(Error::file(shared, format!("is trained on, so it is not held out; {fix}")))
+            }
+            None => Ok(held_out),
+        }
     }
 
     pub(crate) fn in_memory(name: &str, text: &str) -> Self {
         let items = vec![Item::File(Entry { path: name.into(), content: Some(text.as_bytes().into()) })];
-        Self { name: name.into(), items, is_held_out: false, warnings: Warnings::default() }
+        Self { name: name.into(), items, usual_split: Wanted::Training, warnings: Warnings::default() }
     }
 
-    fn resolve(locations: impl IntoIterator<Item = impl AsRef<Path>>, is_held_out: bool) -> Result<Self> {
-        let mut files = Self { name: PathBuf::new(), items: Vec::new(), is_held_out, warnings: Warnings::default() };
+    fn resolve(locations: impl IntoIterator<Item = impl AsRef<Path>>, usual_split: Wanted<'static>) -> Result<Self> {
+        let mut files = Self { name: PathBuf::new(), items: Vec::new(), usual_split, warnings: Warnings::default() };
         let locations: Vec<_> = locations.into_iter().collect();
         files.name = match &locations[..] {
             [] => return Err(Error::invalid("no data was named")),
@@ -121,7 +138,7 @@ impl DataFiles {
         let (named, split) = text.rsplit_once(':').filter(|(_, split)| is_split(split)).unzip();
         let named = named.unwrap_or(&text);
         let item = if text == "-" {
-            piped("standard input".as_ref(), &mut std::io::stdin())?
+            piped(STANDARD_INPUT.as_ref(), &mut std::io::stdin())?
         } else if is_pipe(location) {
             piped(location, &mut std::fs::File::open(location).map_err(|cause| Error::io(location, cause))?)?
         } else if location.is_dir() {
@@ -187,7 +204,48 @@ impl DataFiles {
     }
 
     fn wanted<'a>(&self, split: Option<&'a str>) -> Wanted<'a> {
-        split.map_or(if self.is_held_out { Wanted::HeldOut } else { Wanted::Training }, Wanted::Named)
+        split.map_or(self.usual_split, Wanted::Named)
+    }
+
+    /// Keeps `outputs` off the files and the folders. In a folder that is every file, of whatever split or kind.
+    pub(crate) fn protect(&self, outputs: &mut Outputs) -> Result<()> {
+        for item in &self.items {
+            match item {
+                // The shell may have opened a file for it.
+                Item::File(entry) if entry.path == Path::new(STANDARD_INPUT) => {
+                    outputs.protect(["/dev/stdin"], "the data itself");
+                }
+                Item::File(entry) => outputs.protect([&entry.path], "the data itself"),
+                Item::Folder(folder, _) => {
+                    outputs.protect(
+                        [folder.clone()].into_iter().chain(item.folder()).filter(|it| it.is_dir()),
+                        "the data's folder",
+                    );
+                    outputs.protect(files_below(folder)?, "a file of the data");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a new file at `path` would be read as records of one of the folders.
+    pub(crate) fn would_read(&self, path: &Path) -> bool {
+        let is_above = |item: &Item| matches!(item, Item::Folder(folder, _) if is_below(path, folder));
+        data_ending(&path.to_string_lossy()).is_some() && self.items.iter().any(is_above)
+    }
+
+    /// The files of records or text, and all of a folder that has none, such as its images.
+    fn read_files(&self) -> Result<Vec<PathBuf>> {
+        let has_records = |folder: &Path| {
+            files_below(folder).is_ok_and(|files| files.iter().any(|it| data_ending(&it.to_string_lossy()).is_some()))
+        };
+        let media = Vec::from_iter(self.folders().into_iter().filter(|folder| !has_records(folder)));
+        let records = self.without_folders(|folder| media.iter().any(|it| it == folder));
+        let mut files = Vec::from_iter(records.entries(&mut Warnings::default())?.into_iter().map(|entry| entry.path));
+        for folder in media {
+            files.extend(files_below(&folder)?);
+        }
+        Ok(files)
     }
 
     /// Whether `path` is, by any spelling, one of the files.
@@ -243,7 +301,7 @@ impl DataFiles {
             }
             entries.extend(names.iter().map(|name| Entry::at(folder.join(name))));
         }
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         if let Some(again) = entries.iter().find(|entry| entry.path.canonicalize().is_ok_and(|path| !seen.insert(path)))
         {
             warnings.add(again.path.display(), "is named twice, so its records count twice");
@@ -292,7 +350,9 @@ fn data_ending(path: &str) -> Option<String> {
 fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let found = glob::glob_with(pattern, options).map_err(|cause| Error::file(pattern, cause))?;
-    let paths: Vec<PathBuf> = found.collect::<Result<_, _>>().map_err(|cause| Error::file(pattern, cause))?;
+    let mut paths: Vec<PathBuf> = found.collect::<Result<_, _>>().map_err(|cause| Error::file(pattern, cause))?;
+    // A run's file is data only where the pattern spells its name.
+    paths.retain(|path| path.file_name() == Path::new(pattern).file_name() || !super::folder::is_of_run(path));
     match paths.iter().find(|path| !path.exists()) {
         Some(broken) => Err(Error::file(broken, "is a link to nothing")),
         None if paths.is_empty() => Err(Error::file(pattern, "no file has this name or matches it")),

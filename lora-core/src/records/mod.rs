@@ -8,6 +8,8 @@ mod image_folder;
 mod locations;
 #[cfg(feature = "text")]
 mod record;
+#[cfg(feature = "text")]
+mod row;
 mod splits;
 #[cfg(feature = "text")]
 pub(crate) mod values;
@@ -18,7 +20,7 @@ mod write;
 use std::path::Path;
 
 #[cfg(feature = "text")]
-pub(crate) use self::file::{AnyOf, Columns, DataFile, EveryColumn, Place};
+pub(crate) use self::file::{AnyOf, Columns, DataFile, EveryColumn, JsonRecords, Place};
 pub(crate) use self::folder::files_below;
 #[cfg(feature = "image")]
 pub(crate) use self::image_folder::ImageFolder;
@@ -27,8 +29,12 @@ pub(crate) use self::locations::{Entry, has_audio_ending, has_data_ending, holds
 #[cfg(feature = "text")]
 pub(crate) use self::record::Record;
 #[cfg(feature = "text")]
+pub(crate) use self::row::Row;
+#[cfg(feature = "text")]
 pub(crate) use self::values::Fields;
 pub(crate) use self::warnings::Warnings;
+#[cfg(feature = "text")]
+pub(crate) use self::write::RecordsFormat;
 #[cfg(feature = "text")]
 pub use self::write::write_records;
 use crate::error::Error;

@@ -13,6 +13,8 @@ pub(super) enum Wanted<'a> {
     Named(&'a str),
     Training,
     HeldOut,
+    /// The same, but never a training split, not even where there is no other.
+    Unseen,
 }
 
 fn words(name: &str) -> impl Iterator<Item = &str> {
@@ -55,9 +57,15 @@ pub(super) fn choose(paths: &mut Vec<String>, wanted: Wanted<'_>, location: &str
             let unknown = || format!("has no split {name:?} (it has {})", listed(&splits));
             return if paths.is_empty() { Err(unknown()) } else { Ok(None) };
         }
+        Wanted::Unseen if !splits.is_empty() && of_kind(TRAINING).len() == splits.len() => {
+            let (first, fix) = (of_kind(TRAINING)[0], "hold out a share of the training data with --eval-split");
+            return Err(format!(
+                "has only the split {first:?}, which is for training; {fix} or, if this run does not train on it, name it as {location}:{first}"
+            ));
+        }
         _ if splits.len() < 2 => return Ok(None),
         Wanted::Training => of_kind(TRAINING),
-        Wanted::HeldOut => {
+        Wanted::HeldOut | Wanted::Unseen => {
             [of_kind(VALIDATION), of_kind(TEST)].into_iter().find(|names| !names.is_empty()).unwrap_or_default()
         }
     };

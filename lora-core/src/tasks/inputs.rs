@@ -1,14 +1,17 @@
 //! The records of a data set as things to ask a model.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 
 use super::options::DataOptions;
-use super::prompt::Prompt;
+use super::prompt::{Content, Prompt};
 use crate::error::{Error, Result};
 use crate::records::values::{self, Refusal};
-use crate::records::{AnyOf, Columns, DataFile, DataFiles, EveryColumn, Fields, Place, Record, Warnings};
+use crate::records::{
+    AnyOf, Columns, DataFile, DataFiles, EveryColumn, Fields, JsonRecords, Place, Record, Row, Warnings,
+};
 
 /// The inputs in some files, each with the record that it came from.
 #[derive(Debug, Clone)]
@@ -16,7 +19,8 @@ pub struct Inputs<T> {
     pub(super) inputs: Vec<T>,
     /// The second text of each record, or nothing if the task has none.
     pub(super) pairs: Vec<Option<String>>,
-    pub(super) records: Vec<Fields>,
+    pub(super) records: JsonRecords,
+    pub(super) parsed: OnceLock<Vec<Fields>>,
     pub(super) places: Vec<String>,
     pub(super) warnings: Vec<String>,
 }
@@ -55,7 +59,12 @@ impl<T> Inputs<T> {
 
     /// The fields of each record.
     pub fn records(&self) -> &[Map<String, Value>] {
-        &self.records
+        self.parsed.get_or_init(|| self.records.clone().into_iter().collect())
+    }
+
+    /// The record at `index`, to be written out again.
+    pub(crate) fn row(&self, index: usize) -> Result<Row> {
+        serde_json::from_str(&self.records.0[index]).map_err(Error::invalid)
     }
 
     /// What reading changed or guessed.
@@ -69,12 +78,13 @@ impl<T> Inputs<T> {
     }
 
     pub(super) fn empty() -> Self {
-        Self { inputs: Vec::new(), pairs: Vec::new(), records: Vec::new(), places: Vec::new(), warnings: Vec::new() }
+        let (inputs, pairs, records, parsed, places, warnings) = Default::default();
+        Self { inputs, pairs, records, parsed, places, warnings }
     }
 
     pub(super) fn push(&mut self, input: T, record: Fields, place: String) {
         self.inputs.push(input);
-        self.records.push(record);
+        self.records.0.push(Value::Object(record).to_string().as_str().into());
         self.places.push(place);
     }
 
@@ -86,26 +96,45 @@ impl<T> Inputs<T> {
         parse: impl Fn(&Record<'_>) -> Result<T, Refusal>,
     ) -> Result<Self> {
         let (mut all, mut warnings) = (Self::empty(), Warnings::default());
-        let mut add = |path: &Path, place: Place, fields: Fields| {
+        let add = |all: &mut Self, path: &Path, place: Place, fields: Fields| {
             let input = parse(&Record::new(&fields)).map_err(|why| place.error(path, why))?;
             all.push(input, fields, place.name(path));
             Ok(())
         };
         for entry in files.entries(&mut warnings)? {
-            let file = DataFile::open(&entry, encoding, &mut warnings)?;
+            let (file, first) = (DataFile::open(&entry, encoding, &mut warnings)?, all.records.0.len());
             file.for_each(&EveryColumn(columns), &mut warnings, |place, fields| {
-                let Place::Document = place else { return add(&file.path, place, fields).map(|()| true) };
+                let Place::Document = place else { return add(&mut all, &file.path, place, fields).map(|()| true) };
                 let lines = (1..).zip(fields["text"].as_str().unwrap_or_default().lines());
                 for (number, line) in lines.filter(|(_, line)| !line.trim().is_empty()) {
-                    add(&file.path, Place::Line(number), Fields::from_iter([(line_field.to_owned(), line.into())]))?;
+                    add(
+                        &mut all,
+                        &file.path,
+                        Place::Line(number),
+                        Fields::from_iter([(line_field.to_owned(), line.into())]),
+                    )?;
                 }
                 Ok(true)
             })?;
+            let written = file.records_as_written(&EveryColumn(columns));
+            if let Some(written) = written.filter(|written| first + written.len() == all.records.0.len()) {
+                all.records.0.splice(first.., written.into_iter().map(String::into_boxed_str));
+            }
         }
         if all.inputs.is_empty() {
             return Err(Error::file(&files.name, "holds no records"));
         }
         Ok(Self { warnings: warnings.lines(), ..all })
+    }
+}
+
+impl Inputs<Question> {
+    /// The audio files that the questions name.
+    pub(crate) fn clips(&self) -> impl Iterator<Item = &Path> + Clone {
+        self.inputs.iter().filter_map(|question| match &question.prompt.content {
+            Content::Audio(path, _) => Some(&**path),
+            _ => None,
+        })
     }
 }
 
@@ -121,8 +150,8 @@ impl Inputs<String> {
 
 impl Inputs<(String, Option<String>)> {
     pub(super) fn into_texts(self) -> Inputs<String> {
-        let Self { inputs, records, places, warnings, .. } = self;
+        let Self { inputs, records, parsed, places, warnings, .. } = self;
         let (inputs, pairs) = inputs.into_iter().unzip();
-        Inputs { inputs, pairs, records, places, warnings }
+        Inputs { inputs, pairs, records, parsed, places, warnings }
     }
 }

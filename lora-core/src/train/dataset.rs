@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use super::examples::{Examples, Regime};
 use super::trainer::Trainer;
+use crate::error::{Error, Result};
+use crate::model::{DEFAULT_ADAPTER, LoraOps};
 use crate::network::Model;
 use crate::tasks::{Dataset, Objective, Reference};
 
@@ -48,5 +50,19 @@ impl Trainer {
             Objective::Grpo => (2e-4, 1),
         };
         self.lr(lr).batch_size(batch_size)
+    }
+
+    /// Refuses settings with which `model` could learn nothing from `dataset`.
+    pub(crate) fn check_can_learn(&self, model: &Model, dataset: &Dataset) -> Result<()> {
+        let (least, config) = (dataset.least_batch(), model.adapter_config(DEFAULT_ADAPTER));
+        if self.settings.batch_size < least {
+            let why = "these records learn from the others in their batch, so a batch of one teaches nothing";
+            return Err(Error::invalid(format!("{why}; --batch-size must be at least {least}")));
+        }
+        if config.is_some_and(|config| config.alpha == 0.0 && config.alpha_pattern.is_empty()) {
+            let why = "alpha is 0, which scales the adapter's update to nothing, so it cannot learn";
+            return Err(Error::invalid(format!("{why}; leave out --alpha for twice the rank")));
+        }
+        Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! The folder that a run writes to.
 
-use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::identity::RunChecks;
 use super::metrics::{MetricsFile, StepRecord};
@@ -11,17 +11,15 @@ use super::plot;
 use super::state::{self, Progress, SavedState};
 #[cfg(feature = "tensorboard")]
 use super::tensorboard::EventFile;
+use crate::checkpoint::TOKENIZER_FILES;
 use crate::error::{Error, Result};
+use crate::outputs::run_files::{EVENTS, METRICS, PENDING, PLOT, START, STATE};
+use crate::outputs::{FileClaim, FolderClaim, Handover, Outputs};
 use crate::terminal::size;
 use crate::{adapter, atomic};
 
-const STATE: &str = "resume.state";
-const METRICS: &str = "metrics.jsonl";
-const PLOT: &str = "loss.svg";
-/// TensorBoard reads every file with `tfevents` in its name. With one name, a resumed run shows each step once.
-const EVENTS: &str = "events.out.tfevents.0.lora";
-/// Stands from before a run's first adapter until its first state, so that a run killed between them can be resumed.
-const FIRST_SAVE: &str = "resume.pending";
+/// A file's name and its content.
+pub(super) type NamedFile = (&'static str, Vec<u8>);
 
 /// What to do when the folder holds an earlier run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,193 +29,224 @@ pub(super) enum IfUsed {
     Overwrite,
 }
 
-/// Nothing is created or changed until [`begin`](Self::begin), which waits for the first sound gradient.
+/// What a run writes beside the trainer's own files, and what it must spare.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Extras {
+    pub(super) outputs: Outputs,
+    /// They belong with the adapter.
+    pub(super) companions: Vec<NamedFile>,
+    /// They describe the run, and are written as soon as the folder is its own.
+    pub(super) first_files: Vec<NamedFile>,
+    /// A file elsewhere, which is written at the same time.
+    pub(super) side_file: Option<Arc<(FileClaim, Vec<u8>)>>,
+    /// Whether the run starts from the adapter that it replaces.
+    pub(super) keeps_start: bool,
+}
+
+/// No file is written before the first sound gradient. An earlier run stays whole until this one's first save.
 #[derive(Debug)]
 pub(super) struct Folder {
-    path: PathBuf,
-    if_used: IfUsed,
-    lock: Option<File>,
-    metrics: Option<MetricsFile>,
     #[cfg(feature = "tensorboard")]
     events: Option<EventFile>,
-    /// Written as soon as the run begins.
-    pub(super) first_files: Vec<(&'static str, Vec<u8>)>,
+    metrics: Option<MetricsFile>,
+    /// The steps so far, as long as the folder is an earlier run's.
+    unwritten: Option<Vec<StepRecord>>,
+    if_used: IfUsed,
+    extras: Extras,
+    claim: FolderClaim,
 }
 
 impl Folder {
-    pub(super) fn claim(path: &Path, if_used: IfUsed) -> Result<Self> {
+    pub(super) fn claim(path: &Path, if_used: IfUsed, extras: Extras) -> Result<Self> {
         let mut folder = Self {
-            path: path.to_owned(),
-            if_used,
-            lock: None,
-            metrics: None,
             #[cfg(feature = "tensorboard")]
             events: None,
-            first_files: Vec::new(),
+            metrics: None,
+            unwritten: None,
+            if_used,
+            claim: extras.outputs.folder(path)?,
+            extras,
         };
-        folder.check()?;
+        let names = folder.names();
+        names.iter().try_for_each(|name| folder.claim.check(name))?;
+        let present = Vec::from_iter(names.into_iter().filter(|name| folder.claim.holds(name)));
+        folder.check_may_replace(&present)?;
+        let is_replacing = (if_used == IfUsed::Overwrite && !present.is_empty())
+            || (folder.extras.keeps_start && !folder.claim.holds(STATE));
+        folder.unwritten = is_replacing.then(Vec::new);
         Ok(folder)
     }
 
     pub(super) fn path(&self) -> &Path {
-        &self.path
+        self.claim.path()
+    }
+
+    /// Whether the folder still holds the run that this one is to replace.
+    pub(super) fn is_replacing(&self) -> bool {
+        self.unwritten.is_some()
     }
 
     pub(super) fn saved_state(&self) -> Result<Option<SavedState>> {
-        let path = self.path.join(STATE);
+        let path = self.path().join(STATE);
         (self.if_used == IfUsed::Resume && path.exists()).then(|| SavedState::open(&path)).transpose()
     }
 
-    /// Makes the folder this run's, with the metrics of the `done` steps before it. Later calls only make it again
-    /// if it has been removed.
-    pub(super) fn begin(&mut self, done: usize) -> Result<&mut MetricsFile> {
-        let path = self.path.join(METRICS);
-        let metrics = match &self.metrics {
-            Some(_) if self.holds(METRICS) => None,
-            Some(metrics) => {
-                let records = metrics.records.clone();
-                if !self.path.is_dir() {
-                    fs::create_dir_all(&self.path).map_err(|cause| Error::io(&self.path, cause))?;
-                    self.lock = File::open(&self.path).ok().filter(|handle| handle.try_lock().is_ok());
-                }
-                Some(MetricsFile::create(&path, records)?)
+    pub(super) fn log(&mut self, record: &StepRecord, progress: &Progress) -> Result<()> {
+        if let Some(unwritten) = &mut self.unwritten {
+            unwritten.push(record.clone());
+            return Ok(());
+        }
+        self.begin(record.step - 1)?.append(record)?;
+        self.log_event(record, progress)
+    }
+
+    pub(super) fn records(&self) -> &[StepRecord] {
+        let written = self.metrics.as_ref().map(|metrics| &metrics.records);
+        self.unwritten.as_ref().or(written).map_or(&[], |records| records)
+    }
+
+    /// Finds out now, and not after hours, whether the folder can be written and has room for files of `bytes`.
+    pub(super) fn check_room(&self, bytes: u64) -> Result<()> {
+        tempfile::tempfile_in(self.path())
+            .map_err(|cause| Error::file(self.path(), format!("cannot be written ({cause}); choose another --out")))?;
+        // A file is written beside the one that it replaces.
+        let present: u64 = [STATE, adapter::WEIGHTS_FILE]
+            .iter()
+            .filter_map(|name| self.path().join(name).metadata().ok())
+            .map(|it| it.len())
+            .sum();
+        let needed = (2 * bytes).saturating_sub(present).max(bytes);
+        match fs4::statvfs(self.path()) {
+            // Some file systems report no sizes at all.
+            Ok(disk) if disk.total_space() > 0 && disk.available_space() < needed => {
+                let [free, needed] = [disk.available_space(), needed].map(|bytes| size(bytes as f64));
+                let fix = "free some space, or choose another --out";
+                Err(Error::file(self.path(), format!("has room for {free}, but this run's files need {needed}; {fix}")))
             }
-            None => {
-                fs::create_dir_all(&self.path).map_err(|cause| Error::io(&self.path, cause))?;
-                self.check()?;
-                if self.if_used != IfUsed::Resume {
-                    // The earlier adapter stays until a new one replaces it: it may be the one that this run started from.
-                    [STATE, FIRST_SAVE, PLOT, EVENTS].into_iter().try_for_each(|name| self.remove(name))?;
-                }
-                Some(MetricsFile::open(&path, done)?)
-            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the folder for the adapter of a save, which [`finish_save`](Self::finish_save) then completes.
+    pub(super) fn start_save(&mut self, step: usize) -> Result<PathBuf> {
+        let target = match self.is_replacing() {
+            true => self.claim.stage()?,
+            false => self.begin(step).map(drop).map(|()| self.path().to_owned())?,
         };
-        if let Some(metrics) = metrics {
-            self.add(&self.first_files)?;
-            self.metrics = Some(metrics);
+        self.add(&target, &self.extras.companions).map(|()| target)
+    }
+
+    /// Writes the plot and the state. The metrics reach the disk first, so a state never names a step that they lack.
+    pub(super) fn finish_save(
+        &mut self,
+        target: &Path,
+        (checks, progress): (&RunChecks, &Progress),
+        parameters: &[Parameter],
+    ) -> Result<()> {
+        self.metrics.iter().try_for_each(MetricsFile::sync)?;
+        let kept = progress.best.filter(|_| parameters.iter().any(|parameter| !parameter.best.is_empty()));
+        atomic::write(&target.join(PLOT), plot::svg(self.records(), progress.initial_eval_loss, kept))?;
+        state::write(&target.join(STATE), checks, progress, parameters)?;
+        if self.is_replacing() { self.take_over(target, progress) } else { self.claim.remove(PENDING) }
+    }
+
+    /// Ends a save that has an adapter but no state, so that `--resume` does not start afresh over that adapter.
+    pub(super) fn finish_without_state(&self) -> Result<()> {
+        self.claim.remove(PENDING)
+    }
+
+    /// Replaces the earlier run with the one that is `staged`.
+    fn take_over(&mut self, staged: &Path, progress: &Progress) -> Result<()> {
+        MetricsFile::create(&staged.join(METRICS), self.records().to_vec())?;
+        self.add(staged, &self.extras.first_files)?;
+        if !self.writes_card() {
+            let _ = fs::remove_file(staged.join(adapter::CARD_FILE));
+        }
+        let start = self.start_files();
+        for (name, copy) in start.iter().filter(|(name, _)| self.path().join(name).is_file()) {
+            let bytes = fs::read(self.path().join(name)).map_err(|cause| Error::io(self.path().join(name), cause))?;
+            atomic::write(&staged.join(copy), bytes)?;
+        }
+        let stale = Vec::from_iter(start.iter().map(|(_, copy)| &**copy).chain([EVENTS]));
+        self.claim.commit(Handover { marker: PENDING, keystones: &[adapter::CONFIG_FILE, STATE], stale: &stale })?;
+        self.unwritten = None;
+        let last = self.begin(progress.step)?.records.last().cloned();
+        last.map_or(Ok(()), |last| self.log_event(&last, progress))
+    }
+
+    /// Opens the metrics after the `done` steps. Later calls only make the folder again if it has been removed.
+    fn begin(&mut self, done: usize) -> Result<&mut MetricsFile> {
+        let path = self.path().join(METRICS);
+        if self.metrics.is_none() || !path.exists() {
+            self.claim.renew()?;
+            if !self.claim.holds(STATE) {
+                self.claim.mark(PENDING)?;
+            }
+            self.metrics = Some(match &self.metrics {
+                Some(metrics) => MetricsFile::create(&path, metrics.records.clone())?,
+                None => MetricsFile::open(&path, done)?,
+            });
+            self.add(self.path(), &self.extras.first_files)?;
+            self.extras.side_file.take().map_or(Ok(()), |file| file.0.write(&file.1))?;
         }
         self.metrics.as_mut().ok_or_else(|| Error::file(path, "has not been opened"))
     }
 
     #[cfg_attr(not(feature = "tensorboard"), expect(unused_variables))]
-    pub(super) fn log(&mut self, record: &StepRecord, progress: &Progress) -> Result<()> {
-        self.begin(record.step - 1)?.append(record)?;
+    fn log_event(&mut self, last: &StepRecord, progress: &Progress) -> Result<()> {
         #[cfg(feature = "tensorboard")]
-        match self.events.as_mut().filter(|_| self.path.join(EVENTS).exists()) {
-            Some(events) => events.append(record)?,
-            None => self.events = Some(EventFile::create(self.path.join(EVENTS), progress, self.records())?),
+        match self.events.as_mut().filter(|_| self.claim.holds(EVENTS)) {
+            Some(events) => events.append(last)?,
+            None => self.events = Some(EventFile::create(self.path().join(EVENTS), progress, self.records())?),
         }
         Ok(())
     }
 
-    pub(super) fn records(&self) -> &[StepRecord] {
-        self.metrics.as_ref().map_or(&[], |metrics| &metrics.records)
+    /// Those of `files` that are not here yet as they are.
+    fn lacking<'a>(&'a self, files: &'a [NamedFile]) -> impl Iterator<Item = &'a NamedFile> {
+        files.iter().filter(|(name, bytes)| fs::read(self.path().join(name)).ok().as_ref() != Some(bytes))
     }
 
-    /// Comes before the adapter of a save that [`save`](Self::save) will complete.
-    pub(super) fn announce_save(&self) -> Result<()> {
-        if self.holds(STATE) {
-            return Ok(());
-        }
-        let path = self.path.join(FIRST_SAVE);
-        File::create(&path).and_then(|file| file.sync_all()).map_err(|cause| Error::io(path, cause))
+    fn add(&self, target: &Path, files: &[NamedFile]) -> Result<()> {
+        self.lacking(files).try_for_each(|(name, bytes)| atomic::write(&target.join(name), bytes))
     }
 
-    /// Finds out now, and not after hours, whether the folder can be written and has room for files of `bytes`.
-    pub(super) fn check_room(&self, bytes: u64) -> Result<()> {
-        let nearest = self.path.ancestors().find(|ancestor| ancestor.is_dir()).unwrap_or(Path::new("."));
-        tempfile::tempfile_in(nearest)
-            .map_err(|cause| Error::file(nearest, format!("cannot be written ({cause}); choose another --out")))?;
-        // A file is written beside the one that it replaces.
-        let present: u64 = [STATE, adapter::WEIGHTS_FILE]
-            .iter()
-            .filter_map(|name| self.path.join(name).metadata().ok())
-            .map(|it| it.len())
-            .sum();
-        let needed = (2 * bytes).saturating_sub(present).max(bytes);
-        match fs4::statvfs(nearest) {
-            // Some file systems report no sizes at all.
-            Ok(disk) if disk.total_space() > 0 && disk.available_space() < needed => {
-                let [free, needed] = [disk.available_space(), needed].map(|bytes| size(bytes as f64));
-                Err(Error::file(
-                    &self.path,
-                    format!(
-                        "has room for {free}, but this run's files need {needed}; free some space, or choose another --out"
-                    ),
-                ))
-            }
-            _ => Ok(()),
-        }
+    fn writes_card(&self) -> bool {
+        !self.claim.holds(adapter::CARD_FILE) || adapter::is_card(&self.path().join(adapter::CARD_FILE))
     }
 
-    /// Copies in those of `files` that are not here yet as they are.
-    pub(super) fn add(&self, files: &[(&str, Vec<u8>)]) -> Result<()> {
-        for (name, bytes) in files {
-            let path = self.path.join(name);
-            if fs::read(&path).ok().as_deref() != Some(bytes) {
-                atomic::write(&path, bytes)?;
-            }
-        }
-        Ok(())
+    /// Each file that the starting adapter may have, and the name of its copy.
+    fn start_files(&self) -> Vec<(&'static str, String)> {
+        let names = adapter::FILES.into_iter().chain(TOKENIZER_FILES).filter(|_| self.extras.keeps_start);
+        names.map(|name| (name, format!("{START}/{name}"))).collect()
     }
 
-    /// Writes the plot and the state. The metrics reach the disk first, so a state never names a step that they lack.
-    pub(super) fn save(&mut self, checks: &RunChecks, progress: &Progress, parameters: &[Parameter]) -> Result<()> {
-        let metrics = self.begin(progress.step)?;
-        metrics.sync()?;
-        let kept = progress.best.filter(|_| parameters.iter().any(|parameter| !parameter.best.is_empty()));
-        let plot = plot::svg(&metrics.records, progress.initial_eval_loss, kept);
-        atomic::write(&self.path.join(PLOT), plot)?;
-        state::write(&self.path.join(STATE), checks, progress, parameters)?;
-        self.remove(FIRST_SAVE)
+    /// Every file that the run may replace.
+    fn names(&self) -> Vec<String> {
+        let own = adapter::FILES.into_iter().chain([STATE, PENDING, METRICS, PLOT, EVENTS]);
+        let further = self.lacking(&self.extras.first_files).chain(self.lacking(&self.extras.companions));
+        let names = own.chain(further.map(|(name, _)| *name)).chain(self.writes_card().then_some(adapter::CARD_FILE));
+        names.map(str::to_owned).chain(self.start_files().into_iter().map(|(_, copy)| copy)).collect()
     }
 
-    fn holds(&self, name: &str) -> bool {
-        self.path.join(name).exists()
-    }
-
-    fn remove(&self, name: &str) -> Result<()> {
-        let path = self.path.join(name);
-        match fs::remove_file(&path) {
-            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::io(path, cause)),
-            _ => Ok(()),
-        }
-    }
-
-    fn check(&mut self) -> Result<()> {
-        if let Some(nearest) = self.path.ancestors().find(|ancestor| ancestor.exists())
-            && !nearest.is_dir()
-        {
-            return Err(Error::file(nearest, "is a file, so the run cannot be saved there; name a folder for --out"));
-        }
-        // Where a folder cannot be opened or locked, runs go unguarded rather than not at all.
-        if self.lock.is_none()
-            && let Ok(handle) = File::open(&self.path)
-        {
-            if let Err(TryLockError::WouldBlock) = handle.try_lock() {
-                return Err(Error::file(&self.path, "another run is writing here; stop it, or choose another --out"));
-            }
-            self.lock = Some(handle);
-        }
-        let found = adapter::FILES.into_iter().chain([STATE]).find(|name| self.holds(name));
-        match found {
-            Some(name) if self.if_used != IfUsed::Overwrite && !self.holds(STATE) && !self.holds(FIRST_SAVE) => {
+    fn check_may_replace(&self, present: &[String]) -> Result<()> {
+        let is_a_run = self.claim.holds(STATE) || self.claim.holds(PENDING);
+        let result = present.iter().find(|name| *name == STATE || adapter::FILES.contains(&name.as_str()));
+        let why = match (result, present.first()) {
+            _ if self.if_used == IfUsed::Overwrite => return Ok(()),
+            (Some(name), _) if !is_a_run => {
                 let fix = "train it further with --adapter and another --out, or pass --overwrite to start again";
-                Err(Error::file(&self.path, format!("already holds {name}, but no {STATE} for --resume; {fix}")))
+                format!("{name}, but no {STATE} for --resume; {fix}")
             }
-            Some(name) if self.if_used == IfUsed::Refuse => Err(Error::file(
-                &self.path,
-                format!("already holds {name}; pass --resume to go on, --overwrite to start again, or another --out"),
-            )),
-            _ => Ok(()),
-        }
-    }
-}
-
-impl Drop for Folder {
-    // Closing is not enough: a child process that is just being started shares the handle for a moment.
-    fn drop(&mut self) {
-        let _ = self.lock.as_ref().map(File::unlock);
+            (Some(name), _) if self.if_used == IfUsed::Refuse => {
+                format!("{name}; pass --resume to go on, --overwrite to start again, or another --out")
+            }
+            (None, Some(name)) if !is_a_run => {
+                format!("{name}, which the run would replace; pass --overwrite, or choose another --out")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::file(self.path(), format!("already holds {why}")))
     }
 }
 
@@ -225,8 +254,9 @@ impl Drop for Folder {
 #[test]
 fn a_run_that_the_disk_has_no_room_for_is_refused() {
     let disk = tempfile::tempdir().unwrap();
-    let folder = Folder::claim(&disk.path().join("out"), IfUsed::Refuse).unwrap();
+    let folder = Folder::claim(&disk.path().join("out"), IfUsed::Refuse, Extras::default()).unwrap();
     folder.check_room(1).unwrap();
     let refusal = folder.check_room(1 << 60).unwrap_err().to_string();
-    assert!(refusal.contains("has room for") && !folder.path().exists(), "{refusal}");
+    drop(folder);
+    assert!(refusal.contains("has room for") && !disk.path().join("out").exists(), "{refusal}");
 }

@@ -26,6 +26,8 @@ mod cluster;
 #[cfg(any(feature = "text", feature = "image"))]
 mod dataset;
 mod examples;
+#[cfg(feature = "text")]
+mod files;
 mod folder;
 mod gradients;
 #[cfg(feature = "text")]

@@ -118,7 +118,8 @@ impl Report {
         self.progress.eval_loss
     }
 
-    /// The step that gave the lowest held-out loss, and that loss.
+    /// The step that gave the lowest held-out loss, and that loss. With [`keep_best`](super::Trainer::keep_best), step 0
+    /// is the adapter that the run started with.
     pub fn best(&self) -> Option<(usize, f64)> {
         self.progress.best
     }

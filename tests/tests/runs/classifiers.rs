@@ -15,8 +15,9 @@ fn logits(predictions: &Value) -> Vec<f32> {
 
 /// Trains on `data`, and checks that `inputs` get `labels` from the adapter and from the merged model.
 fn learns(work: &Workspace, model: &str, data: &str, inputs: &str, labels: [&str; 2]) {
+    work.copy(work.path(data), &format!("copy-{data}"));
     work.succeeds(&format!(
-        "train --model {model} --data {data} --eval-data {data} --out out --rank 2 --lr 0.02 --steps 12"
+        "train --model {model} --data {data} --eval-data copy-{data} --out out --rank 2 --lr 0.02 --steps 12"
     ));
     let score = work.json(&format!("eval --adapter out --data {data}"));
     assert_eq!((&score["accuracy"], &score["tokens"]), (&json!(1.0), &json!(4)));

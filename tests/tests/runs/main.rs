@@ -20,6 +20,8 @@ mod objectives;
 mod optimizer;
 mod precision;
 mod recovery;
+#[cfg(unix)]
+mod replacing;
 mod run_file;
 mod saving;
 mod serving;

@@ -32,7 +32,7 @@ fn training_takes_the_faster_precision_and_says_so() {
 #[test]
 fn scoring_is_exact_unless_it_is_told_otherwise() {
     let work = Workspace::new();
-    let trained = work.json(&format!("{TRAIN} {FLAGS} --steps 2 --out out --precision fast --eval-data train.jsonl"));
+    let trained = work.json(&format!("{TRAIN} {FLAGS} --steps 2 --out out --precision fast --eval-data copy.jsonl"));
     let [default, exact, fast] =
         ["", "--precision exact", "--precision fast"].map(|flag| work.loss(&format!("--adapter out {flag}")));
     assert_eq!((default, trained["eval_loss"].as_f64()), (exact, Some(exact)));

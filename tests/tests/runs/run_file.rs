@@ -30,7 +30,7 @@ fn a_run_is_repeated_varied_and_resumed_from_its_file() {
     assert!(bytes("a") == bytes("b"));
     assert_mentions(&work.run("train --config a/run.toml").stderr, &["already holds"]);
 
-    work.succeeds("train --config a/run.toml --out c --steps 3 --schedule constant --warmup 0 --eval-data train.jsonl");
+    work.succeeds("train --config a/run.toml --out c --steps 3 --schedule constant --warmup 0 --eval-data copy.jsonl");
     assert_eq!(metrics(&work.path("c"), "lr"), [0.01; 3]);
     assert_mentions(&work.succeeds("train --resume --out c --steps 5").stderr, &["resuming after step 3"]);
     work.succeeds("train --config c/run.toml --out d");

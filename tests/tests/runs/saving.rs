@@ -188,7 +188,6 @@ fn divergence_keeps_the_adapter_from_before_the_ruinous_update() {
 #[test]
 fn resuming_spares_an_adapter_with_no_state_unless_its_first_save_was_cut_short() {
     let out = tempfile::tempdir().unwrap();
-    fs::write(out.path().join("metrics.jsonl"), "{}\n").unwrap();
     train(&trainer().out(&out), &mut toy(None));
     fs::remove_file(out.path().join("resume.state")).unwrap();
     let (before, resuming) = (files(out.path()), trainer().out(&out).resume(true));
@@ -199,8 +198,7 @@ fn resuming_spares_an_adapter_with_no_state_unless_its_first_save_was_cut_short(
     // A folder in the plot's place fails the save between the adapter and the state.
     let (out, mut model) = (tempfile::tempdir().unwrap(), toy(None));
     let (plot, resuming) = (out.path().join("loss.svg"), resuming.out(&out));
-    fs::create_dir(&plot).unwrap();
-    resuming.train(&mut toy(None), &examples(), |_| ()).unwrap_err();
+    resuming.train(&mut toy(None), &examples(), |_| fs::create_dir_all(&plot).unwrap()).unwrap_err();
     assert!(out.path().join("adapter_model.safetensors").exists());
     fs::remove_dir(plot).unwrap();
     train(&resuming, &mut model);

@@ -6,13 +6,17 @@ use std::path::Path;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
-use super::{Lines, MAX_RECORD_BYTES, Place, Visit, check_record_size};
+use super::{Columns, Content, DataFile, Fields, Lines, MAX_RECORD_BYTES, Place, Visit, check_record_size};
 use crate::error::{Error, Result};
+use crate::records::Warnings;
 use crate::terminal::quoted;
 
 /// Fields whose numbers are data of their own, and not text to learn.
 const STRUCTURED: [&str; 6] =
     ["tools", "functions", "tool_calls", "function_call", "arguments", "chat_template_kwargs"];
+
+/// A noncharacter. After a quote, it opens a string that stands for a number.
+const NUMBER_MARK: &str = "\"\u{fdd0}";
 
 /// Whether `text` opens like JSON records, rather than like a table with a title in brackets.
 pub(super) fn starts(text: &str) -> bool {
@@ -83,6 +87,64 @@ pub(super) fn parse(source: &str) -> serde_json::Result<Value> {
     }
     let mut value = serde_json::from_str(source)?;
     restore(&mut value, source.trim()).map(|()| value)
+}
+
+/// Records as JSON text, which is small beside their parsed fields and has their numbers as they were written.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct JsonRecords(pub(crate) Vec<Box<str>>);
+
+impl IntoIterator for JsonRecords {
+    type Item = Fields;
+    type IntoIter = std::iter::Map<std::vec::IntoIter<Box<str>>, fn(Box<str>) -> Fields>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter().map(|json| if let Ok(Value::Object(fields)) = parse(&json) { fields } else { Fields::new() })
+    }
+}
+
+impl DataFile {
+    /// The JSON of each record with its numbers as they were written, if [`parse`] would change any of those.
+    pub(crate) fn records_as_written(&self, columns: &dyn Columns) -> Option<Vec<String>> {
+        #[cfg_attr(not(any(feature = "parquet", feature = "xlsx")), allow(irrefutable_let_patterns))]
+        let Content::Text(text) = &self.content else { return None };
+        // As strings, they pass through every layout of a file unharmed.
+        let content = Content::Text(with_marked_numbers(text)?);
+        let (marked, mut records) = (Self { path: self.path.clone(), encoding: None, content }, Vec::new());
+        let read = marked.for_each(columns, &mut Warnings::default(), |_, fields| {
+            let json = Value::Object(fields).to_string();
+            let mut parts = json.split(NUMBER_MARK);
+            let start = parts.next().unwrap_or_default().to_owned();
+            records.push(parts.fold(start, |record, part| record + &part.replacen('"', "", 1)));
+            Ok(true)
+        });
+        read.ok().map(|()| records)
+    }
+}
+
+/// `text` with a marked string for each number that would be printed otherwise. `None` if it has no such number.
+fn with_marked_numbers(text: &str) -> Option<String> {
+    if !starts_with_record(text) || text.contains('\u{fdd0}') || text.contains("\\ufdd0") || text.contains("\\uFDD0") {
+        return None;
+    }
+    let (mut marked, mut copied, mut at, mut in_string) = (String::new(), 0, 0, false);
+    while let Some(&byte) = text.as_bytes().get(at) {
+        let mut length = 1;
+        match byte {
+            b'\\' if in_string => length = 2,
+            b'"' => in_string = !in_string,
+            b'-' | b'0'..=b'9' if !in_string => {
+                length = text[at..].bytes().take_while(|byte| b"0123456789+-.eE".contains(byte)).count();
+                let source = &text[at..at + length];
+                if source.parse::<serde_json::Number>().is_ok_and(|number| number.to_string() != source) {
+                    marked.extend([&text[copied..at], NUMBER_MARK, source, "\""]);
+                    copied = at + length;
+                }
+            }
+            _ => {}
+        }
+        at += length;
+    }
+    (copied > 0).then(|| marked + &text[copied..])
 }
 
 /// Reads the records in `part`, which is a slice of the file's `text`.

@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use self::header::Header;
+pub(crate) use self::json::JsonRecords;
 use super::Warnings;
 use super::locations::{self, CONLL_ENDINGS, DataFiles, Entry, MAX_FILE_BYTES, PROSE_ENDINGS};
 use super::values::Fields;

@@ -179,6 +179,9 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             let Some(score) = self.score(held_out, true)? else { return Ok(Ending::Interrupted) };
             self.progress.initial_eval_loss = Some(score.loss);
             self.progress.initial_metrics.clone_from(&score.metrics);
+            if self.trainer.settings.keep_best {
+                self.trainer.cluster.agree(self.note_score(score.loss))?;
+            }
             self.observer.scored_before_training(&score);
         }
         if let Some(record) = self.progress.unscored.take() {
@@ -201,6 +204,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         self.progress.unscored = scored.is_err().then(|| record.clone());
         if let Ok(Some(score)) = &scored {
             record.set_eval(score.loss, &score.metrics);
+            self.progress.eval_loss = Some(score.loss);
             self.trainer.cluster.agree(self.note_score(score.loss))?;
         }
         if self.is_sound {
@@ -239,7 +243,9 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         let is_due =
             totals.save_due > 0.0 || trainer.settings.save_every.is_some_and(|every| done.is_multiple_of(every));
         let is_new_best = trainer.settings.keep_best && self.progress.best.is_some_and(|(step, _)| step == done);
-        if (is_due || is_new_best) && self.saved_step != Some(done) {
+        // An untrained adapter is no reason to give up an earlier run.
+        let is_wanted = if done == 0 { is_due && !trainer.settings.overwrite } else { is_due || is_new_best };
+        if is_wanted && self.saved_step != Some(done) {
             self.save()?;
         }
 

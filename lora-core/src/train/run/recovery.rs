@@ -55,8 +55,7 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         }
         let restored =
             self.parameters.iter().zip(self.previous.drain(..)).try_for_each(|(it, to)| Ok(to.write_to(&it.var)?));
-        self.trainer.cluster.agree(restored.and_then(|()| self.write_adapter()))?;
-        Ok(Some(step))
+        Ok(self.trainer.cluster.agree(restored.and_then(|()| self.save_adapter_alone()))?.then_some(step))
     }
 
     /// Keeps what can be kept, and gives the error that ends the run.
@@ -69,6 +68,9 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
                 None => format!(" {} keeps the last good adapter, after step {good}.", out.display()),
             },
             (Some(out), _, Some(saved)) => format!(" {} keeps the last good state, after step {saved}.", out.display()),
+            (Some(out), _, None) if self.folder.as_ref().is_some_and(|folder| folder.is_replacing()) => {
+                format!(" {} keeps the earlier run.", out.display())
+            }
             (Some(_), _, None) => " There was no good state to keep.".to_owned(),
             (None, ..) => String::new(),
         };

@@ -1,5 +1,7 @@
 //! Saves a run, and takes a saved one up again.
 
+use std::path::Path;
+
 use super::Run;
 use crate::adapter;
 use crate::error::Result;
@@ -27,18 +29,25 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
     /// The state goes last. A run killed before that resumes from the earlier state and writes the same files again.
     fn write_files(&mut self) -> Result<()> {
         let Some(folder) = &mut self.folder else { return Ok(()) };
-        folder.begin(self.progress.step)?;
-        folder.announce_save()?;
-        self.write_adapter()?;
-        self.folder.as_mut().map_or(Ok(()), |folder| folder.save(&self.checks, &self.progress, &self.parameters))
+        let target = folder.start_save(self.progress.step)?;
+        self.write_adapter(&target)?;
+        let run = (&self.checks, &self.progress);
+        self.folder.as_mut().map_or(Ok(()), |folder| folder.finish_save(&target, run, &self.parameters))
     }
 
-    pub(super) fn write_adapter(&mut self) -> Result<()> {
-        let Some(folder) = &self.folder else { return Ok(()) };
-        folder.add(&self.trainer.companions)?;
+    /// Saves the adapter with no state, unless that would replace an earlier run. Returns whether it did.
+    pub(super) fn save_adapter_alone(&mut self) -> Result<bool> {
+        let Some(folder) = self.folder.as_mut().filter(|folder| !folder.is_replacing()) else { return Ok(false) };
+        let target = folder.start_save(self.progress.step)?;
+        self.write_adapter(&target)?;
+        self.folder.iter().try_for_each(Folder::finish_without_state).map(|()| true)
+    }
+
+    fn write_adapter(&mut self, target: &Path) -> Result<()> {
+        let records = self.folder.as_ref().map_or(&[][..], Folder::records);
+        let sections = card::sections(self.trainer, &self.checks.settings, &self.progress, records);
         self.parameters.iter_mut().try_for_each(Parameter::swap_best)?;
-        let sections = card::sections(self.trainer, &self.checks.settings, &self.progress, folder.records());
-        let saved = adapter::save_active(self.model, folder.path(), &sections);
+        let saved = adapter::save_active(self.model, target, &sections);
         self.parameters.iter_mut().try_for_each(Parameter::swap_best)?;
         saved
     }

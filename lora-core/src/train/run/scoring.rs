@@ -34,8 +34,8 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         (totals.stopped == 0.0).then(|| Evaluation::of(&totals, held_out)).transpose()
     }
 
+    /// Compares the present step, which scored `loss`, with the best so far.
     pub(super) fn note_score(&mut self, loss: f64) -> Result<()> {
-        self.progress.eval_loss = Some(loss);
         if self.progress.best.is_some_and(|(_, best)| best <= loss) {
             self.progress.evals_since_best += 1;
             return Ok(());

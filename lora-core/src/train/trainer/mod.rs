@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicBool;
 pub(crate) use self::settings::SettingFlags;
 use self::settings::Settings;
 use super::cluster::Cluster;
-use super::folder::{Folder, IfUsed};
+use super::folder::{Extras, Folder, IfUsed};
 use super::identity::RunIdentity;
 use super::schedule::Schedule;
 use crate::error::{Error, Result};
@@ -31,10 +31,7 @@ pub struct Trainer {
     pub(super) allow_missing_gradients: bool,
     pub(super) stop_flag: Option<Arc<AtomicBool>>,
     pub(super) cluster: Cluster,
-    /// Files that belong beside the adapter: the name of each, and its content.
-    pub(super) companions: Vec<(&'static str, Vec<u8>)>,
-    /// Files that describe the run, and are written as soon as it begins.
-    first_files: Vec<(&'static str, Vec<u8>)>,
+    pub(super) extras: Extras,
     /// For the model card.
     pub(super) data_in_words: Vec<(&'static str, String)>,
     own_settings: RunIdentity,
@@ -57,16 +54,15 @@ impl Trainer {
             allow_missing_gradients: false,
             stop_flag: None,
             cluster: Cluster::alone(),
-            companions: Vec::new(),
-            first_files: Vec::new(),
+            extras: Extras::default(),
             data_in_words: Vec::new(),
             own_settings: RunIdentity::default(),
             further: RunIdentity::default(),
         }
     }
 
-    /// The folder for the adapter, `metrics.jsonl`, `loss.svg` and `resume.state`. One that holds an adapter or a
-    /// state is refused, unless [`resume`](Self::resume) or [`overwrite`](Self::overwrite) is set.
+    /// The folder for the adapter, `metrics.jsonl`, `loss.svg` and `resume.state`. One that holds any of these
+    /// is refused, unless [`resume`](Self::resume) or [`overwrite`](Self::overwrite) is set.
     ///
     /// While such a run lasts, Ctrl-C, `SIGTERM` and `SIGHUP` make it save and return, unless it has a
     /// [`stop_flag`](Self::stop_flag). A program that handles those signals itself, at any time, should give it one.
@@ -96,17 +92,19 @@ impl Trainer {
     }
 
     #[cfg(feature = "cli")]
-    pub(crate) fn companions(self, companions: Vec<(&'static str, Vec<u8>)>) -> Self {
-        Self { companions, ..self }
+    pub(crate) fn companions(mut self, companions: Vec<(&'static str, Vec<u8>)>) -> Self {
+        self.extras.companions = companions;
+        self
     }
 
     #[cfg(feature = "cli")]
     pub(crate) fn described(
-        self,
+        mut self,
         first_files: Vec<(&'static str, Vec<u8>)>,
         data_in_words: Vec<(&'static str, String)>,
     ) -> Self {
-        Self { first_files, data_in_words, ..self }
+        self.extras.first_files = first_files;
+        Self { data_in_words, ..self }
     }
 
     /// Each setting that shapes the adapter and has a value, under its flag's name.
@@ -134,7 +132,9 @@ impl Trainer {
     #[cfg(feature = "cli")]
     pub(crate) fn kept_settings(&self, date: &str, fresh: (String, Precision)) -> Result<(String, Precision)> {
         // What is wrong with the folder or the state is reported when the run starts.
-        let state = self.claim_folder().ok().flatten().and_then(|folder| folder.saved_state().ok().flatten());
+        let out = self.out.as_ref().filter(|_| self.settings.resume && self.cluster.rank() == 0);
+        let state =
+            out.and_then(|out| super::state::SavedState::open(&out.join(crate::outputs::run_files::STATE)).ok());
         let date = state.as_ref().and_then(|state| state.setting(date)).unwrap_or(&fresh.0);
         let precision = state.as_ref().map_or(Some(fresh.1.name()), |state| state.setting(super::identity::PRECISION));
         let (date, name) = self.cluster.broadcast_value(0, &(date.to_owned(), precision.map(str::to_owned)))?;
@@ -163,7 +163,7 @@ impl Trainer {
         self.claim_folder().map(drop)
     }
 
-    pub(super) fn check_settings(&self, has_held_out: bool) -> Result<()> {
+    pub(crate) fn check_settings(&self, has_held_out: bool) -> Result<()> {
         self.settings.each().iter().try_for_each(|setting| setting.check(has_held_out, self.out.is_some()))?;
         if self.settings.resume && self.settings.overwrite {
             return Err(Error::invalid("resume and overwrite exclude each other; choose one"));
@@ -179,9 +179,7 @@ impl Trainer {
             _ => IfUsed::Refuse,
         };
         let path = self.out.as_ref().filter(|_| self.cluster.rank() == 0);
-        let mut folder = path.map(|path| Folder::claim(path, if_used)).transpose()?;
-        folder.iter_mut().for_each(|folder| folder.first_files.clone_from(&self.first_files));
-        Ok(folder)
+        path.map(|path| Folder::claim(path, if_used, self.extras.clone())).transpose()
     }
 
     /// Everything here that must be the same when the run is resumed.
