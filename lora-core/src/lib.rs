@@ -91,6 +91,7 @@ pub mod prelude;
 #[cfg_attr(not(any(feature = "text", feature = "image")), allow(unreachable_pub, reason = "`data` exports these"))]
 mod records;
 mod registry;
+mod results;
 #[cfg(feature = "serve")]
 pub mod serve;
 pub mod shapes;

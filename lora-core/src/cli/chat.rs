@@ -74,7 +74,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
                     [("user", &*line), ("assistant", answer.text())]
                         .map(|(role, text)| json!({ "role": role, "content": text })),
                 );
-                cut_answers(&[answer]).iter().for_each(|warning| output.warning(warning));
+                cut_answers(answer.is_cut().into(), 1).iter().for_each(|warning| output.warning(warning));
             }
             Err(error) if editor.is_some() => {
                 output.warning(format!("{error} (this turn is forgotten; /clear forgets all)"))

@@ -21,6 +21,7 @@ use crate::error::{Error, Result};
 use crate::generate::{Generator, writes_no_text};
 use crate::model::LoraOps;
 use crate::network::{Confusion, Model};
+use crate::outputs::Outputs;
 use crate::tasks;
 use crate::terminal::counted;
 use crate::train::{self, Reward};
@@ -70,8 +71,10 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         output.warning("the flags of generation have no effect without --generate");
     }
     let data = DataFiles::open_held_out(&flags.data)?;
-    flags.out.check(&data)?;
     let files = flags.model.open(flags.reading.chat_template.as_deref())?;
+    let mut outputs = Outputs::default();
+    rewards.iter().for_each(|reward| reward.protect(&mut outputs));
+    let file = if flags.reading.dry_run { None } else { flags.out.claim(outputs, (&files, &load_options), &data)? };
     let data_options = flags.objective.added_to(flags.reading.options()).with(max_tokens, DataOptions::max_tokens);
     let data_options = data_options.recalling(&files.usage(), &data);
     let model = load_by(&files, load_options, output, |registry, options| {
@@ -94,7 +97,8 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
             Generator::new(&files.checkpoint)?,
             data.questions_for(&model, &data_options)?,
             files.usage(),
-            options,
+            (options, flags.generation.max_tokens.is_some()),
+            file,
             output,
         )
     };
@@ -108,7 +112,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         (text, json["base"]) = (format!("With the adapter\n{text}\n\nThe base alone\n{of_base}"), base_json);
     }
     if let Some(exam) = exam {
-        flags.out.save(&exam.records(), output)?;
+        exam.save(output)?;
         text += &exam.samples();
     }
     output.result(text, json)

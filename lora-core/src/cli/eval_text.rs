@@ -1,19 +1,22 @@
 //! The part of `lora eval --generate` that writes answers and compares them.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::generate::answer_all;
+use super::generate::{FIELD, answer_all};
 use super::output::Output;
-use super::results::{joined, one_line};
+use super::results::{self, one_line};
 use crate::config::Usage;
 use crate::data::{Inputs, Question};
 use crate::error::Result;
-use crate::generate::{GenerateOptions, Generator, TextScores, references, word_error_rate};
+use crate::generate::{Answered, GenerateOptions, Generator, TextScores, references, word_error_rate};
 use crate::network::Model;
-use crate::records::Fields;
+use crate::records::Row;
+use crate::results::ResultsFile;
 use crate::tasks::{self, Content};
 use crate::terminal::counted;
 
+/// Of the answers of the model, and of those of its base.
+const FIELDS: [&str; 2] = [FIELD, "base_generated"];
 const SHOWN_ANSWERS: usize = 3;
 const SHOWN_CHARACTERS: usize = 300;
 
@@ -23,6 +26,7 @@ pub(super) struct Exam {
     questions: Inputs<Question>,
     usage: Usage,
     options: GenerateOptions,
+    file: Option<ResultsFile>,
     /// Those of the model, and then those of its base.
     answers: Vec<Vec<String>>,
 }
@@ -32,17 +36,22 @@ impl Exam {
         generator: Generator,
         questions: Inputs<Question>,
         usage: Usage,
-        options: GenerateOptions,
+        (options, has_limit): (GenerateOptions, bool),
+        file: Option<ResultsFile>,
         output: &Output,
     ) -> Result<Self> {
         generator.doubts(&questions, &usage, &options).iter().for_each(|doubt| output.warning(doubt));
-        references(&questions)?;
-        Ok(Self { generator, questions, usage, options, answers: Vec::new() })
+        let references = references(&questions)?;
+        let options = if has_limit { options } else { generator.with_room_for(&references, options)? };
+        Ok(Self { generator, questions, usage, options, file, answers: Vec::new() })
     }
 
     /// Adds the model's scores to `json`, and gives them in words.
     pub(super) fn score(&mut self, model: &Model, json: &mut Value, output: &Output) -> Result<String> {
-        let answers = answer_all(&self.generator, model, &self.questions, (&self.usage, &self.options), output)?;
+        let (asking, file) = ((&self.usage, &self.options), (self.file.as_ref(), FIELDS[self.answers.len()]));
+        let journal = answer_all(&self.generator, model, &self.questions, asking, file, output)?;
+        let texts = (0..self.questions.inputs().len()).map(|index| journal.get(index).map(|it: Answered| it.text));
+        let answers: Vec<String> = texts.collect::<Result<_>>()?;
         let TextScores { exact_match, rouge_l, bleu } =
             TextScores::of(answers.iter().map(String::as_str).zip(references(&self.questions)?));
         (json["exact_match"], json["rouge_l"], json["bleu"]) = (exact_match.into(), rouge_l.into(), bleu.into());
@@ -56,13 +65,13 @@ impl Exam {
         Ok(format!("{wer}exact match {:.1}%, ROUGE-L {rouge_l:.4}, BLEU {bleu:.2} over {count}", 100.0 * exact_match))
     }
 
-    /// Each record with its answers.
-    pub(super) fn records(&self) -> Vec<Fields> {
-        let answered = |(index, record)| {
-            let answers = ["generated", "base_generated"].into_iter().zip(&self.answers);
-            joined(record, answers.map(|(name, answers): (_, &Vec<String>)| (name, json!(answers[index]))).collect())
+    /// Writes each record with its answers, if there is a file for them.
+    pub(super) fn save(&self, output: &Output) -> Result<()> {
+        let row = |index: usize| {
+            let answers = FIELDS.into_iter().zip(self.answers.iter().map(|answers| &answers[index]));
+            Ok(self.questions.row(index)?.joined(Row::new(answers)?))
         };
-        self.questions.records().iter().enumerate().map(answered).collect()
+        self.file.iter().try_for_each(|file| results::write(file, self.questions.inputs().len(), row, output))
     }
 
     /// The first few answers beside their references.

@@ -9,14 +9,19 @@ use super::flags::{DeviceFlags, ModelFlags, With, unescaped};
 use super::generate_flags::GenerateFlags;
 use super::load::load;
 use super::output::Output;
-use super::progress::Bar;
-use super::results::{OutFlags, joined, one_line};
+use super::results::{self, OutFlags, one_line};
 use crate::config::Usage;
 use crate::data::{DataFiles, DataOptions, Inputs, Question};
 use crate::error::Result;
-use crate::generate::{GenerateOptions, Generation, Generator, cut_answers};
+use crate::generate::{Answered, GenerateOptions, Generator, cut_answers};
 use crate::network::Model;
+use crate::outputs::{Journal, Outputs};
+use crate::records::Row;
+use crate::results::ResultsFile;
 use crate::tasks::{self, Content};
+
+/// The field that a record gains.
+pub(super) const FIELD: &str = "generated";
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
@@ -74,9 +79,8 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     if flags.chat_template.is_some() && usage.is_plain() && flags.prompt.is_some() {
         output.warning("--chat-template has no effect, since the adapter was trained on plain text");
     }
-    let load = || {
-        Ok::<_, crate::Error>((load(&files, flags.device.load_options()?, output)?, Generator::new(&files.checkpoint)?))
-    };
+    let loading = flags.device.load_options()?;
+    let load = || Ok::<_, crate::Error>((load(&files, loading.clone(), output)?, Generator::new(&files.checkpoint)?));
     if let Some(prompt) = &flags.prompt {
         let (model, generator) = load()?;
         let prompt = flags
@@ -91,7 +95,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     }
 
     let data = DataFiles::open_held_out(&flags.data)?;
-    flags.out.check(&data)?;
+    let file = flags.out.claim(Outputs::default(), (&files, &loading), &data)?;
     let reading = DataOptions::default()
         .with(flags.prompt_field.as_ref(), DataOptions::prompt_field)
         .with(flags.completion_field.as_ref(), DataOptions::completion_field)
@@ -108,28 +112,30 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         .iter()
         .chain(&generator.doubts(&questions, &usage, &options))
         .for_each(|it| output.warning(it));
-    let answers = answer_all(&generator, &model, &questions, (&usage, &options), output)?;
-    let records =
-        questions.records().iter().zip(&answers).map(|(record, answer)| joined(record, json!({ "generated": answer })));
-    flags.out.report(records.collect(), &answers.iter().map(|it| one_line(it)).collect::<Vec<_>>().join("\n"), output)
+    let answers = answer_all(&generator, &model, &questions, (&usage, &options), (file.as_ref(), FIELD), output)?;
+    let (count, text) = (questions.inputs().len(), |index| answers.get(index).map(|answer: Answered| answer.text));
+    let row = |index| Ok(questions.row(index)?.joined(Row::new([(FIELD, text(index)?)])?));
+    match &file {
+        Some(file) => results::write(file, count, row, output)?,
+        None => (0..count).try_for_each(|index| output.piece(&(one_line(&text(index)?) + "\n")))?,
+    }
+    output.json_list(count, row)
 }
 
-/// Each answer's text, with its tool calls.
+/// Each question's [`Answered`]. `file` is where they will go, with the name of their field.
 pub(super) fn answer_all(
     generator: &Generator,
     model: &Model,
     questions: &Inputs<Question>,
-    (usage, options): (&Usage, &GenerateOptions),
+    asking: (&Usage, &GenerateOptions),
+    file: (Option<&ResultsFile>, &str),
     output: &Output,
-) -> Result<Vec<String>> {
+) -> Result<Journal> {
     crate::ops::keep_freed_memory();
-    let bar = Bar::new("Answering", questions.inputs().len(), output);
-    let answers = generator.answer_questions(model, questions, usage, options, |_| bar.advance(1))?;
-    drop(bar);
-    cut_answers(&answers).iter().for_each(|warning| output.warning(warning));
-    // A transcript's first word comes with the space before it.
-    let text = |answer: &Generation| {
-        if tasks::of(model).transcribes() { answer.text().trim().to_owned() } else { answer.with_calls() }
-    };
-    Ok(answers.iter().map(text).collect())
+    let count = questions.inputs().len();
+    let answers =
+        generator.answer_questions(model, questions, asking, file, results::progress("Answering", count, output))?;
+    let cut = (0..count).map(|index| answers.get(index).map(|answer: Answered| usize::from(answer.is_cut)));
+    cut_answers(cut.sum::<Result<_>>()?, count).iter().for_each(|warning| output.warning(warning));
+    Ok(answers)
 }

@@ -16,7 +16,7 @@ pub(super) struct GenerateFlags {
     /// Continue the prompt as it is, with no chat template or separator
     #[arg(long, conflicts_with_all = ["chat_template", "system"])]
     raw: bool,
-    /// Stop after this many new tokens [default: 256]
+    /// Stop after this many new tokens [default: 256; in eval, at least twice the longest reference]
     #[arg(long, value_name = "N")]
     pub(super) max_tokens: Option<usize>,
     /// End the text before this string; \n and \t are understood. Any number

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use clap::builder::styling::{AnsiColor, Style};
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
@@ -24,10 +25,6 @@ impl Output {
     /// For all MPI ranks but the first, which speaks for them.
     pub(super) fn silence(&mut self) {
         self.is_silent = true;
-    }
-
-    pub(super) fn is_silent(&self) -> bool {
-        self.is_silent
     }
 
     pub(super) fn can_draw(&self) -> bool {
@@ -53,7 +50,11 @@ impl Output {
 
     /// The command's result: `text`, or `json` if that was asked for.
     pub(super) fn result(&self, text: impl Display, json: Value) -> Result<()> {
-        self.write(&if self.json { json_line(&json) } else { printable(&format!("{text}\n")).into_owned() })
+        self.write(&if self.json {
+            safe_json(&json.to_string()) + "\n"
+        } else {
+            printable(&format!("{text}\n")).into_owned()
+        })
     }
 
     /// A part of a result that comes bit by bit. It ends with [`json`](Self::json).
@@ -68,7 +69,20 @@ impl Output {
 
     /// The result of a command whose text has been printed already.
     pub(super) fn json(&self, json: Value) -> Result<()> {
-        if self.json { self.write(&json_line(&json)) } else { Ok(()) }
+        if self.json { self.write(&(safe_json(&json.to_string()) + "\n")) } else { Ok(()) }
+    }
+
+    /// As [`json`](Self::json), for a list of `count` items of which only one is in memory at a time.
+    pub(super) fn json_list<T: Serialize>(&self, count: usize, item: impl Fn(usize) -> Result<T>) -> Result<()> {
+        if !self.json {
+            return Ok(());
+        }
+        self.write("[")?;
+        for index in 0..count {
+            let json = serde_json::to_string(&item(index)?).map_err(Error::invalid)?;
+            self.write(&format!("{}{}", if index > 0 { "," } else { "" }, safe_json(&json)))?;
+        }
+        self.write("]\n")
     }
 
     fn write(&self, text: &str) -> Result<()> {
@@ -91,15 +105,15 @@ impl Output {
 }
 
 /// JSON escapes only the first 32 control characters. The others that a terminal acts on are escaped here.
-fn json_line(json: &Value) -> String {
+fn safe_json(json: &str) -> String {
     let mut line = String::new();
-    for character in json.to_string().chars() {
+    for character in json.chars() {
         match printable(character.encode_utf8(&mut [0; 4])) {
             std::borrow::Cow::Borrowed(safe) => line.push_str(safe),
             std::borrow::Cow::Owned(_) => line.push_str(&format!("\\u{:04x}", u32::from(character))),
         }
     }
-    line + "\n"
+    line
 }
 
 /// `42s`, `3m 05s`, `2h 07m`.

@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use serde_json::Value;
 
 use super::flags::{DeviceFlags, ModelFlags, With};
 use super::load::load;
 use super::output::Output;
-use super::progress::Bar;
-use super::results::{OutFlags, joined, one_line};
+use super::results::{self, OutFlags, one_line};
 use crate::config::TaskName;
-use crate::data::{self, DataFiles, DataOptions, Prediction};
+use crate::data::{DataFiles, DataOptions};
 use crate::error::{Error, Result};
-use crate::records::{Fields, has_data_ending};
+use crate::outputs::Outputs;
+use crate::records::{Row, has_data_ending};
+use crate::results::{Predicted, predict_all};
 use crate::tasks;
 use crate::terminal::{counted, one_of, quoted, shell_word};
 
@@ -83,9 +83,6 @@ struct CommonFlags {
     device: DeviceFlags,
 }
 
-/// The bar moves after this many batches. Each round reads the tokenizer again.
-const BATCHES_A_ROUND: usize = 64;
-
 pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let options = DataOptions::default()
         .with(flags.pair_field.as_ref(), DataOptions::pair_field)
@@ -100,33 +97,32 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
             return Err(Error::invalid(format!("{count} inputs need as many of --pair, not {of_pairs}")));
         }
     };
-    let (answers, lines) = flags.common.answer(typed, flags.task, options, output)?;
-    flags.common.out.report(answers, &lines, output)
+    flags.common.answer(typed, flags.task, options, None, output)
 }
 
 pub(super) fn embed(flags: &EmbedFlags, output: &Output) -> Result<()> {
     let options = DataOptions::default().with(flags.prompt_name.as_ref(), DataOptions::prompt_name);
     let typed = flags.common.inputs.iter().map(|text| (&**text, None)).collect();
-    let (answers, lines) = flags.common.answer(typed, Some(TaskName::Embed), options, output)?;
-    let vectors = Value::from_iter(answers.iter().map(|answer| answer["embedding"].clone()));
-    if flags.common.out.save(&answers, output)? { output.json(vectors) } else { output.result(lines, vectors) }
+    flags.common.answer(typed, Some(TaskName::Embed), options, Some("embedding"), output)
 }
 
 impl CommonFlags {
-    /// Each record, or `typed` input, with what the model makes of it. Also the same as lines of text.
+    /// Reports each record, or `typed` input, with what the model makes of it. Standard output may show `only` one field.
     fn answer(
         &self,
         typed: Vec<(&str, Option<&str>)>,
         task: Option<TaskName>,
         options: DataOptions,
+        only: Option<&str>,
         output: &Output,
-    ) -> Result<(Vec<Fields>, String)> {
+    ) -> Result<()> {
         self.device.warn_of_idle(output);
-        self.check_inputs(output)?;
+        self.check_inputs()?;
         let data = (!self.data.is_empty()).then(|| DataFiles::open_held_out(&self.data)).transpose()?;
-        data.iter().try_for_each(|data| self.out.check(data))?;
-        let files = self.model.open(None)?;
-        let model = load(&files, self.device.load_options()?.task(task), output)?;
+        let (files, loading) = (self.model.open(None)?, self.device.load_options()?.task(task));
+        let file =
+            data.as_ref().map_or(Ok(None), |data| self.out.claim(Outputs::default(), (&files, &loading), data))?;
+        let model = load(&files, loading, output)?;
         if task.is_none() && model.task_name() == Some(TaskName::Embed) {
             let fix = "use `lora embed`, or train a head with `lora train` and pass the result as --adapter";
             return Err(Error::invalid(format!("this model gives embeddings, and has no classification head; {fix}")));
@@ -138,49 +134,49 @@ impl CommonFlags {
         let read = data.map(|data| data.inputs(&model, &options.clone().as_trained(&model, &data)?)).transpose()?;
         let doubts = tasks::doubts_of_predicting(&model, &files.checkpoint, &options)?;
         read.iter().flat_map(|read| read.warnings()).chain(&doubts).for_each(|warning| output.warning(warning));
-        let inputs = read.as_ref().map_or(typed, |read| {
-            read.inputs().iter().enumerate().map(|(index, text)| (&**text, read.pair(index))).collect()
-        });
-        if files.usage().has_pairs && inputs.iter().any(|(_, pair)| pair.is_none()) {
-            output.warning(
-                "the adapter was trained on pairs of texts, but gets single ones; pass --pair or --pair-field",
-            );
+        let count = read.as_ref().map_or(typed.len(), |read| read.inputs().len());
+        let input =
+            |index: usize| read.as_ref().map_or_else(|| typed[index], |it| (&*it.inputs()[index], it.pair(index)));
+
+        let (reading, progress) = ((&options, self.batch_size), results::progress("Reading", count, output));
+        let journal = predict_all((&model, &files), (count, input), reading, file.as_ref(), progress)?;
+        let predicted = |index| journal.get::<Predicted>(index);
+        if let cut @ 1.. = (0..count).map(|index| Ok(usize::from(predicted(index)?.is_cut))).sum::<Result<_>>()? {
+            let texts = counted(cut, "text");
+            output.warning(format!("only the start of {texts} was read, up to the limit on tokens (--max-len)"));
         }
 
-        let (bar, mut predictions) = (Bar::new("Reading", inputs.len(), output), Vec::new());
-        for round in inputs.chunks(self.batch_size.max(1).saturating_mul(BATCHES_A_ROUND)) {
-            predictions.extend(data::predict_pairs(&model, &files.checkpoint, round, &options, self.batch_size)?);
-            bar.advance(round.len());
-        }
-        drop(bar);
-        if let cut @ 1.. = predictions.iter().filter(|it| it.lost_tokens() > 0).count() {
-            output.warning(format!(
-                "only the start of {} was read, up to the limit on tokens (--max-len)",
-                counted(cut, "text")
-            ));
-        }
-
-        let line = |(prediction, &(text, pair)): (&Prediction, &(&str, Option<&str>))| {
-            let (cells, shown) =
-                (prediction.cells(), [text].into_iter().chain(pair).filter(|_| prediction.embedding().is_none()));
-            Vec::from_iter(cells.iter().map(String::as_str).chain(shown).map(one_line)).join("\t")
+        let record = |index| read.as_ref().map_or(Ok(Row::default()), |read| read.row(index));
+        let row = |index| Ok(record(index)?.joined(predicted(index)?.fields));
+        let line = |index| {
+            let ((text, pair), cells) = (input(index), predicted(index)?.cells);
+            let shown = [text].into_iter().chain(pair).filter(|_| model.task_name() != Some(TaskName::Embed));
+            output
+                .piece(&(Vec::from_iter(cells.iter().map(String::as_str).chain(shown).map(one_line)).join("\t") + "\n"))
         };
-        let (lines, classes) = (Vec::from_iter(predictions.iter().zip(&inputs).map(line)).join("\n"), model.labels());
-        let answer = |(index, prediction): (usize, &Prediction)| {
-            joined(read.as_ref().map_or(&Fields::new(), |read| &read.records()[index]), prediction.to_json(&classes))
-        };
-        Ok((predictions.iter().enumerate().map(answer).collect(), lines))
+        match &file {
+            Some(file) => results::write(file, count, row, output)?,
+            None => (0..count).try_for_each(line)?,
+        }
+        match only {
+            Some(name) => {
+                output.json_list(count, |index| Ok(predicted(index)?.fields.get(name).map(ToOwned::to_owned)))
+            }
+            None => output.json_list(count, row),
+        }
     }
 
-    fn check_inputs(&self, output: &Output) -> Result<()> {
+    fn check_inputs(&self) -> Result<()> {
         for input in self.inputs.iter().filter(|input| has_data_ending(input)) {
             if Path::new(input).is_file() {
-                return Err(Error::file(
-                    input,
-                    format!("is a file; to read what is in it, pass --data {}", shell_word(input)),
-                ));
-            } else if !input.contains(' ') {
-                output.warning(format!("{} is taken as a text, since there is no such file", quoted(input)));
+                let fix = format!("to read what is in it, pass --data {}", shell_word(input));
+                return Err(Error::file(input, format!("is a file; {fix}")));
+            } else if !input.contains([' ', ':']) {
+                let fix = "pass a file with --data; if it is a text, put it on a line of a .txt file";
+                return Err(Error::invalid(format!(
+                    "{} looks like a file's name, but there is none; {fix}",
+                    quoted(input)
+                )));
             }
         }
         Ok(())

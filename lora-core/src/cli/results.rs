@@ -1,19 +1,24 @@
 //! A file's records with what a model made of each.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::Value;
 
 use super::output::Output;
-use crate::data::{DataFiles, write_records};
-use crate::error::{Error, Result};
-use crate::records::Fields;
-use crate::terminal::counted;
+use super::progress::Bar;
+use crate::checkpoint::LoadOptions;
+use crate::data::DataFiles;
+use crate::error::Result;
+use crate::open::ModelFiles;
+use crate::outputs::Outputs;
+use crate::records::Row;
+use crate::results::ResultsFile;
+use crate::terminal::{counted, with_commas};
 
 #[derive(Debug, Args)]
 pub(super) struct OutFlags {
-    /// Write each record of --data with its result to this file: .jsonl, .json, .csv or .tsv
+    /// Write each record of --data with its result to this file: .jsonl, .json, .csv or .tsv. After a stop, the same
+    /// command goes on from the results so far
     #[arg(long, value_name = "FILE", requires = "data")]
     out: Option<PathBuf>,
     /// Replace that file if it exists
@@ -22,59 +27,42 @@ pub(super) struct OutFlags {
 }
 
 impl OutFlags {
-    pub(super) fn check(&self, data: &DataFiles) -> Result<()> {
-        self.out.iter().try_for_each(|path| check_target(path, data, self.overwrite))
-    }
-
-    /// Writes the file if one was asked for.
-    pub(super) fn save(&self, records: &[Fields], output: &Output) -> Result<bool> {
-        self.out.iter().try_for_each(|path| write(path, records, output)).map(|()| self.out.is_some())
-    }
-
-    /// To the file if there is one, and else as `text`.
-    pub(super) fn report(&self, records: Vec<Fields>, text: &str, output: &Output) -> Result<()> {
-        if self.save(&records, output)? { output.json(records.into()) } else { output.result(text, records.into()) }
+    /// The file, if one was asked for.
+    pub(super) fn claim(
+        &self,
+        outputs: Outputs,
+        model: (&ModelFiles, &LoadOptions),
+        data: &DataFiles,
+    ) -> Result<Option<ResultsFile>> {
+        self.out.as_ref().map(|path| ResultsFile::claim(outputs, model, data, path, self.overwrite)).transpose()
     }
 }
 
-/// Finds out before the work whether its result can go to `path`.
-pub(super) fn check_target(path: &Path, data: &DataFiles, may_replace: bool) -> Result<()> {
-    let ending = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    let folder = path.ancestors().skip(1).find(|ancestor| ancestor.exists()).unwrap_or(Path::new("."));
-    let why = match () {
-        () if data.include(path) => "is the data itself; name another file",
-        () if path.exists() && !path.is_file() => "is not a plain file; name one",
-        () if path.exists() && !may_replace => "already exists; pass --overwrite to replace it",
-        () if ["xlsx", "xls", "parquet", "gz", "zst"].contains(&&*ending) => {
-            "cannot be written in that format; use .jsonl, .json, .csv or .tsv"
-        }
-        () => return tempfile::tempfile_in(folder).map(drop).map_err(|cause| Error::io(path, cause)),
-    };
-    Err(Error::file(path, why))
-}
-
-pub(super) fn write(path: &Path, records: &[Fields], output: &Output) -> Result<()> {
-    if let guarded @ 1.. = write_records(path, records)? {
+pub(super) fn write(
+    file: &ResultsFile,
+    count: usize,
+    row: impl Fn(usize) -> Result<Row>,
+    output: &Output,
+) -> Result<()> {
+    if let guarded @ 1.. = file.write(count, row)? {
         let cells = counted(guarded, "cell");
         output.warning(format!(
             "put a ' before {cells} that a spreadsheet would run as a formula; .jsonl keeps text as it is"
         ));
     }
-    output.note("Saved", format!("{} to {}", counted(records.len(), "record"), path.display()));
+    output.note("Saved", format!("{} to {}", counted(count, "record"), file.path().display()));
     Ok(())
 }
 
-/// `record` with the fields of `result`. One of its own of such a name stays, with `given_` before that.
-pub(super) fn joined(record: &Fields, result: Value) -> Fields {
-    let Value::Object(result) = result else { return record.clone() };
-    let kept = record.iter().map(|(name, value)| {
-        let mut free = name.clone();
-        while result.contains_key(&free) || (free != *name && record.contains_key(&free)) {
-            free.insert_str(0, "given_");
+/// Follows work on `count` records. It is first told how many an earlier run did, and then of further ones.
+pub(super) fn progress(heading: &'static str, count: usize, output: &Output) -> impl FnMut(usize) {
+    let mut bar = None;
+    move |done| {
+        if bar.is_none() && done > 0 {
+            output.note("Resuming", format!("with {} of {} done", with_commas(done), counted(count, "record")));
         }
-        (free, value.clone())
-    });
-    kept.chain(result.clone()).collect()
+        bar.get_or_insert_with(|| Bar::new(heading, count, output)).advance(done);
+    }
 }
 
 pub(super) fn one_line(text: &str) -> String {

@@ -68,15 +68,29 @@ impl Generator {
         model: &Model,
         prompts: &[Prompt],
         options: &GenerateOptions,
-        on_answer: impl FnMut(usize),
+        mut on_answer: impl FnMut(usize),
     ) -> Result<Vec<Generation>> {
         let named = prompts.iter().filter(|prompt| prompt.adapter != AdapterChoice::Active).count();
         if (1..prompts.len()).contains(&named) {
             return Err(Error::invalid("some prompts name an adapter and some do not; call `adapter` on each of them"));
         }
-        let (snapshot, place) = (Snapshot::of(model)?, |index: usize| format!("prompt {}", index + 1));
-        let requests = self.requests(model, prompts, |prompt| usage(&snapshot, prompt), options, place)?;
-        self.run_all(model, requests, on_answer)
+        let snapshot = Snapshot::of(model)?;
+        decoder(model).and(options.check())?;
+        let request = |(index, prompt): (usize, &Prompt)| {
+            let request = self.numbered_request(model, (index, prompt), &usage(&snapshot, prompt)?, options);
+            request
+                .map(|request| (index, request))
+                .map_err(|error| Error::invalid(format!("prompt {}: {error}", index + 1)))
+        };
+        // Every prompt is checked before any is answered.
+        let requests: Vec<_> = prompts.iter().enumerate().map(request).collect::<Result<_>>()?;
+        let mut answers = vec![None; prompts.len()];
+        self.run_all(model, requests.into_iter().map(Ok), options.batch_size, |index, answer| {
+            answers[index] = Some(answer);
+            on_answer(index);
+            Ok(())
+        })?;
+        Ok(answers.into_iter().flatten().collect())
     }
 
     pub(crate) fn request(
@@ -97,22 +111,15 @@ impl Generator {
         )
     }
 
-    /// Checks every prompt before any is answered.
-    pub(super) fn requests(
+    /// The request for one of many prompts, whose sampling goes by its index alone.
+    pub(super) fn numbered_request(
         &self,
         model: &Model,
-        prompts: &[Prompt],
-        usage: impl Fn(&Prompt) -> Result<Usage>,
+        (index, prompt): (usize, &Prompt),
+        usage: &Usage,
         options: &GenerateOptions,
-        place: impl Fn(usize) -> String,
-    ) -> Result<Vec<Request>> {
-        decoder(model).and(options.check())?;
-        let request = |(index, prompt): (usize, &Prompt)| {
-            let options = options.clone().seed(options.seed.wrapping_add(index as u64));
-            let request = self.request(model, prompt, &usage(prompt)?, &options);
-            request.map_err(|error| Error::invalid(format!("{}: {error}", place(index))))
-        };
-        prompts.iter().enumerate().map(request).collect()
+    ) -> Result<Request> {
+        self.request(model, prompt, usage, &options.clone().seed(options.seed.wrapping_add(index as u64)))
     }
 
     pub(super) fn run_alone<'a>(
@@ -134,27 +141,29 @@ impl Generator {
         }
     }
 
+    /// Takes each request, with its index, only when the batch has room for it.
     pub(super) fn run_all(
         &self,
         model: &Model,
-        requests: Vec<Request>,
-        mut on_answer: impl FnMut(usize),
-    ) -> Result<Vec<Generation>> {
-        let mut answers = vec![None; requests.len()];
-        let (mut batch, mut waiting) =
-            (Batch::new(model, CACHED_PROMPTS, usize::MAX), requests.into_iter().enumerate().peekable());
-        while waiting.peek().is_some() || batch.len() > 0 {
-            while let Some((index, request)) = waiting.next_if(|(_, next)| batch.len() < next.options.batch_size) {
+        requests: impl Iterator<Item = Result<(usize, Request)>>,
+        batch_size: usize,
+        mut on_answer: impl FnMut(usize, Generation) -> Result<()>,
+    ) -> Result<()> {
+        let (mut batch, mut waiting) = (Batch::new(model, CACHED_PROMPTS, usize::MAX), requests.fuse());
+        loop {
+            for next in waiting.by_ref().take(batch_size - batch.len()) {
+                let (index, request) = next?;
                 batch.join(index, &self.tokenizer, request);
+            }
+            if batch.len() == 0 {
+                return Ok(());
             }
             for (index, event) in batch.step() {
                 if let Event::Done(generation) = event {
-                    answers[index] = Some(generation?);
-                    on_answer(index);
+                    on_answer(index, generation?)?;
                 }
             }
         }
-        Ok(answers.into_iter().flatten().collect())
     }
 }
 

@@ -38,7 +38,7 @@ pub use self::conversation::Conversation;
 pub use self::generation::Generation;
 pub use self::generator::Generator;
 pub use self::options::GenerateOptions;
-pub(crate) use self::questions::{cut_answers, references};
+pub(crate) use self::questions::{Answered, cut_answers, references};
 pub(crate) use self::request::Request;
 pub(crate) use self::samples::sample;
 pub use self::scores::{TextScores, word_error_rate};

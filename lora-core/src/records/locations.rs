@@ -248,12 +248,6 @@ impl DataFiles {
         Ok(files)
     }
 
-    /// Whether `path` is, by any spelling, one of the files.
-    pub(crate) fn include(&self, path: &Path) -> bool {
-        let entries = self.entries(&mut Warnings::default()).unwrap_or_default();
-        path.canonicalize().is_ok_and(|path| entries.iter().any(|it| it.path.canonicalize().is_ok_and(|it| it == path)))
-    }
-
     /// The files that were named one by one.
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
         self.items.iter().filter_map(|item| if let Item::File(entry) = item { Some(&*entry.path) } else { None })

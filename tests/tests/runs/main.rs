@@ -18,10 +18,13 @@ mod machines;
 mod mpi;
 mod objectives;
 mod optimizer;
+#[cfg(unix)]
+mod outputs;
 mod precision;
 mod recovery;
 #[cfg(unix)]
 mod replacing;
+mod results;
 mod run_file;
 mod saving;
 mod serving;
