@@ -71,7 +71,7 @@ impl<'a> Header<'a> {
                 continue;
             }
             for delimiter in DELIMITERS.into_iter().chain([NO_DELIMITER]) {
-                let Some(row) = Rows::new(content, 0, delimiter, true).next() else { continue };
+                let Some(row) = Rows::new(content, 0, delimiter).next() else { continue };
                 let names: Vec<String> = row.cells.iter().map(|name| name.trim().trim_matches('"').into()).collect();
                 let wanted = (0..names.len()).filter(|&column| columns.is_wanted(&names[column])).collect();
                 if names.len() > 1 || delimiter == NO_DELIMITER {
@@ -97,7 +97,7 @@ impl<'a> Header<'a> {
     }
 
     fn rows(&self) -> impl Iterator<Item = Row<'a>> {
-        Rows::new(self.text, self.body, self.delimiter, true).filter(|row| !row.is_blank())
+        Rows::new(self.text, self.body, self.delimiter).filter(|row| !row.is_blank())
     }
 
     fn fits_its_rows(&self) -> bool {
@@ -126,6 +126,6 @@ impl<'a> Header<'a> {
 
 /// The bytes of each sound row near the top, under any delimiter. One of several lines has a break inside quotes.
 fn early_rows(text: &str) -> Vec<Range<usize>> {
-    let rows = DELIMITERS.into_iter().flat_map(|delimiter| Rows::new(text, 0, delimiter, true).take(MAX_TITLE_LINES));
+    let rows = DELIMITERS.into_iter().flat_map(|delimiter| Rows::new(text, 0, delimiter).take(MAX_TITLE_LINES));
     rows.filter(Row::is_well_quoted).map(|row| row.offset..row.offset + row.raw.len()).collect()
 }

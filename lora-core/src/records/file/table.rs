@@ -46,19 +46,24 @@ impl Header<'_> {
                 return Err(Error::at_line(path, self.line, message));
             }
         }
-        let rows = |quoting| Rows::new(text, self.body, self.delimiter, quoting);
-        let quoting = self.is_quoted(path, text, warnings);
-        let has_row_names = self.has_row_names(rows(quoting));
+        let has_row_names = self.has_row_names(self.rows_of(text));
         if has_row_names {
             let doubt = "every row has a number more than the header has columns; it is taken for the row's name, as R writes it";
             warnings.add(Place::Line(self.line + 1).name(path), doubt);
         }
-        for row in rows(quoting) {
+        for row in self.rows_of(text) {
             let place = Place::Line(lines.at(row.offset));
             let cells: Vec<&str> = row.cells.iter().skip(usize::from(has_row_names)).collect();
-            if quoting && !row.is_well_quoted() {
+            if !row.is_bare && !row.is_well_quoted() {
                 let message = r#"a quoted cell is not closed, or has text after its quote; write "" for a quote in it"#;
                 return Err(place.error(path, message));
+            }
+            if row.is_bare {
+                warnings.add(place.name(path), "a quote here wraps no whole cell, and such quotes are read as text");
+            } else if row.has_breaks() && row.has_whole_lines(self.delimiter.into(), self.names.len()) {
+                let doubt =
+                    "a quote joins lines here that each look like a row; if it is text, quote the cell and double it";
+                warnings.add(place.name(path), doubt);
             }
             check_record_size(path, place, row.raw.len())?;
             let repeats_header = cells.iter().map(|cell| cell.trim()).eq(self.names.iter().map(String::as_str));
@@ -90,30 +95,17 @@ impl Header<'_> {
     }
 
     /// Many programs write TSV, and people write single columns, with no quoting: a quote there is just text.
-    fn is_quoted(&self, path: &Path, text: &str, warnings: &mut Warnings) -> bool {
-        let rows = |quoting| Rows::new(text, self.body, self.delimiter, quoting);
-        let may_be_bare = matches!(self.delimiter, b'\t' | NO_DELIMITER);
-        if may_be_bare && !rows(true).all(|row| row.is_well_quoted()) {
-            return false;
-        }
-        // Two stray quotes look like one cell of several lines, but those lines are whole rows.
-        let joins_rows = |row: &Row<'_>| {
-            let mut lines = row.raw.trim_end_matches('\n').split('\n');
-            lines.clone().nth(1).is_some()
-                && lines.all(|line| line.split(char::from(self.delimiter)).count() == self.names.len())
-        };
-        let Some(row) = rows(true).find(joins_rows).filter(|_| self.names.len() > 1) else { return true };
-        let is_bare = may_be_bare && rows(false).all(|row| row.cells.len() == self.names.len() || row.is_blank());
-        let doubt = match is_bare {
-            true => "a quote here would join rows into one, so quotes are read as text",
-            false => "a quote joins lines here that each look like a row; if it is text, quote the cell and double it",
-        };
-        warnings.add(Place::Line(Lines::new(text.as_bytes()).at(row.offset)).name(path), doubt);
-        !is_bare
+    fn rows_of<'t>(&self, text: &'t str) -> Box<dyn Iterator<Item = Row<'t>> + 't> {
+        let rows = || Rows::new(text, self.body, self.delimiter);
+        let lenient = || rows().with_stray_quotes(self.names.len());
+        // In one column, two stray quotes look just like a cell of several lines.
+        let may_be_bare =
+            self.delimiter == b'\t' || (self.delimiter == NO_DELIMITER && !lenient().any(|row| row.has_breaks()));
+        if may_be_bare { Box::new(lenient()) } else { Box::new(rows()) }
     }
 
     /// R starts each row with its number, and gives that column no name.
-    fn has_row_names(&self, rows: Rows<'_>) -> bool {
+    fn has_row_names<'t>(&self, rows: impl Iterator<Item = Row<'t>>) -> bool {
         let mut numbers = HashSet::new();
         let is_numbered = |row: Row<'_>| {
             row.cells.len() == self.names.len() + 1
