@@ -1,6 +1,6 @@
 //! Feeds a checkpoint's tensors to candle's layer constructors, each in the form that is cheapest to keep.
 
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{CpuStorage, DType, Device, Shape, Storage, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
@@ -79,6 +79,10 @@ impl Backend {
             let kept = if kind == WeightKind::Other { ops::dense(&tensor, dtype)? } else { tensor };
             return Ok(kept.to_device(device)?);
         }
+        if !is_finite(&tensor)? {
+            let why = "has values that are not finite (NaN or infinite); download the model again, or save it anew";
+            return Err(checkpoint.tensor_error(name, why));
+        }
         let stored_dtype = tensor.dtype();
         let upright = |tensor: Tensor| if transposed { tensor.t() } else { Ok(tensor) };
         // A head loses too much by quantisation.
@@ -93,6 +97,23 @@ impl Backend {
             kind != WeightKind::Other && device.is_cpu() && dtype == DType::F32 && stored_dtype.size_in_bytes() == 2;
         Ok(upright(tensor.to_dtype(if as_stored { stored_dtype } else { dtype })?.to_device(device)?)?)
     }
+}
+
+/// Goes by the exponents' bits, and copies nothing: it sees every weight of a model.
+fn is_finite(tensor: &Tensor) -> Result<bool> {
+    fn all_below<T: bytemuck::Pod + Ord + std::ops::BitAnd<Output = T>>(bits: &[T], exponent: T) -> bool {
+        bits.iter().map(|&value| value & exponent).max().is_none_or(|highest| highest < exponent)
+    }
+    let tensor = tensor.contiguous()?;
+    let (storage, layout) = tensor.storage_and_layout();
+    let own = layout.start_offset()..layout.start_offset() + tensor.elem_count();
+    Ok(match &*storage {
+        Storage::Cpu(CpuStorage::BF16(values)) => all_below(bytemuck::cast_slice(&values[own]), 0x7f80_i16),
+        Storage::Cpu(CpuStorage::F16(values)) => all_below(bytemuck::cast_slice(&values[own]), 0x7c00_i16),
+        Storage::Cpu(CpuStorage::F32(values)) => all_below(bytemuck::cast_slice(&values[own]), 0x7f80_0000_i32),
+        Storage::Cpu(CpuStorage::F64(values)) => values[own].iter().all(|value| value.is_finite()),
+        _ => true,
+    })
 }
 
 impl SimpleBackend for Backend {

@@ -58,6 +58,25 @@ fn values_that_are_not_finite_are_one_error_and_spare_the_old_result() {
 }
 
 #[test]
+fn a_weight_that_is_not_finite_is_the_same_error_in_every_command() {
+    let work = Workspace::new();
+    for model in ["llama", "roberta", "mpnet"] {
+        work.copy(fixture("models").join(model), model);
+        scale(&work, &format!("{model}/model.safetensors"), ".1.", f64::NAN);
+    }
+    for line in [
+        "embed --model mpnet hello",
+        "predict --model roberta hello",
+        "export --model llama --out a.gguf",
+        "generate --model llama --prompt hello",
+        "eval --model llama --data train.jsonl",
+        "train --model llama --data %../preferences/dpo-texts.jsonl --out out",
+    ] {
+        fails(&work, line, &["model.safetensors", "not finite"]);
+    }
+}
+
+#[test]
 fn preferences_and_rewards_say_what_is_not_finite() {
     let work = Workspace::new();
     work.succeeds(&format!("{TRAIN} --rank 2 --lr 0.02 --steps 1 --out lora"));
