@@ -8,6 +8,8 @@ use crate::network::{ClassScore, Confusion};
 /// With more classes the matrix is too wide to read, and the commonest mistakes are listed instead.
 const MOST_COLUMNS: usize = 12;
 const LISTED_MISTAKES: usize = 10;
+/// The matrix grows with the square of this, so past it the JSON lists the mistakes instead.
+const MOST_MATRIX_CLASSES: usize = 1000;
 
 /// Rows are true classes and columns predicted ones, both in the order of `labels`.
 pub(super) fn add_json(json: &mut Value, confusion: &Confusion, labels: &[String]) {
@@ -15,8 +17,20 @@ pub(super) fn add_json(json: &mut Value, confusion: &Confusion, labels: &[String
         json,
         &Vec::from_iter(labels.iter().enumerate().map(|(class, label)| (label.clone(), confusion.class(class)))),
     );
+    if labels.len() > MOST_MATRIX_CLASSES {
+        let mistake = |([truth, predicted], count): ([usize; 2], usize)| json!({ "true": labels[truth], "predicted": labels[predicted], "count": count });
+        json["mistakes"] = mistakes(confusion).into_iter().map(mistake).collect();
+        return;
+    }
     let row = |truth| (0..labels.len()).map(|predicted| confusion.count(truth, predicted)).collect::<Value>();
     json["confusion"] = (0..labels.len()).map(row).collect();
+}
+
+/// The commonest first.
+fn mistakes(confusion: &Confusion) -> Vec<([usize; 2], usize)> {
+    let mut mistakes = Vec::from_iter(confusion.cells().filter(|([truth, predicted], _)| truth != predicted));
+    mistakes.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    mistakes
 }
 
 pub(super) fn add_scores(json: &mut Value, classes: &[(String, ClassScore)]) {
@@ -51,12 +65,10 @@ pub(super) fn text(confusion: &Confusion, labels: &[String]) -> String {
             cells.push([name(truth)].into_iter().chain(counts).collect());
         }
     } else {
-        let mut mistakes = Vec::from_iter(confusion.cells().filter(|([truth, predicted], _)| truth != predicted));
-        mistakes.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
         cells.push(["true", "predicted", "count"].map(str::to_owned).to_vec());
         let row =
             |&([truth, predicted], count): &([usize; 2], usize)| vec![name(truth), name(predicted), count.to_string()];
-        cells.extend(mistakes.iter().take(LISTED_MISTAKES).map(row));
+        cells.extend(mistakes(confusion).iter().take(LISTED_MISTAKES).map(row));
     }
     format!("{scores}\n\n{}", table(&cells))
 }

@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 pub struct Confusion {
     /// By the true class and then the given one.
     cells: BTreeMap<[usize; 2], usize>,
+    /// For each class that occurs or was given: how many examples have it, and how many were given it.
+    totals: BTreeMap<usize, [usize; 2]>,
 }
 
 /// How well one class is found. A share of nothing is 0, as in scikit-learn.
@@ -34,6 +36,7 @@ impl ClassScore {
 impl Confusion {
     pub(crate) fn add(&mut self, cell: [usize; 2], count: usize) {
         *self.cells.entry(cell).or_default() += count;
+        (0..2).for_each(|side| self.totals.entry(cell[side]).or_default()[side] += count);
     }
 
     pub(crate) fn cells(&self) -> impl Iterator<Item = ([usize; 2], usize)> {
@@ -47,8 +50,8 @@ impl Confusion {
 
     /// The scores of one class.
     pub fn class(&self, class: usize) -> ClassScore {
-        let total = |side: usize| self.cells().filter(|(cell, _)| cell[side] == class).map(|(_, count)| count).sum();
-        ClassScore::new(self.count(class, class), total(1), total(0))
+        let [count, given] = self.totals.get(&class).copied().unwrap_or_default();
+        ClassScore::new(self.count(class, class), given, count)
     }
 
     /// The mean F1 of the classes that occur or were given, if there are any.
@@ -59,6 +62,6 @@ impl Confusion {
     }
 
     pub(crate) fn classes(&self) -> BTreeSet<usize> {
-        self.cells.keys().flatten().copied().collect()
+        self.totals.keys().copied().collect()
     }
 }
