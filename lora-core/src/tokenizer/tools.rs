@@ -130,6 +130,12 @@ impl ToolForm {
             (value, true) => python_json(&value).into(),
             (value, false) => value,
         };
+        if !self.arguments_as_text && !arguments.is_object() {
+            let message = index + 1;
+            return Err(Error::invalid(format!(
+                "the \"arguments\" of the tool call in message {message} must be a JSON object of names and values"
+            )));
+        }
         Ok(())
     }
 
