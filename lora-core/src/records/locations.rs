@@ -19,7 +19,7 @@ pub(super) const MAX_FILE_BYTES: u64 = 4 << 30;
 const RECORD_ENDINGS: [&str; 7] = ["parquet", "jsonl", "ndjson", "json", "csv", "tsv", "xlsx"];
 pub(super) const PROSE_ENDINGS: [&str; 4] = ["txt", "text", "md", "markdown"];
 pub(super) const CONLL_ENDINGS: [&str; 5] = ["conll", "conllu", "iob", "iob2", "bio"];
-const AUDIO_ENDINGS: [&str; 3] = ["wav", "flac", "mp3"];
+const AUDIO_ENDINGS: [&str; 6] = ["wav", "flac", "mp3", "ogg", "oga", "opus"];
 const STANDARD_INPUT: &str = "standard input";
 /// What stands beside a data set to describe it.
 const DESCRIPTIONS: [&str; 6] = ["readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"];

@@ -19,7 +19,6 @@ pub(super) const FILE_NAME: &str = "file_name";
 const CLIP_FIELDS: [&str; 3] = [FILE_NAME, "path", "audio_filepath"];
 const TEXT_FIELDS: [&str; 4] = ["text", "sentence", "transcription", "transcript"];
 const START_FIELDS: [&str; 4] = ["offset", "start", "start_time", "begin_time"];
-const OGG_ENDINGS: [&str; 3] = ["ogg", "oga", "opus"];
 pub(super) const LAYOUT: &str =
     "this model needs a folder of clips, with a metadata.jsonl or metadata.csv of their \"file_name\" and \"text\"";
 
@@ -58,7 +57,7 @@ pub(super) fn read(
     let entries = files.without_folders(has_no_table).entries(warnings)?;
     let paths = Vec::from_iter(entries.iter().map(|entry| entry.path.clone()));
     for entry in entries {
-        if is_clip(&entry.path) {
+        if has_audio_ending(&entry.path) {
             clips.push(alone(&entry.path)?);
             continue;
         } else if common_voice::is_left_out(&entry.path, &paths) && !files.files().any(|named| named == entry.path) {
@@ -99,13 +98,8 @@ pub(super) fn read(
     Ok((clips, blank.len()))
 }
 
-fn is_clip(path: &Path) -> bool {
-    has_audio_ending(path)
-        || path.extension().is_some_and(|it| OGG_ENDINGS.iter().any(|ogg| it.eq_ignore_ascii_case(ogg)))
-}
-
 fn clips_below(folder: &Path) -> Result<Vec<PathBuf>> {
-    Ok(files_below(folder)?.into_iter().filter(|path| is_clip(path)).collect())
+    Ok(files_below(folder)?.into_iter().filter(|path| has_audio_ending(path)).collect())
 }
 
 /// Records that give one file different starts are about parts of it, and each would be heard as the whole.
