@@ -1,6 +1,8 @@
 //! Opens a model with its adapter, and with the task, the head and the classes that this implies.
 
 mod files;
+#[cfg(feature = "text")]
+mod training;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,13 +12,9 @@ use crate::checkpoint::{Checkpoint, LoadOptions, Purpose};
 use crate::config::{TaskName, Usage};
 use crate::error::{Error, Result};
 use crate::network::Model;
-#[cfg(feature = "text")]
-use crate::records::DataFiles;
 use crate::registry::ArchRegistry;
 use crate::tasks;
-#[cfg(feature = "text")]
-use crate::tasks::{DataOptions, Survey};
-use crate::terminal::quoted;
+use crate::terminal::{listed, quoted};
 
 /// A checkpoint and perhaps an adapter, of which only the headers have been read. The command opens every model so.
 ///
@@ -112,82 +110,29 @@ impl ModelFiles {
     /// Loads the model, and switches to the adapter. A classifier has the adapter's head and classes if it brings any.
     /// With no adapter, it has those of [`LoadOptions::labels`].
     pub fn load(&self, registry: &ArchRegistry, options: LoadOptions) -> Result<Model> {
-        self.load_for_classes(registry, options, None)
-    }
-
-    /// As [`load`](Self::load). `data_classes` name the rows of a head that was saved without names, as PEFT saves it.
-    pub fn load_for_classes(
-        &self,
-        registry: &ArchRegistry,
-        options: LoadOptions,
-        data_classes: Option<Vec<String>>,
-    ) -> Result<Model> {
         let Some((path, saved)) = &self.adapter else { return self.load_base(registry, options) };
-        let wanted = options.labels.clone().unwrap_or_default();
         let likely = options.task_of_data.clone().ok().flatten().filter(|&task| task == TaskName::MultiLabel);
         let own =
             tasks::task_of_adapter(saved, likely.or(options.task).or(tasks::task_of_checkpoint(&self.checkpoint)?));
         if let Some((asked, own)) = options.task.zip(own).filter(|(asked, own)| asked != own) {
             return Err(Error::file(path, format!("was trained for --task {own}, and not for --task {asked}")));
         }
-        let options = LoadOptions { task: options.task.or(own), task_of_data: Ok(None), ..options };
-        let classes = tasks::classes_of_saved_head(saved, &self.checkpoint, data_classes);
-        let mut model = self.load_base(registry, options.labels(classes))?;
+        let labels = tasks::classes_of_saved_head(saved, &self.checkpoint, options.class_names.as_deref());
+        if let Some((own, given)) =
+            labels.as_ref().zip(options.class_names.as_ref()).filter(|(own, given)| own != given)
+        {
+            return Err(Error::file(
+                path,
+                format!("its head has the classes {}, and not {}", listed(own), listed(given)),
+            ));
+        }
+        let options = LoadOptions { task: options.task.or(own), task_of_data: Ok(None), labels, ..options };
+        let mut model = self.load_base(registry, options)?;
         model.load_adapter(path)?;
         if !model.labels().is_empty() {
-            tasks::check_saved_head(&self.checkpoint, path, &model, &wanted)?;
+            tasks::check_saved_head(&self.checkpoint, path, &model)?;
         }
         Ok(model)
-    }
-
-    /// Loads the model to be trained on `data`, with the task and the classes that this has. If they need another head
-    /// than the checkpoint's, it is new. Where the data could be for two tasks, the error asks for [`LoadOptions::task`].
-    #[cfg(feature = "text")]
-    pub fn load_for_training(
-        &self,
-        registry: &ArchRegistry,
-        options: LoadOptions,
-        data: &DataFiles,
-        reading: &DataOptions,
-    ) -> Result<Model> {
-        let (options, classes) = self.surveyed(options, data, reading)?;
-        // With stand-ins a classifier loads, and can then say what the data lacks. A decoder ignores them.
-        let stand_ins = || self.adapter.is_none().then(|| vec!["0".to_owned(), "1".to_owned()]);
-        self.load_for_classes(registry, options.labels(classes.clone().or_else(stand_ins)), classes)
-    }
-
-    /// Loads the model to be scored on `data`, with the head of the adapter or else of the checkpoint.
-    #[cfg(feature = "cli")]
-    pub(crate) fn load_for_scoring(
-        &self,
-        registry: &ArchRegistry,
-        options: LoadOptions,
-        data: &DataFiles,
-        reading: &DataOptions,
-    ) -> Result<Model> {
-        let (options, classes) = self.surveyed(options, data, reading)?;
-        self.load_for_classes(registry, options, classes)
-    }
-
-    /// The options with what the data says of the task, and the data's classes.
-    #[cfg(feature = "text")]
-    fn surveyed(
-        &self,
-        options: LoadOptions,
-        data: &DataFiles,
-        reading: &DataOptions,
-    ) -> Result<(LoadOptions, Option<Vec<String>>)> {
-        // An adapter says its task, unless that could also be one of several labels.
-        let of_adapter = |likely| tasks::task_of_adapter(&self.adapter.as_ref()?.1, likely);
-        let stated =
-            options.task.or(of_adapter(None).filter(|&task| of_adapter(Some(TaskName::MultiLabel)) == Some(task)));
-        let Survey { task, classes } = Survey::of(data, reading, &self.checkpoint, stated)?;
-        // Data that shows no task is refused later, in the terms of the one that the checkpoint has.
-        let task = match task {
-            Ok(None) => Ok(tasks::task_of_checkpoint(&self.checkpoint)?),
-            task => task,
-        };
-        Ok((LoadOptions { task_of_data: task, ..options }, classes))
     }
 
     fn load_base(&self, registry: &ArchRegistry, options: LoadOptions) -> Result<Model> {

@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 from check_interop import Gaps, load_in_peft, load_merged, run_checks
 from peers import Embeddings, TextToText
-from reference import DECODERS, MODELS, Lora
+from reference import MODELS, Lora
 from task_cases import CASES, TASKS, TRAINING, Case
 
 ANSWER_TOKENS = 8
-TASK_OF = {"pairs.jsonl": "classify", "labels.jsonl": "multi-label", "numbers.jsonl": "regress"}
 
 
 def check(lora: Lora, case: Case, work: Path) -> Gaps:
@@ -27,18 +26,17 @@ def check(lora: Lora, case: Case, work: Path) -> Gaps:
     job = ["--model", MODELS / case.model, "--data", TASKS / case.data, *case.flags]
     model = case.start(peer)
     model.save_pretrained(start)
-    scores = lora.json("eval", *job, "--adapter", start)
+    from_peft = ["--adapter", start, *case.class_names(peer)]
+    scores = lora.json("eval", *job, *from_peft)
     for name, value in {"loss": peer.loss(model, records).item(), **peer.metrics(model, records)}.items():
         yield name, abs(scores[name] - value)
 
-    lora.run("train", *job, "--adapter", start, "--out", ours, *TRAINING)
+    lora.run("train", *job, *from_peft, "--out", ours, *TRAINING)
     losses = [json.loads(line)["loss"] for line in (ours / "metrics.jsonl").read_text().splitlines()]
     # Their tolerance is ten times that of one loss.
     yield "steps / 10", max(abs(own - theirs) for own, theirs in zip(losses, case.steps(peer, model), strict=True)) / 10
 
-    # A decoder would learn to write the texts. For any other model, the data tells the task.
-    task = ["--task", TASK_OF[case.data]] if case.model in DECODERS else []
-    targets = ["--target", case.targets, "--rank", 3, "--overwrite", *task]
+    targets = ["--target", case.targets, "--rank", 3, "--overwrite"]
     lora.run("train", *job, "--out", ours, *targets, *TRAINING)
     loss, model = lora.json("eval", *job, "--adapter", ours)["loss"], load_in_peft(peer.base(), ours)
     yield "to PEFT", abs(loss - peer.loss(model, records).item())

@@ -227,7 +227,8 @@ def write_expectations() -> None:
         with torch.no_grad():
             scores = {"loss": peer.loss(model, case.records()).item(), **peer.metrics(model, case.records())}
             answers = {"answers": peer.answers(model, case.records(), 8)} if isinstance(peer, TextToText) else {}
-        given = {"name": case.name, "model": case.model, "data": case.data, "flags": " ".join(map(str, case.flags))}
+        flags = " ".join(map(str, [*case.flags, *case.class_names(peer)]))
+        given = {"name": case.name, "model": case.model, "data": case.data, "flags": flags}
         lines.append({**given, "scores": scores, **answers, "steps": case.steps(peer, model)})
     write_lines(TASKS / "expected.jsonl", lines)
 

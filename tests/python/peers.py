@@ -193,13 +193,13 @@ class Embeddings(Peer):
 
         fields = [field for field in ["positive", "negative"] if field in batch[0]]
         passages = [record[field] for field in fields for record in batch]
-        belongs = {(record["anchor"], record["positive"]) for record in batch}
+        belongs = {(record["anchor"], record[field]) for record in batch for field in ["anchor", "positive"]}
         is_hidden = torch.tensor([[(it["anchor"], text) in belongs for text in passages] for it in batch])
         if not is_hidden.fill_diagonal_(False).any():
             ranking: Any = MultipleNegativesRankingLoss(self.whole)
             loss: torch.Tensor = ranking([self.features(batch, field) for field in ["anchor", *fields]], None)
             return loss
-        # The same loss, in which a repeated positive is no negative.
+        # The same loss, in which neither a repeated positive nor the anchor itself is a negative.
         scores = 20 * self.vectors(batch, "anchor") @ torch.cat([self.vectors(batch, field) for field in fields]).T
         return torch.nn.functional.cross_entropy(scores.masked_fill(is_hidden, -torch.inf), torch.arange(len(batch)))
 
@@ -209,7 +209,7 @@ class Embeddings(Peer):
         corpus = torch.cat([self.vectors(it, "text") for it in batches([{"text": text} for text in passages], 16)])
         scores = anchors @ corpus.T
         own = scores[range(len(records)), [passages.index(record["positive"]) for record in records]]
-        belongs = {(record["anchor"], record["positive"]) for record in records}
+        belongs = {(record["anchor"], record[field]) for record in records for field in ["anchor", "positive"]}
         is_rival = torch.tensor([[(it["anchor"], text) not in belongs for text in passages] for it in records])
         ranks = 1 + ((scores >= own[:, None]) & is_rival).sum(dim=1).double()
         return {"recall_at_1": (ranks == 1).double().mean().item(), "mrr": (1 / ranks).mean().item()}

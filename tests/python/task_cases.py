@@ -43,6 +43,10 @@ class Case:
             *(["--language", "en"] if self.data == "clips" else []),
         ]
 
+    def class_names(self, peer: Peer) -> list[object]:
+        """PEFT saves a head without them."""
+        return ["--class-names", ",".join(peer.labels)] if len(peer.labels) > 1 else []
+
     def records(self) -> list[Options]:
         return read_records(TASKS / self.data)
 

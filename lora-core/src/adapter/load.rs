@@ -7,6 +7,7 @@ use candle_core::{DType, Tensor};
 
 use super::SavedAdapter;
 use super::keys::{Key, is_stored_transposed, saved_path};
+use super::renewal::{Renewal, is_of_old_head};
 use crate::config::{LoraConfig, Names};
 use crate::error::{Error, Result};
 use crate::layers::{Adapter, Kind, Part, Role, Slot};
@@ -35,13 +36,25 @@ struct Fitter<'a> {
     snapshot: &'a Snapshot,
     config: LoraConfig,
     roles: Vec<Role>,
+    renewal: Option<&'a Renewal<'a>>,
     found: Vec<Found<'a>>,
     faults: Faults,
 }
 
 /// Adds the saved adapter to the snapshot, switched off. Its keys may be the checkpoint's names or the fields' paths.
 pub(super) fn attach(snapshot: &mut Snapshot, name: &str, saved: &SavedAdapter) -> Result<()> {
+    attach_renewed(snapshot, name, saved, None)
+}
+
+/// The same with the parts of `renewal` made afresh.
+pub(super) fn attach_renewed(
+    snapshot: &mut Snapshot,
+    name: &str,
+    saved: &SavedAdapter,
+    renewal: Option<&Renewal<'_>>,
+) -> Result<()> {
     let clash = match (snapshot.conventions.task_type.as_deref(), saved.config.task_type.as_deref()) {
+        _ if renewal.is_some_and(|renewal| renewal.head) => None,
         (Some("SEQ_CLS"), Some(other @ ("TOKEN_CLS" | "QUESTION_ANS"))) => {
             Some(format!("{other}, which scores each token, but this model gives a text one class"))
         }
@@ -53,8 +66,9 @@ pub(super) fn attach(snapshot: &mut Snapshot, name: &str, saved: &SavedAdapter) 
     if let Some(clash) = clash {
         return Err(Error::file(&saved.config_path, format!("its task_type is {clash}")));
     }
-    let by_fields = |error| snapshot.by_fields().and_then(|by_fields| fit(&by_fields, name, saved).ok()).ok_or(error);
-    for (position, part) in fit(snapshot, name, saved).or_else(by_fields)? {
+    let fit = |snapshot: &Snapshot| fit(snapshot, name, saved, renewal);
+    let by_fields = |error| snapshot.by_fields().and_then(|by_fields| fit(&by_fields).ok()).ok_or(error);
+    for (position, part) in fit(snapshot).or_else(by_fields)? {
         snapshot.layers[position].add(part);
     }
     let of_towers = saved.shapes().filter(|(name, _)| snapshot.conventions.is_in_tower(name)).count();
@@ -68,11 +82,16 @@ pub(super) fn attach(snapshot: &mut Snapshot, name: &str, saved: &SavedAdapter) 
 }
 
 /// The adapter's part for each layer that has one, with that layer's position.
-fn fit(snapshot: &Snapshot, name: &str, saved: &SavedAdapter) -> Result<Vec<(usize, Part)>> {
-    let config = completed(saved, snapshot);
+fn fit(
+    snapshot: &Snapshot,
+    name: &str,
+    saved: &SavedAdapter,
+    renewal: Option<&Renewal<'_>>,
+) -> Result<Vec<(usize, Part)>> {
+    let config = renewal.into_iter().fold(completed(saved, snapshot), |config, it| it.applied_to(config, snapshot));
     let roles = roles(&snapshot.layers, &config).map_err(|error| Error::file(&saved.config_path, error))?;
     let found = vec![Found::new(); roles.len()];
-    let mut fitter = Fitter { saved, snapshot, config, roles, found, faults: Faults::default() };
+    let mut fitter = Fitter { saved, snapshot, config, roles, renewal, found, faults: Faults::default() };
     fitter.place_tensors();
     fitter.check_shapes()?;
     fitter.report()?;
@@ -120,10 +139,22 @@ impl<'a> Fitter<'a> {
         let mut positions: HashMap<_, _> = spellings.collect();
         let saved_paths = Vec::from_iter((0..layers.len()).map(|position| saved_path(layers, &self.roles, position)));
         positions.extend(saved_paths.iter().map(String::as_str).zip(0..));
+        let renews_head = self.renewal.is_some_and(|renewal| renewal.head);
+        // An embedder's paths lack the name that the encoder has below a head.
+        for (position, named) in layers.iter().enumerate().filter(|_| renews_head) {
+            named
+                .path
+                .split_once('.')
+                .into_iter()
+                .for_each(|(_, within)| _ = positions.entry(within).or_insert(position));
+        }
 
         for name in self.saved.tensors.tensors().keys().filter(|name| !self.snapshot.conventions.is_in_tower(name)) {
             let key = Key::parse(name);
             let reason = match key.as_ref().map(|key| (key, positions.get(key.path.as_str()))) {
+                Some((key, place)) if renews_head && is_of_old_head(&key.path, place.map(|&it| &layers[it])) => {
+                    continue;
+                }
                 Some((key, Some(&position))) if key.is_original && self.roles[position].trains_weight => continue,
                 Some((key, Some(&position))) if !key.is_original && self.has_place(position, key.slot) => {
                     self.found[position].entry(key.slot).or_default().push(name);
@@ -203,6 +234,12 @@ impl<'a> Fitter<'a> {
             .into_iter()
     }
 
+    /// Whether a tensor that the file lacks is to start afresh.
+    fn is_fresh(&self, position: usize, slot: Slot) -> bool {
+        let lacks = !self.found[position].contains_key(&slot);
+        self.renewal.is_some_and(|renewal| lacks && renewal.makes(&self.snapshot.layers[position].path, slot))
+    }
+
     fn check_shapes(&mut self) -> Result<()> {
         for (position, named) in self.snapshot.layers.iter().enumerate() {
             let (role, kind, dims) = (self.roles[position], named.layer.kind(), self.dims(position));
@@ -211,8 +248,9 @@ impl<'a> Fitter<'a> {
 
             let resized = dims != named.layer.base_dims();
             let own_bias = (resized && named.layer.base().bias.is_some() && !role.trains_bias).then_some(Slot::Bias);
-            for slot in self.own_slots(position).chain(own_bias).filter(|slot| !self.found[position].contains_key(slot))
-            {
+            let is_missing = |slot: &Slot| !self.found[position].contains_key(slot) && !self.is_fresh(position, *slot);
+            let missing = Vec::from_iter(self.own_slots(position).chain(own_bias).filter(is_missing));
+            for slot in missing {
                 self.faults.missing.push(format!("{}.{}", named.path, slot.suffix(kind)));
             }
             for (&slot, names) in &self.found[position] {
@@ -314,12 +352,14 @@ impl<'a> Fitter<'a> {
 
     fn parts(self, name: &str) -> Result<Vec<(usize, Part)>> {
         let adapter = Arc::new(Adapter::new(name, self.config.clone()));
-        adapter.set_usage(&self.saved.usage);
+        if !self.renewal.is_some_and(|renewal| renewal.head) {
+            adapter.set_usage(&self.saved.usage);
+        }
         let (mut parts, mut frozen) = (Vec::new(), Vec::new());
         for (position, named) in self.snapshot.layers.iter().enumerate() {
             let role = self.roles[position];
             let mut tensors = BTreeMap::new();
-            for slot in self.own_slots(position) {
+            for slot in self.own_slots(position).filter(|&slot| !self.is_fresh(position, slot)) {
                 tensors.insert(slot, self.read(position, slot)?);
             }
             let bias_owner = Some(position).filter(|_| self.found[position].contains_key(&Slot::Bias));
@@ -330,7 +370,7 @@ impl<'a> Fitter<'a> {
                     tensors.extend(self.read_frozen(owner, slot, &mut frozen)?.map(|tensor| (slot, tensor)));
                 }
             }
-            if !tensors.is_empty() || role.follows.is_some() {
+            if !tensors.is_empty() || role != Role::default() {
                 let part = Part::new(&named.layer, &named.path, &adapter, role, |slot| tensors.get(&slot).cloned());
                 parts.push((position, part.map_err(|error| named.blame(error))?));
             }

@@ -5,12 +5,14 @@ mod files;
 mod info;
 mod keys;
 mod load;
+mod renewal;
 mod save;
 mod saved;
 
 pub(crate) use card::{Section, is_card, public_name};
 pub use files::AdapterFiles;
 pub use info::AdapterInfo;
+pub(crate) use renewal::Renewal;
 pub(crate) use save::save_active;
 pub(crate) use saved::{SavedAdapter, is_adapter};
 

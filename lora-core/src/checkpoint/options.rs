@@ -13,9 +13,14 @@ pub struct LoadOptions {
     pub(crate) quantization: Option<Quantization>,
     pub(crate) precision: Precision,
     pub(crate) labels: Option<Vec<String>>,
+    pub(crate) class_names: Option<Vec<String>>,
+    /// Whether labels from 0 up stand for the rows of a head that has names.
+    pub(crate) numbers_are_rows: bool,
     pub(crate) task: Option<TaskName>,
-    /// The task that the data is for, or why it does not tell. A decoder goes by neither.
+    /// The task that the data is for, or why it does not tell.
     pub(crate) task_of_data: Result<Option<TaskName>, String>,
+    /// Whether a decoder too goes by that.
+    pub(crate) has_labelled_texts: bool,
     pub(crate) base_dropout: bool,
     pub(crate) seed: u64,
     /// Hands out tensors that have a shape but take no memory, to list a model's layers.
@@ -32,8 +37,11 @@ impl Default for LoadOptions {
             quantization: None,
             precision: Precision::Exact,
             labels: None,
+            class_names: None,
+            numbers_are_rows: true,
             task: None,
             task_of_data: Ok(None),
+            has_labelled_texts: false,
             base_dropout: false,
             seed: 0,
             shapes_only: false,
@@ -70,10 +78,18 @@ impl LoadOptions {
 
     /// The classes that a classifier is to tell apart, in the order of its logits.
     ///
-    /// The checkpoint's head is kept if it has these classes, or as many. Otherwise the model gets a new one.
+    /// The checkpoint's head is kept if it has these classes, or if they are its rows' numbers. Otherwise the model gets
+    /// a new one.
     #[must_use]
     pub fn labels(self, labels: impl Into<Option<Vec<String>>>) -> Self {
         Self { labels: labels.into(), ..self }
+    }
+
+    /// Names the classes in the order of the head's rows, and so says what the numbers among a data set's labels stand
+    /// for. A head that was saved with no names takes these.
+    #[must_use]
+    pub fn class_names(self, names: impl Into<Option<Vec<String>>>) -> Self {
+        Self { class_names: names.into(), ..self }
     }
 
     /// What the model is for. Without it, that is classifying if there are [`labels`](Self::labels), and else what the

@@ -62,7 +62,7 @@ pub(super) struct Flags {
 }
 
 pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
-    let load_options = flags.device.load_options()?.task(flags.reading.task);
+    let load_options = flags.device.load_options()?.task(flags.reading.task).class_names(flags.reading.classes.names());
     flags.device.warn_of_idle(output);
     let asking = flags.generate.then(|| flags.generation.options(flags.batch_size, output)).transpose()?;
     let (rewards, max_tokens) =

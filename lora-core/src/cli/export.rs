@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 
-use super::flags::{Float, ModelFlags, UnusedDeviceFlag};
+use super::flags::{ClassNamesFlag, Float, ModelFlags, UnusedDeviceFlag};
 use super::load::{load, open};
 use super::output::Output;
 use crate::checkpoint::LoadOptions;
@@ -30,6 +30,8 @@ pub(super) struct MergeFlags {
     /// The type of the written weights [default: the checkpoint's, or f32 if that would lose the update]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<Float>,
+    #[command(flatten)]
+    classes: ClassNamesFlag,
     /// Write into a folder that is not empty, replacing a model there
     #[arg(long)]
     overwrite: bool,
@@ -67,7 +69,8 @@ pub(super) struct ExportFlags {
 pub(super) fn merge(flags: &MergeFlags, output: &Output) -> Result<()> {
     flags.device.warn(output);
     let files = open(flags.model.as_deref(), Some(&flags.adapter), None)?;
-    let (registry, load) = (&ArchRegistry::linked()?, &|| load(&files, LoadOptions::default(), output));
+    let options = LoadOptions::default().class_names(flags.classes.names());
+    let (registry, load) = (&ArchRegistry::linked()?, &|| load(&files, options.clone(), output));
     let original = Original { files: &files, registry, load };
     let written = original.merge(&flags.out, flags.dtype.map(Into::into), flags.overwrite)?;
     remind_of_usage(&files, output);

@@ -145,6 +145,19 @@ impl DeviceName {
 }
 
 #[derive(Debug, Args)]
+pub(super) struct ClassNamesFlag {
+    /// The classes in the order of the head's rows: what the data's numbers stand for, and names for a head with none
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', allow_hyphen_values = true)]
+    class_names: Option<Vec<String>>,
+}
+
+impl ClassNamesFlag {
+    pub(super) fn names(&self) -> Option<Vec<String>> {
+        self.class_names.as_ref().map(|names| names.iter().map(|name| name.trim().to_owned()).collect())
+    }
+}
+
+#[derive(Debug, Args)]
 #[command(next_help_heading = "Data")]
 pub(super) struct DataFlags {
     /// Show a few examples as the model will see them, and stop
@@ -174,13 +187,18 @@ pub(super) struct DataFlags {
     /// The field or column that holds the second text of a pair, or an anchor's positive
     #[arg(long, value_name = "NAME")]
     pair_field: Option<String>,
-    /// The field or column that holds the class, the labels, the number or the tags
+    /// The field or column that holds the class, the labels, the number or the tags; in CoNLL, the column's number
     #[arg(long, value_name = "NAME")]
     label_field: Option<String>,
+    /// Read the records without these fields, such as a score or an image that does not matter
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    ignore_field: Vec<String>,
+    #[command(flatten)]
+    pub(super) classes: ClassNamesFlag,
     /// Text to put between a prompt and its completion; \n and \t are understood
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = unescaped)]
     separator: Option<String>,
-    /// Train a long "text" record whole, in chunks of --max-len, as .txt and .md files always are
+    /// Split a long "text" record at --max-len instead of cutting it there, as .txt and .md files always are
     #[arg(long)]
     chunk: bool,
     /// The encoding of text files, such as windows-1250 [default: detected]
@@ -210,6 +228,7 @@ impl DataFlags {
             .with(self.label_field.clone(), DataOptions::label_field)
             .with(self.separator.clone(), DataOptions::separator)
             .with(self.encoding.clone(), DataOptions::encoding)
+            .ignore_fields(&self.ignore_field)
             .chunk(self.chunk)
     }
 

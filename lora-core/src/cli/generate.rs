@@ -36,7 +36,7 @@ pub(super) struct Flags {
     model: ModelFlags,
     /// What the user says, or the text to continue. It is asked the way that the adapter was trained
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "data")]
-    #[arg(conflicts_with_all = ["data", "out", "overwrite", "prompt_field", "completion_field", "encoding", "batch_size", "language"])]
+    #[arg(conflicts_with_all = ["data", "out", "overwrite", "prompt_field", "completion_field", "ignore_field", "encoding", "batch_size", "language"])]
     prompt: Option<String>,
     /// Answer each record of these files or each line of a .txt file, or transcribe these clips or folders of them
     #[arg(long, value_name = "PATH", num_args = 1..)]
@@ -49,6 +49,9 @@ pub(super) struct Flags {
     /// The field or column that holds the answer, which is not shown to the model
     #[arg(long, value_name = "NAME")]
     completion_field: Option<String>,
+    /// Read the records without these fields, such as an image that does not matter
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    ignore_field: Vec<String>,
     /// Ask with no chat template, and put this after each prompt [default: the adapter's]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = unescaped)]
     #[arg(conflicts_with_all = ["system", "chat_template"])]
@@ -101,7 +104,8 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         .with(flags.completion_field.as_ref(), DataOptions::completion_field)
         .with(flags.separator.as_ref(), DataOptions::separator)
         .with(flags.encoding.as_ref(), DataOptions::encoding)
-        .with(flags.language.as_ref(), DataOptions::language);
+        .with(flags.language.as_ref(), DataOptions::language)
+        .ignore_fields(&flags.ignore_field);
     let (model, generator) = load()?;
     if flags.language.is_some() && !tasks::of(&model).transcribes() {
         output.warning("--language has no effect with a model that hears no speech");

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::flags::{DeviceFlags, ModelFlags, With};
+use super::flags::{ClassNamesFlag, DeviceFlags, ModelFlags, With};
 use super::load::load;
 use super::output::Output;
 use super::results::{self, OutFlags, one_line};
+use crate::checkpoint::LoadOptions;
 use crate::config::TaskName;
 use crate::data::{DataFiles, DataOptions};
 use crate::error::{Error, Result};
@@ -39,6 +40,8 @@ pub(super) struct Flags {
     /// With several labels a text, the probability above which one is given [default: 0.5]
     #[arg(long, value_name = "PROBABILITY")]
     threshold: Option<f64>,
+    #[command(flatten)]
+    classes: ClassNamesFlag,
 }
 
 #[derive(Debug, Args)]
@@ -97,13 +100,15 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
             return Err(Error::invalid(format!("{count} inputs need as many of --pair, not {of_pairs}")));
         }
     };
-    flags.common.answer(typed, flags.task, options, None, output)
+    let loading = flags.common.device.load_options()?.task(flags.task).class_names(flags.classes.names());
+    flags.common.answer(typed, loading, options, None, output)
 }
 
 pub(super) fn embed(flags: &EmbedFlags, output: &Output) -> Result<()> {
     let options = DataOptions::default().with(flags.prompt_name.as_ref(), DataOptions::prompt_name);
     let typed = flags.common.inputs.iter().map(|text| (&**text, None)).collect();
-    flags.common.answer(typed, Some(TaskName::Embed), options, Some("embedding"), output)
+    let loading = flags.common.device.load_options()?.task(TaskName::Embed);
+    flags.common.answer(typed, loading, options, Some("embedding"), output)
 }
 
 impl CommonFlags {
@@ -111,7 +116,7 @@ impl CommonFlags {
     fn answer(
         &self,
         typed: Vec<(&str, Option<&str>)>,
-        task: Option<TaskName>,
+        loading: LoadOptions,
         options: DataOptions,
         only: Option<&str>,
         output: &Output,
@@ -119,7 +124,7 @@ impl CommonFlags {
         self.device.warn_of_idle(output);
         self.check_inputs()?;
         let data = (!self.data.is_empty()).then(|| DataFiles::open_held_out(&self.data)).transpose()?;
-        let (files, loading) = (self.model.open(None)?, self.device.load_options()?.task(task));
+        let (files, task) = (self.model.open(None)?, loading.task);
         let file =
             data.as_ref().map_or(Ok(None), |data| self.out.claim(Outputs::default(), (&files, &loading), data))?;
         let model = load(&files, loading, output)?;

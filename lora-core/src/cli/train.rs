@@ -26,7 +26,7 @@ use crate::network::Model;
 use crate::ops::Precision;
 use crate::outputs::{Outputs, run_files};
 use crate::tasks;
-use crate::terminal::shell_word;
+use crate::terminal::{listed, shell_word};
 use crate::train::memory::Estimate;
 use crate::train::{Cluster, Ending, Trainer};
 
@@ -115,9 +115,13 @@ fn prepare(
     let data_options = flags.reading.options().date(date).random_crop(flags.random_crop).random_flip(flags.random_flip);
     let data_options = flags.objective.added_to(data_options).with(flags.max_tokens, DataOptions::max_tokens);
     let rewards = flags.objective.rewards()?;
-    let task = flags.reading.task.or_else(|| resumed_task(flags, &trainer));
-    let load_options =
-        flags.device.load_options()?.precision(precision).seed(seed).task(task).base_dropout(flags.base_dropout);
+    // A run goes on with its task and its classes, whatever its data would be taken for now.
+    let resumed = resumed_adapter(flags, &trainer);
+    let task = flags.reading.task.or_else(|| tasks::task_of_adapter(resumed.as_ref()?, None));
+    let saved_classes = resumed.as_ref().map(|saved| saved.config.labels.clone()).filter(|labels| labels.len() > 1);
+    let load_options = (flags.device.load_options()?.precision(precision).seed(seed).task(task))
+        .class_names(flags.reading.classes.names().or(saved_classes))
+        .base_dropout(flags.base_dropout);
     let data = DataFiles::open(&flags.data)?;
     let held_out_data = match &evaluation.eval_data[..] {
         [] => None,
@@ -149,6 +153,10 @@ fn prepare(
     }
 
     let whole = Dataset::from_files(&data, &model, &files.checkpoint, &data_options)?;
+    let end_tokens = match &resumed {
+        Some(saved) if saved.config.trainable_tokens.is_empty() => Vec::new(),
+        _ => files.train_end_tokens(&mut model, &whole)?,
+    };
     let (objective, data_options) = (whole.objective(), data_options.objective(whole.objective()));
     let trainer = flags.settings.applied_to(trainer.defaults_for(objective));
     let read = |data: &DataFiles| Dataset::from_files(data, &model, &files.checkpoint, &data_options);
@@ -168,7 +176,6 @@ fn prepare(
     if run.data_hash.as_ref().is_some_and(|earlier| *earlier != data_hash) {
         warnings.push("the data does not give the tokens of the run that these settings are from".to_owned());
     }
-    warnings.extend(dataset.obstacle(&model)?);
     warnings.extend(trainer.warnings(trainer.total_steps(dataset.len())?));
     if objective != Objective::Sft && (flags.base_dropout || has_dropout(&model)) {
         warnings.push(format!("dropout has no effect under {objective}, which compares the probabilities of answers"));
@@ -222,6 +229,9 @@ fn prepare(
     let estimate = Estimate::new(&trainer, base, data, flags.device.checkpointing)?;
     let job = Job { trainer, model, dataset, held_out, rewards };
     job.describe(&files.checkpoint, output)?;
+    if !end_tokens.is_empty() {
+        output.note("End token", format!("{} is trained too, since the base never learnt it", listed(&end_tokens)));
+    }
     if precision == Precision::Fast {
         output.note("Products", "fast, in 16-bit integers; --precision exact gives f32's numbers");
     }
@@ -229,10 +239,9 @@ fn prepare(
     Ok(Some(job))
 }
 
-/// The task of the run that goes on, whatever its data would be taken for now.
-fn resumed_task(flags: &Flags, trainer: &Trainer) -> Option<TaskName> {
-    let out = flags.out.as_ref().filter(|out| trainer.settings().resume && out.is_dir())?;
-    tasks::task_of_adapter(&SavedAdapter::open(out).ok()?, None)
+/// What the run that goes on has saved.
+fn resumed_adapter(flags: &Flags, trainer: &Trainer) -> Option<SavedAdapter> {
+    SavedAdapter::open(flags.out.as_ref().filter(|_| trainer.resumes_saved_run())?).ok()
 }
 
 /// The values that flags have by default. With them in its file, a run stays the same if a default changes.

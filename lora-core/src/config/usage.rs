@@ -29,6 +29,8 @@ pub(crate) struct Usage {
     pub(crate) label_field: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) pair_field: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) ignored_fields: Vec<String>,
     /// Whether every record was a pair of texts.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_pairs: bool,
@@ -85,6 +87,7 @@ impl Usage {
             ("Text field", self.text_field.clone()),
             ("Pair field", self.pair_field.clone()),
             ("Label field", self.label_field.clone()),
+            ("Ignored fields", Some(self.ignored_fields.join(", ")).filter(|names| !names.is_empty())),
         ];
         facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }

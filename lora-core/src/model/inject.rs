@@ -107,7 +107,7 @@ impl Snapshot {
     }
 
     /// The config with what the model's conventions add to it.
-    fn completed(&self, config: &LoraConfig) -> LoraConfig {
+    pub(crate) fn completed(&self, config: &LoraConfig) -> LoraConfig {
         let conventions = &self.conventions;
         let mut config = match &config.targets {
             Some(_) => config.clone(),

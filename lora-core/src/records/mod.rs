@@ -7,6 +7,10 @@ mod folder;
 mod image_folder;
 mod locations;
 #[cfg(feature = "text")]
+pub(crate) mod meaning;
+#[cfg(feature = "text")]
+pub(crate) mod numbers;
+#[cfg(feature = "text")]
 mod record;
 #[cfg(feature = "text")]
 mod row;
@@ -27,7 +31,7 @@ pub(crate) use self::image_folder::ImageFolder;
 pub use self::locations::DataFiles;
 pub(crate) use self::locations::{Entry, has_audio_ending, has_data_ending, holds_data_files};
 #[cfg(feature = "text")]
-pub(crate) use self::record::Record;
+pub(crate) use self::record::{Record, how_to_ignore};
 #[cfg(feature = "text")]
 pub(crate) use self::row::Row;
 #[cfg(feature = "text")]

@@ -1,64 +1,42 @@
 //! One record as a task reads it, which remembers the fields that were used and the doubts that arose.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 
 use serde_json::Value;
 
 use super::Fields;
+use super::meaning::{self, BOOKKEEPING, Meaning, is_among};
 use super::values::{self, Refusal, same_name};
-use crate::terminal::quoted;
+use crate::terminal::{listed, quoted, shell_word};
 
-/// The last words of names under which data sets describe a record. Such a field holds nothing to learn.
-const BOOKKEEPING: [&str; 36] = [
-    "id",
-    "ids",
-    "idx",
-    "index",
-    "uid",
-    "uuid",
-    "guid",
-    "key",
-    "hash",
-    "source",
-    "origin",
-    "dataset",
-    "subset",
-    "split",
-    "category",
-    "type",
-    "task",
-    "topic",
-    "domain",
-    "tag",
-    "tags",
-    "lang",
-    "language",
-    "date",
-    "time",
-    "timestamp",
-    "at",
-    "url",
-    "license",
-    "model",
-    "version",
-    "file",
-    "filename",
-    "path",
-    "meta",
-    "metadata",
-];
 /// Fields that matter even as a number.
-const SIGNIFICANT: [&str; 6] = ["label", "labels", "weight", "answer", "target", "completion"];
+const SIGNIFICANT: &str = "label labels answer target completion score";
+/// For the flag of each part of a record, the names that data sets give that part. Advice names no other field.
+const USUAL_NAMES: [(&str, &str); 5] = [
+    ("--prompt-field", "question query instruction input request problem user human q"),
+    ("--completion-field", "answer response output reply solution target assistant summary translation a"),
+    (
+        "--text-field",
+        "sentence review content body message comment tweet document description question query transcript \
+         transcription words",
+    ),
+    ("--pair-field", "hypothesis passage answer context document"),
+    ("--label-field", "class category sentiment intent emotion mood topic stars rating score target value tag"),
+];
+
+static BLANK: Value = Value::String(String::new());
 
 pub(crate) struct Record<'a> {
     pub(crate) fields: &'a Fields,
     used: RefCell<Vec<&'a Value>>,
     doubts: RefCell<Vec<String>>,
+    /// The first field that it cannot do without, and that is empty.
+    lacking: OnceCell<String>,
 }
 
 impl<'a> Record<'a> {
     pub(crate) fn new(fields: &'a Fields) -> Self {
-        Self { fields, used: RefCell::default(), doubts: RefCell::default() }
+        Self { fields, used: RefCell::default(), doubts: RefCell::default(), lacking: OnceCell::new() }
     }
 
     /// The field called `name` unless it is null or blank, without counting it as used.
@@ -77,31 +55,90 @@ impl<'a> Record<'a> {
 
     /// The field called `name`, or a refusal that suggests `flag` with a field that is not `in_use`.
     pub(crate) fn require(&self, name: &str, flag: &str, in_use: [&str; 2]) -> Result<&'a Value, Refusal> {
-        let value =
-            values::present(self.fields, name).ok_or_else(|| values::missing(self.fields, name, flag, in_use))?;
+        let value = values::present(self.fields, name).ok_or_else(|| self.missing(name, flag, in_use))?;
         self.used.borrow_mut().push(value);
         Ok(value)
+    }
+
+    /// The same for a field without which the record teaches nothing. If it is empty, the record is to be skipped.
+    pub(crate) fn need(&self, name: &str, flag: &str, in_use: [&str; 2]) -> Result<&'a Value, Refusal> {
+        if values::find(self.fields, name).is_some() && self.peek(name).is_none() {
+            self.lacks(name);
+            return Ok(&BLANK);
+        }
+        self.require(name, flag, in_use)
+    }
+
+    pub(crate) fn lacks(&self, name: &str) {
+        self.lacking.get_or_init(|| name.to_owned());
+    }
+
+    /// Why the record is to be skipped, if it is.
+    pub(crate) fn reason_to_skip(&self) -> Option<String> {
+        self.lacking.get().map(|name| format!("skipped, since its {} is empty", quoted(name)))
+    }
+
+    /// The refusal for a field that is not there. `flag` is the one that names another, after any that it needs.
+    pub(crate) fn missing(&self, name: &str, flag: &str, in_use: [&str; 2]) -> Refusal {
+        if values::find(self.fields, name).is_some() {
+            return format!("{} is null or NaN; fill it in or remove the record", quoted(name));
+        }
+        let usual = USUAL_NAMES.into_iter().find(|(own, _)| flag.ends_with(own)).map_or("", |(_, names)| names);
+        let is_used = |key: &str| in_use.into_iter().chain(flag.split(' ')).any(|used| same_name(key, used));
+        let fitting = Vec::from_iter(self.fields.keys().filter(|key| !is_used(key) && is_among(key, usual)));
+        let fix = match fitting[..] {
+            [only] => format!("pass {flag} {}", shell_word(only)),
+            _ => format!("add it, or if it has another name, pass {flag} NAME"),
+        };
+        format!("no {} field (found {}); {fix}", quoted(name), listed(self.fields.keys()))
     }
 
     pub(crate) fn doubt(&self, text: impl Into<String>) {
         self.doubts.borrow_mut().push(text.into());
     }
 
+    fn unused(&self) -> Vec<(&'a String, &'a Value)> {
+        let used = self.used.borrow();
+        self.fields.iter().filter(|(_, value)| !used.iter().any(|&other| std::ptr::eq(other, *value))).collect()
+    }
+
+    /// Whether the field called `name` has content that the task has not used.
+    pub(crate) fn is_unused(&self, name: &str) -> bool {
+        let is_used = |value| self.used.borrow().iter().any(|&other| std::ptr::eq(other, value));
+        self.peek(name).is_some_and(|value| has_content(name, value) && !is_used(value))
+    }
+
+    /// Refuses a record whose images, audio or video the task has not used.
+    pub(crate) fn refuse_unused_media(&self) -> Result<(), Refusal> {
+        self.refuse_unused(|meaning, _| {
+            let Meaning::Media(kind) = meaning else { return None };
+            Some(format!("names {kind}, but this model reads only text; choose a model that takes {kind}"))
+        })
+    }
+
+    /// Refuses a record with an unused field for which `objection` says what it does and how to use it.
+    pub(crate) fn refuse_unused(&self, objection: impl Fn(Meaning, &str) -> Option<String>) -> Result<(), Refusal> {
+        let objected = |(name, value): (&'a String, _)| Some((&**name, objection(Meaning::of(name, value)?, name)?));
+        let all = Vec::from_iter(self.unused().into_iter().filter_map(objected));
+        let Some((name, why)) = all.first() else { return Ok(()) };
+        let names = Vec::from_iter(all.iter().map(|(name, _)| *name));
+        Err(format!("the field {} {why}. {}", quoted(name), how_to_ignore(&names)))
+    }
+
     /// The doubts, with one for each field of real content that was not used.
     pub(crate) fn finish(self) -> Vec<String> {
-        let (used, mut doubts) = (self.used.into_inner(), self.doubts.into_inner());
-        for (name, value) in self.fields {
-            if !used.iter().any(|&other| std::ptr::eq(other, value)) && has_content(name, value) {
-                doubts.push(format!("the field {} is not used; join it to one that is, or remove it", quoted(name)));
-            }
-        }
-        doubts
+        let unused = self.unused().into_iter().filter(|(name, value)| has_content(name, value));
+        let unused = unused.map(|(name, _)| format!("the field {} is not used", quoted(name)));
+        self.doubts.take().into_iter().chain(unused).collect()
     }
 }
 
+/// The last choice of a refusal for fields that would change what is learnt.
+pub(crate) fn how_to_ignore(names: &[&str]) -> String {
+    format!("Only if it has no bearing on what is to be learnt, pass --ignore-field {}", shell_word(names.join(",")))
+}
+
 pub(super) fn has_content(name: &str, value: &Value) -> bool {
-    let last_word = name.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
-    let is_bookkeeping = BOOKKEEPING.iter().any(|word| last_word.eq_ignore_ascii_case(word));
     fn has_text(value: &Value, words: usize) -> bool {
         match value {
             Value::String(text) => {
@@ -112,7 +149,7 @@ pub(super) fn has_content(name: &str, value: &Value) -> bool {
             _ => false,
         }
     }
-    let is_filled = !value.is_null() && value.as_str().is_none_or(|text| !text.trim().is_empty());
-    has_text(value, if is_bookkeeping { 5 } else { 1 })
-        || (is_filled && SIGNIFICANT.iter().any(|it| same_name(name, it)))
+    let last_word = name.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
+    has_text(value, if is_among(last_word, BOOKKEEPING) { 5 } else { 1 })
+        || (!meaning::is_empty(value) && is_among(name, SIGNIFICANT))
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value};
 
-use crate::terminal::{listed, quoted};
+use crate::terminal::quoted;
 
 pub(crate) type Fields = Map<String, Value>;
 
@@ -163,20 +163,4 @@ pub(crate) fn present<'a>(fields: &'a Fields, name: &str) -> Option<&'a Value> {
 /// The same, unless it is blank too. A table has every column in every row, so an empty cell must count for nothing.
 pub(crate) fn filled<'a>(fields: &'a Fields, name: &str) -> Option<&'a Value> {
     present(fields, name).filter(|value| value.as_str().is_none_or(|text| !text.trim().is_empty()))
-}
-
-/// The refusal for a field that is not there. It suggests `flag` with a field that is not `in_use`.
-pub(crate) fn missing(fields: &Fields, name: &str, flag: &str, in_use: [&str; 2]) -> Refusal {
-    if find(fields, name).is_some() {
-        return format!("{} is null or NaN; fill it in or remove the record", quoted(name));
-    }
-    let is_used = |key: &str| in_use.into_iter().chain(flag.split(' ')).any(|used| same_name(key, used));
-    let unused: Vec<&String> = fields.keys().filter(|key| !is_used(key)).collect();
-    let is_plain = |name: &str| name.len() <= 60 && name.chars().all(|c| c.is_alphanumeric() || c == '_');
-    let suggestion = match unused[..] {
-        [only] if is_plain(only) => only.clone(),
-        [only] => quoted(only),
-        _ => "NAME".to_owned(),
-    };
-    format!("no {} field (found {}); pass {flag} {suggestion}", quoted(name), listed(fields.keys()))
 }

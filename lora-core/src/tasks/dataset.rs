@@ -28,10 +28,11 @@ pub struct Dataset {
     skipped: usize,
     warnings: Arc<[String]>,
     class_weights: Option<Arc<[f32]>>,
+    ignored_fields: Arc<[String]>,
 }
 
 impl Dataset {
-    pub(super) fn whole(examples: Box<dyn Examples>, warnings: Vec<String>) -> Self {
+    pub(super) fn whole(examples: Box<dyn Examples>, warnings: Vec<String>, options: &DataOptions) -> Self {
         let (count, skipped) = examples.counts();
         Self {
             members: (0..count).collect(),
@@ -39,6 +40,7 @@ impl Dataset {
             examples: examples.into(),
             warnings: warnings.into(),
             class_weights: None,
+            ignored_fields: options.ignored_fields[..].into(),
         }
     }
 
@@ -88,9 +90,10 @@ impl Dataset {
         &self.warnings
     }
 
-    /// What would keep `model`, with its adapter, from learning this data, such as an end token that it cannot write.
-    pub fn obstacle(&self, model: &Model) -> Result<Option<String>> {
-        self.examples.obstacle(model)
+    /// The tokens that end these answers, and that `model` with its adapter can never write, since its base left their
+    /// rows untrained. [`ModelFiles::train_end_tokens`](crate::ModelFiles::train_end_tokens) mends that.
+    pub fn untrained_end_tokens(&self, model: &Model) -> Result<Vec<u32>> {
+        self.examples.untrained_end_tokens(model)
     }
 
     /// What a model learns from these examples.
@@ -123,7 +126,7 @@ impl Dataset {
     }
 
     pub(crate) fn usage(&self) -> Usage {
-        self.examples.usage()
+        Usage { ignored_fields: self.ignored_fields.to_vec(), ..self.examples.usage() }
     }
 
     /// Weighs each example's loss by its class, as the `weight` of torch's cross-entropy does.
@@ -194,7 +197,8 @@ impl Dataset {
         indices: &[usize],
         checkpointing: bool,
     ) -> Result<Loss> {
-        let loss = self.examples.loss_against(reference, model, &self.batch(indices)?, checkpointing)?;
+        let loss =
+            self.examples.loss_against((reference, &self.members), model, &self.batch(indices)?, checkpointing)?;
         let loss = loss.ok_or_else(|| Error::invalid("this data set was loaded for another kind of model"))?;
         let loss = match &self.class_weights {
             Some(of_class) => weights::apply(loss, of_class)?,

@@ -173,8 +173,14 @@ pub(crate) trait Examples: Debug + Send + Sync + UnwindSafe + RefUnwindSafe {
     /// The mean loss of one batch with its metrics, or `None` if `model` is one of another task.
     fn loss(&self, model: &Model, batch: &[usize], checkpointing: bool) -> Result<Option<Loss>>;
 
-    /// The same for an objective that has a reference.
-    fn loss_against(&self, _: &Reference, model: &Model, batch: &[usize], checkpointing: bool) -> Result<Option<Loss>> {
+    /// The same for an objective that has a reference, and that may draw on the other examples of the batch's data set.
+    fn loss_against(
+        &self,
+        _: (&Reference, &[usize]),
+        model: &Model,
+        batch: &[usize],
+        checkpointing: bool,
+    ) -> Result<Option<Loss>> {
         self.loss(model, batch, checkpointing)
     }
 
@@ -209,9 +215,9 @@ pub(crate) trait Examples: Debug + Send + Sync + UnwindSafe + RefUnwindSafe {
     /// One line on the examples at `indices`, of which `stats` has the counts.
     fn describe(&self, indices: &[usize], stats: &Stats) -> String;
 
-    /// What would keep `model`, with its adapter, from learning these examples.
-    fn obstacle(&self, _model: &Model) -> Result<Option<String>> {
-        Ok(None)
+    /// The tokens that end these examples, and that `model` with its adapter can never write.
+    fn untrained_end_tokens(&self, _model: &Model) -> Result<Vec<u32>> {
+        Ok(Vec::new())
     }
 
     /// The fewest examples that a batch needs to teach anything.

@@ -1,6 +1,8 @@
 //! What a model can be trained for. Each task is one file or folder behind [`TaskKind`], and one entry of [`ALL`].
 
 mod classes;
+#[cfg(feature = "text")]
+mod columns;
 mod dataset;
 mod embeddings;
 mod image_classes;
@@ -43,7 +45,9 @@ mod weights;
 use std::marker::PhantomData;
 use std::path::Path;
 
-pub(crate) use self::classes::{check_saved_head, classes_of_saved_head, task_of_adapter, task_of_checkpoint};
+pub(crate) use self::classes::{
+    ClassIds, check_saved_head, classes_of_checkpoint, classes_of_saved_head, task_of_adapter, task_of_checkpoint,
+};
 pub use self::dataset::Dataset;
 #[cfg(feature = "text")]
 pub use self::inputs::{Inputs, Question};
@@ -122,7 +126,7 @@ impl Dataset {
             )));
         }
         let examples = of(model).examples(files, Reading { model, checkpoint, options }, &mut warnings)?;
-        Ok(Self::whole(examples, warnings.lines()))
+        Ok(Self::whole(examples, warnings.lines(), options))
     }
 
     /// Reads records from JSON Lines, JSON or CSV in memory. Errors give `name` as the file.
@@ -209,7 +213,9 @@ pub fn predict_pairs(
         return Err(Error::invalid(format!("this model does {}, which takes no pairs of texts", model.task())));
     }
     let batches = Vec::from_iter(inputs.chunks(batch_size.max(1)));
-    crate::ops::no_grad(|| of(model).predict(&batches, Reading { model, checkpoint, options }))
+    let predictions = crate::ops::no_grad(|| of(model).predict(&batches, Reading { model, checkpoint, options }))?;
+    predictions.iter().try_for_each(|it| prediction::require_finite(it.embedding().unwrap_or(it.logits())))?;
+    Ok(predictions)
 }
 
 /// What [`predict`] will guess or leave out, whatever the inputs.

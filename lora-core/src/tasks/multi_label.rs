@@ -19,7 +19,7 @@ impl Head for Labels {
 
 #[cfg(feature = "text")]
 mod target {
-    use std::collections::BTreeSet;
+    use std::collections::{BTreeMap, BTreeSet};
 
     use candle_core::{DType, Tensor};
     use serde_json::{Value, json};
@@ -29,7 +29,7 @@ mod target {
     use crate::network::{ClassScore, F1, Loss, Outcome, Verdict};
     use crate::records::values::{self, Refusal};
     use crate::records::{DataFile, DataFiles, Record};
-    use crate::tasks::classes::{labels, normalised};
+    use crate::tasks::classes::{Census, labels, normalised};
     use crate::tasks::labelled_texts::{Names, Target};
     use crate::tasks::prediction::{Answer, rows, sigmoid};
     use crate::tasks::{DataOptions, Prediction};
@@ -52,19 +52,24 @@ mod target {
 
     /// The labels in the files, and whether those hold a 0 or a 1 for each.
     fn survey(files: &DataFiles, options: &DataOptions) -> Result<(Vec<String>, bool)> {
-        let mut lengths = BTreeSet::new();
-        let names = labels::names_in(files, &Names::new(options), options, |record| {
+        // For each length of a list, how many have it. Beside that, how many lists hold only shares.
+        let (mut lengths, mut of_shares) = (BTreeMap::<usize, usize>::new(), 0);
+        let is_share = |name: &String| name.parse().is_ok_and(|share| (0.0..=1.0).contains(&share));
+        let census = Census::of(files, &Names::new(options), options, |record| {
             let name = labels::field(record.fields, options);
-            let entries = entries(name, values::find(record.fields, name)?).ok()?;
-            lengths.insert(entries.len());
+            let entries = entries(name, values::find(record.fields, name)?).unwrap_or_default();
+            if !entries.is_empty() {
+                *lengths.entry(entries.len()).or_default() += 1;
+                of_shares += usize::from(entries.iter().all(is_share) && entries.len() > 1);
+            }
             Some((name, entries))
         })?;
-        let is_share = |name: &String| name.parse().is_ok_and(|share| (0.0..=1.0).contains(&share));
-        Ok(match lengths.first().filter(|_| names.iter().all(is_share)).zip(lengths.last()) {
-            Some((&shortest, &longest)) if shortest > 1 || longest > 2 => {
-                ((0..longest).map(|at| at.to_string()).collect(), true)
-            }
-            _ => (names, false),
+        // Most lists decide, so that one with a slip is an error at its own record.
+        let usual = lengths.iter().max_by_key(|&(_, count)| count).map_or(0, |(&length, _)| length);
+        let are_ids = usual <= 2 && lengths.contains_key(&1);
+        Ok(match 2 * of_shares > lengths.values().sum::<usize>() && !are_ids {
+            true => ((0..usual).map(|at| at.to_string()).collect(), true),
+            false => (census.classes(), false),
         })
     }
 
@@ -113,6 +118,9 @@ mod target {
                 Some(Value::Null) => Vec::new(),
                 _ => entries(name, record.require(name, "--label-field", [input, name])?)?,
             };
+            if self.is_multi_hot && entries.is_empty() {
+                record.lacks(name);
+            }
             let ids: BTreeSet<u32> = if !self.is_multi_hot {
                 let id = |entry: &String| labels::id(record, entry, file.class_names(name), &self.classes);
                 entries.iter().map(id).collect::<Result<_, _>>()?

@@ -12,6 +12,7 @@ pub struct DataOptions {
     pub(super) text_field: Option<String>,
     pub(super) label_field: Option<String>,
     pub(super) pair_field: Option<String>,
+    pub(super) ignored_fields: Vec<String>,
     pub(super) threshold: Option<f64>,
     pub(super) prompt_name: Option<String>,
     pub(super) language: Option<String>,
@@ -50,7 +51,7 @@ impl DataOptions {
         Self { text_field: Some(name.into()), ..self }
     }
 
-    /// Reads the class from this field instead of `label`.
+    /// Reads the label from this field instead of `label`. In a CoNLL file, it is the number of the tags' column.
     pub fn label_field(self, name: impl Into<String>) -> Self {
         Self { label_field: Some(name.into()), ..self }
     }
@@ -58,6 +59,12 @@ impl DataOptions {
     /// Reads the second text of a pair from this field instead of `text_pair`.
     pub fn pair_field(self, name: impl Into<String>) -> Self {
         Self { pair_field: Some(name.into()), ..self }
+    }
+
+    /// Reads each record as if it lacked these fields. One that would change what a record means, such as a score or an
+    /// image, is otherwise used or refused.
+    pub fn ignore_fields(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { ignored_fields: names.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Where a text may have several labels, it gets those whose probability is above this. Default: 0.5.
@@ -95,7 +102,7 @@ impl DataOptions {
         Self { encoding: Some(name.into()), ..self }
     }
 
-    /// Splits a long `text` record into several instead of cutting it, as is always done with a file of prose.
+    /// Splits a `text` record at [`max_len`](Self::max_len) instead of cutting it, as is always done with a file of prose.
     pub fn chunk(self, chunk: bool) -> Self {
         Self { chunk, ..self }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Tensor};
 use serde_json::{Value, json};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A model's answer for one input.
 #[derive(Debug, Clone)]
@@ -129,6 +129,11 @@ impl Prediction {
             Answer::Embedding(vector) => vec![Vec::from_iter(vector.iter().map(f32::to_string)).join(" ")],
         }
     }
+}
+
+pub(super) fn require_finite(outputs: &[f32]) -> Result<()> {
+    let why = "the model's output is not finite (NaN or infinite); check the weights, the adapter and --dtype";
+    if outputs.iter().all(|value| value.is_finite()) { Ok(()) } else { Err(Error::invalid(why)) }
 }
 
 pub(super) fn sigmoid(logit: f32) -> f64 {

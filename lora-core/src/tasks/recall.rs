@@ -1,11 +1,11 @@
 //! Reads data the way that an adapter's training data was read.
 
 use super::DataOptions;
-use crate::config::Usage;
+use crate::config::{TaskName, Usage};
 use crate::error::Result;
 use crate::model::Snapshot;
 use crate::network::Model;
-use crate::records::values::find;
+use crate::records::values::{find, same_name};
 use crate::records::{AnyOf, DataFiles};
 
 impl DataOptions {
@@ -16,6 +16,8 @@ impl DataOptions {
     }
 
     pub(crate) fn recalling(mut self, usage: &Usage, files: &DataFiles) -> Self {
+        let trained =
+            Self { label_field: usage.label_field.clone(), encoding: self.encoding.clone(), ..Self::default() };
         let names_input = self.prompt_field.is_some() || self.text_field.is_some();
         let fields = [
             ("--prompt-field", usage.prompt_field.as_ref().filter(|_| !names_input), &mut self.prompt_field),
@@ -24,12 +26,17 @@ impl DataOptions {
             ("--label-field", usage.label_field.as_ref(), &mut self.label_field),
             ("--pair-field", usage.pair_field.as_ref(), &mut self.pair_field),
         ];
-        let names: Vec<&str> = fields.iter().filter_map(|(_, name, _)| Some(name.as_ref()?.as_str())).collect();
-        let first = if names.is_empty() { None } else { files.first_record(&AnyOf(&names), self.encoding.as_deref()) };
+        let mut names: Vec<&str> = fields.iter().filter_map(|(_, name, _)| Some(name.as_ref()?.as_str())).collect();
+        // A tagger's field may be a column of a CoNLL file.
+        names.extend((usage.task == Some(TaskName::Tag) && !names.is_empty()).then_some("tokens"));
+        let first = (!names.is_empty()).then(|| trained.find_record(files, &AnyOf(&names), |_| true)).flatten();
         for (flag, name, option) in fields.into_iter().filter(|(_, _, option)| option.is_none()) {
             *option = name.filter(|name| first.as_ref().is_some_and(|first| find(first, name).is_some())).cloned();
             self.recalled.push(flag);
         }
+        let named = [&self.prompt_field, &self.completion_field, &self.text_field, &self.label_field, &self.pair_field];
+        let is_unnamed = |ignored: &&String| !named.iter().copied().flatten().any(|name| same_name(name, ignored));
+        self.ignored_fields.extend(usage.ignored_fields.iter().filter(is_unnamed).cloned());
         if self.separator.is_none() {
             self.separator.clone_from(&usage.separator);
             self.recalled.push("--separator");

@@ -21,12 +21,12 @@ mod target {
     use candle_core::{DType, Tensor};
 
     use super::Number;
-    use crate::error::Result;
+    use crate::error::{Error, Result};
     use crate::network::{Loss, Outcome, Verdict};
     use crate::records::values::{self, Refusal};
-    use crate::records::{DataFile, DataFiles, Record};
-    use crate::tasks::classes::labels;
-    use crate::tasks::labelled_texts::Target;
+    use crate::records::{DataFile, DataFiles, Record, numbers};
+    use crate::tasks::classes::{Census, labels};
+    use crate::tasks::labelled_texts::{Names, Target};
     use crate::tasks::prediction::Answer;
     use crate::tasks::{DataOptions, Prediction};
     use crate::terminal::quoted;
@@ -40,23 +40,34 @@ mod target {
             Ok(Vec::new())
         }
 
-        fn new(_: Vec<String>, _: Option<&DataFiles>, _: &DataOptions) -> Result<Self> {
+        fn new(_: Vec<String>, files: Option<&DataFiles>, options: &DataOptions) -> Result<Self> {
+            if let Some(files) = files {
+                Census::of_labels(files, &Names::new(options), options)?
+                    .check_decimal_marks()
+                    .map_err(Error::invalid)?;
+            }
             Ok(Self)
         }
 
         fn read(
             &self,
             record: &Record<'_>,
-            _: &DataFile,
+            file: &DataFile,
             options: &DataOptions,
             input: &str,
         ) -> Result<Vec<u32>, Refusal> {
             let name = labels::field(record.fields, options);
-            let value = record.require(name, "--label-field", [input, name])?;
-            match values::number(value) {
+            let value = record.need(name, "--label-field", [input, name])?;
+            let text = value.as_str().unwrap_or_default();
+            match values::number(value).or_else(|| numbers::decimal(text, file.expects_decimal_commas())) {
                 Some(number) if number.abs() < LARGEST => Ok(vec![(number as f32).to_bits()]),
+                _ if numbers::may_part_thousands(text, ',') => Err(format!(
+                    "{} is {}, whose comma may part thousands or be a decimal mark; write the numbers as 1234.5",
+                    quoted(name),
+                    quoted(text)
+                )),
                 _ => Err(format!(
-                    "{} is {}, but a regression needs a number such as 3.5; correct it, or pass --task classify",
+                    "{} is {}, but a regression needs a number such as 3.5; correct it, or empty it to skip the record",
                     quoted(name),
                     values::describe(value)
                 )),

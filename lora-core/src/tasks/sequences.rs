@@ -14,6 +14,7 @@ use crate::hash::Fnv;
 use crate::network::{Model, Pass};
 use crate::ops::Packing;
 use crate::parallel;
+use crate::records::meaning::Meaning;
 use crate::records::values::{IGNORED, Refusal};
 use crate::records::{Columns, DataFile, DataFiles, EveryColumn, Fields, Place, Record, Warnings};
 use crate::terminal::{counted, quoted, with_commas};
@@ -35,6 +36,8 @@ pub(super) struct Sequences {
     skipped: usize,
     /// How many of those had their targets cut off.
     lost_to_cut: usize,
+    /// Why the latest record with an empty field was skipped.
+    lacking: Option<String>,
     pub(super) max_len: usize,
     /// The files' text encodings other than UTF-8.
     encodings: Vec<String>,
@@ -102,9 +105,35 @@ pub(super) trait RecordReader: Columns + Sync {
 
     fn parse(&self, record: &Record<'_>, file: &DataFile, place: Place) -> Result<Self::Parsed, Refusal>;
 
+    /// Why a field that `parse` has not used cannot be left out of such a record, and how to use it.
+    fn objection(&self, _parsed: &Self::Parsed, _meaning: Meaning, _name: &str) -> Option<String> {
+        None
+    }
+
     /// The record's examples, which may have nothing to supervise.
     fn encode(&self, encoding: &Encoding<'_>, parsed: &Self::Parsed, doubts: &mut Vec<String>)
     -> Result<Vec<Sequence>>;
+}
+
+/// What a record means to `reader`, or why it is skipped. No field that would change that is passed over.
+fn meant<R: RecordReader>(
+    reader: &R,
+    record: &Record<'_>,
+    file: &DataFile,
+    place: Place,
+) -> Result<Result<R::Parsed, String>, Refusal> {
+    let parsed = reader.parse(record, file, place);
+    if let Some(reason) = record.reason_to_skip() {
+        return Ok(Err(reason));
+    }
+    // Whatever else is wrong, no advice on fields would make such a record one of text.
+    record.refuse_unused_media()?;
+    let parsed = parsed?;
+    record.refuse_unused(|meaning, name| match meaning {
+        Meaning::Weight => Some("weighs this record, but all count alike; repeat or remove records instead".to_owned()),
+        _ => reader.objection(&parsed, meaning, name),
+    })?;
+    Ok(Ok(parsed))
 }
 
 impl Sequences {
@@ -123,6 +152,7 @@ impl Sequences {
             records: 0,
             skipped: 0,
             lost_to_cut: 0,
+            lacking: None,
             max_len,
             encodings: Vec::new(),
             tells_date,
@@ -138,6 +168,9 @@ impl Sequences {
         let why = match (sequences.all.len(), sequences.skipped, sequences.lost_to_cut) {
             (1.., _, _) => return Ok(sequences),
             (_, 0, _) => "holds no records".to_owned(),
+            (_, _, 0) if let Some(reason) = &sequences.lacking => {
+                format!("has nothing to supervise: no record is whole, and one is {reason}")
+            }
             (_, _, 0) => {
                 "has nothing to supervise: no record has an answer that is not blank, a label other than -100, \
                           or text after its first token"
@@ -162,24 +195,37 @@ impl Sequences {
         warnings: &mut Warnings,
     ) -> Result<usize> {
         let path = &file.path;
-        let parse =
-            |place: Place, record: &Record<'_>| reader.parse(record, file, place).map_err(|why| place.error(path, why));
+        let columns = &encoding.reading.options.columns(reader);
+        let parse = |place: Place, record: &Record<'_>| {
+            meant(reader, record, file, place).map_err(|why| place.error(path, why))
+        };
         // Parsing is far quicker than tokenising, so a first pass reports a broken last line without the wait.
         let mut count = 0;
-        file.for_each(reader, warnings, |place, fields| {
+        file.for_each(columns, warnings, |place, fields| {
             count += 1;
             parse(place, &Record::new(&fields)).map(|_| true)
         })?;
 
-        let mut encode_round = |round: &mut Vec<(Place, R::Parsed, Vec<String>)>| -> Result<()> {
+        let mut encode_round = |round: &mut Vec<(Place, Result<R::Parsed, String>, Vec<String>)>| -> Result<()> {
             let encoded = parallel::try_map(round, GRAIN, |(place, parsed, doubts)| {
                 let mut doubts = doubts.clone();
-                let examples = reader.encode(encoding, parsed, &mut doubts).map_err(|why| place.error(path, why))?;
+                let examples = match parsed {
+                    Ok(parsed) => {
+                        Ok(reader.encode(encoding, parsed, &mut doubts).map_err(|why| place.error(path, why))?)
+                    }
+                    Err(reason) => Err(reason.clone()),
+                };
                 Ok((*place, examples, doubts))
             })?;
             let first = self.all.len();
             for (place, examples, mut doubts) in encoded {
-                doubts.extend(self.add_record(examples, R::CUT_ADVICE));
+                match examples {
+                    Ok(examples) => doubts.extend(self.add_record(examples, R::CUT_ADVICE)),
+                    Err(reason) => {
+                        (self.records, self.skipped) = (self.records + 1, self.skipped + 1);
+                        doubts = vec![self.lacking.insert(reason).clone()];
+                    }
+                }
                 let mut said = std::collections::HashSet::new();
                 doubts
                     .iter()
@@ -191,7 +237,7 @@ impl Sequences {
             Ok(())
         };
         let mut round = Vec::new();
-        file.for_each(reader, &mut Warnings::default(), |place, fields| {
+        file.for_each(columns, &mut Warnings::default(), |place, fields| {
             let record = Record::new(&fields);
             round.push((place, parse(place, &record)?, record.finish()));
             if round.len() == ROUND { encode_round(&mut round).map(|()| true) } else { Ok(true) }
@@ -235,8 +281,9 @@ impl Sequences {
         indices: &[usize],
         files: &DataFiles,
         columns: &dyn Columns,
-        encoding: Option<&str>,
+        options: &DataOptions,
     ) -> Result<Vec<(usize, Fields)>> {
+        let (columns, encoding) = (&options.columns(columns), options.encoding.as_deref());
         let wanted = BTreeMap::from_iter(indices.iter().rev().map(|&index| (self.all[index].record, index)));
         let (mut found, mut seen, unheard) = (Vec::new(), 0, &mut Warnings::default());
         for entry in files.entries(unheard)? {
@@ -257,7 +304,7 @@ impl Sequences {
         columns: &dyn Columns,
         options: &DataOptions,
     ) -> Result<Vec<Fields>> {
-        let found = self.records(indices, files, columns, options.encoding.as_deref())?;
+        let found = self.records(indices, files, columns, options)?;
         Ok(found.into_iter().map(|(_, fields)| fields).collect())
     }
 
@@ -330,8 +377,14 @@ impl Sequence {
     }
 
     pub(super) fn feed(&self, hash: &mut Fnv) {
+        self.feed_without_extra(hash);
+        self.extra.iter().for_each(|&id| hash.add(id.into()));
+    }
+
+    /// For a task whose `extra` the model never sees.
+    pub(super) fn feed_without_extra(&self, hash: &mut Fnv) {
         hash.add(self.ids.len() as u64);
-        self.ids.iter().chain(self.targets.iter()).chain(self.extra.iter()).for_each(|&id| hash.add(id.into()));
+        self.ids.iter().chain(self.targets.iter()).for_each(|&id| hash.add(id.into()));
     }
 }
 

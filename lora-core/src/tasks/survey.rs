@@ -1,23 +1,22 @@
 //! Tells from a data set what it is for, before there is a model to read it with.
 
-use std::collections::HashSet;
-
-use super::classes::labels::JOINERS;
-use super::classes::task_of_checkpoint;
+use super::classes::{Census, labels, task_of_checkpoint};
 use super::image_classes::ImageClasses;
 use super::kind::TaskKind;
-use super::{ALL, DataOptions};
+use super::labelled_texts::Names;
+use super::{ALL, DataOptions, language_model};
 use crate::checkpoint::Checkpoint;
 use crate::config::TaskName;
 use crate::error::Result;
-use crate::records::{AnyOf, DataFiles};
-use crate::terminal::quoted;
+use crate::records::{AnyOf, Columns, DataFiles, Fields, meaning, values};
 
 #[derive(Debug)]
 pub(crate) struct Survey {
     /// The one task that the data can be for with this checkpoint, if any, or the doubt between two.
     pub(crate) task: Result<Option<TaskName>, String>,
     pub(crate) classes: Option<Vec<String>>,
+    /// Whether the records are texts with labels and nothing to write, so that a decoder too needs a head for them.
+    pub(crate) has_labelled_texts: bool,
 }
 
 impl Survey {
@@ -27,42 +26,47 @@ impl Survey {
         checkpoint: &Checkpoint,
         stated: Option<TaskName>,
     ) -> Result<Self> {
-        if let Some(task) = stated.or_else(|| recognised(files, options)) {
-            return Ok(Self { task: Ok(Some(task)), classes: files.classes_for(task, options)? });
-        }
-        let Some(labels) = files.labels(options)? else { return Ok(Self { task: Ok(None), classes: None }) };
-        let numbers: Option<Vec<f64>> = labels.iter().map(|label| label.parse().ok()).collect();
-        let task = match (numbers, task_of_checkpoint(checkpoint)?) {
-            _ if !ImageClasses.classes_in(files, options)?.is_empty() => TaskName::Classify,
-            (Some(numbers), own)
-                if own == Some(TaskName::Regress) || numbers.iter().any(|it| it.fract().abs() > 0.0) =>
-            {
-                TaskName::Regress
-            }
-            (_, Some(TaskName::MultiLabel)) => TaskName::MultiLabel,
-            _ => {
-                let doubt = doubt_of_joined(&labels);
-                return Ok(Self { task: doubt.map_or(Ok(Some(TaskName::Classify)), Err), classes: Some(labels) });
-            }
+        let first = stated.is_none().then(|| telling_record(files, options)).flatten();
+        let is_labelled = first.as_ref().is_some_and(|first| {
+            let names = Vec::from_iter(first.keys().cloned());
+            Names::new(options).make_a_record(&names) && !language_model::is_for_writing(first, options)
+        });
+        let recognised = || ALL.into_iter().find(|task| first.as_ref().is_some_and(|it| task.recognises(it, options)));
+        let has_images = || ImageClasses.classes_in(files, options).map(|classes| !classes.is_empty());
+        let task = match stated.or_else(|| recognised()?.name()) {
+            None if has_images()? => Some(TaskName::Classify),
+            task => task,
         };
-        Ok(Self { task: Ok(Some(task)), classes: files.classes_for(task, options)? })
+        if let Some(task) = task {
+            let classes = files.classes_for(task, options)?;
+            return Ok(Self { task: Ok(Some(task)), classes, has_labelled_texts: is_labelled });
+        }
+        let census = Census::of_labels(files, &Names::new(options), options)?;
+        if census.is_empty() {
+            return Ok(Self { task: Ok(None), classes: None, has_labelled_texts: false });
+        }
+        let task = census.task(task_of_checkpoint(checkpoint)?);
+        let classes = match task {
+            Ok(task) if task != TaskName::Classify => files.classes_for(task, options)?,
+            _ => Some(census.classes()),
+        };
+        Ok(Self { task: task.map(Some), classes, has_labelled_texts: is_labelled && !census.is_prose() })
+    }
+
+    /// Whether just one of many records has this label.
+    pub(crate) fn is_stray(label: &str, files: &DataFiles, options: &DataOptions) -> Result<bool> {
+        Ok(Census::of_labels(files, &Names::new(options), options)?.is_stray(label))
     }
 }
 
-fn recognised(files: &DataFiles, options: &DataOptions) -> Option<TaskName> {
+/// The first record whose label, if it has that field, is not empty.
+fn telling_record(files: &DataFiles, options: &DataOptions) -> Option<Fields> {
     let given = [&options.text_field, &options.label_field].into_iter().flatten().map(String::as_str);
-    let names = Vec::from_iter(ALL.iter().flat_map(|task| task.telling_fields()).copied().chain(given));
-    let first = files.first_record(&AnyOf(&names), options.encoding.as_deref())?;
-    ALL.into_iter().find(|task| task.recognises(&first, options))?.name()
-}
-
-/// A class may have a comma in its name, but hardly one whose parts are in other classes too.
-fn doubt_of_joined(labels: &[String]) -> Option<String> {
-    let mut seen = HashSet::new();
-    let again = labels.iter().flat_map(|label| label.split(JOINERS)).map(str::trim).find(|part| !seen.insert(*part))?;
-    let joined = labels.iter().find(|label| label.contains(JOINERS) && label.contains(again))?;
-    Some(format!(
-        "the label {} may be several labels or one class; pass --task multi-label or --task classify",
-        quoted(joined)
-    ))
+    let usual = ALL.iter().flat_map(|task| task.telling_fields()).copied().chain(super::pairs::GLUE_LABELS);
+    let columns = AnyOf(&Vec::from_iter(usual.chain(given)));
+    let is_telling = |fields: &Fields| {
+        let label = values::find(fields, labels::field(fields, options));
+        !label.or_else(|| super::tags::spans_of(fields, options)).is_some_and(meaning::is_empty)
+    };
+    options.find_record(files, &columns, is_telling).or_else(|| options.find_record(files, &columns, |_| true))
 }

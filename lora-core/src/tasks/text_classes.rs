@@ -21,13 +21,13 @@ mod target {
     use crate::network::Loss;
     use crate::records::values::Refusal;
     use crate::records::{DataFile, DataFiles, Record};
-    use crate::tasks::classes::{self, labels};
+    use crate::tasks::classes::{self, Census, labels};
     use crate::tasks::labelled_texts::{Names, Target};
     use crate::tasks::{DataOptions, Prediction};
 
     impl Target for OneClass {
         fn classes_in(files: &DataFiles, options: &DataOptions) -> Result<Vec<String>> {
-            labels::class_names(files, &Names::new(options), options)
+            Ok(Census::of_labels(files, &Names::new(options), options)?.classes())
         }
 
         fn new(classes: Vec<String>, _: Option<&DataFiles>, _: &DataOptions) -> Result<Self> {

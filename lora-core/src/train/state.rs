@@ -156,7 +156,8 @@ impl SavedState {
         let change = checks.settings.changes_from(&saved).or_else(|| checks.further.changes_from(further.as_ref()?));
         let change = change.or_else(|| tensor_change(&tensors, parameters));
         if let Some(change) = change.or_else(|| (progress.step > total).then(too_far)) {
-            let advice = "Go back to what it had, or start again with --overwrite in place of --resume";
+            let advice = "Go back to what it had, start again with --overwrite in place of --resume, \
+                or start from its adapter with --adapter and another --out";
             return Err(Error::file(&self.path, format!("the saved run is not this one: {change}. {advice}")));
         }
         let copies = |entry: &Entry| 3 + usize::from(entry.has_best);

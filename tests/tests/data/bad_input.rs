@@ -32,7 +32,6 @@ fn a_broken_record_is_named_by_its_line() {
         (r#"{"text": null, "id": 1}"#, r#""text" is null"#),
         ("17", "must be a JSON object"),
         (r#"{"text": ["a"]}"#, r#""text" must be text, not a list"#),
-        (r#"{"prompt": "a", "completion": null}"#, r#""completion" is null"#),
         (r#"{"question": "a"}"#, r#"no known fields (found "question")"#),
         (r#"{"input_ids": [5, 320]}"#, "token id 320 is past the model's vocabulary of 320"),
         (r#"{"input_ids": [5, 6], "labels": [5, 999]}"#, "token id 999"),

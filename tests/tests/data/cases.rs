@@ -154,7 +154,7 @@ fn a_classifiers_files_are_read_or_say_what_is_wrong() {
     let refusal = classified("files/other-column.tsv", &DataOptions::default()).unwrap_err();
     assert_mentions(refusal, &["pass --text-field sentence"]);
     let doubtful = classified("files/na-label.csv", &DataOptions::default()).unwrap();
-    assert_warns(&doubtful, &[&[":2:", "\"NA\"", "missing value"], &[":3:", "\"Pos\" and \"pos\"", "only in case"]]);
+    assert_warns(&doubtful, &[&[":2:", "\"NA\"", "missing value"], &["is read as"]]);
 }
 
 #[test]

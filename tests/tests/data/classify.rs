@@ -69,7 +69,6 @@ fn bad_labels_are_named() {
         (json!({"text": "a", "label": "glad"}), r#"no class "glad" (it has "negative", "neutral", "positive")"#),
         (json!({"text": "a", "label": "NaN"}), "missing value"),
         (json!({"text": "a", "label": 3}), r#"no class "3""#),
-        (json!({"text": "a", "label": " "}), r#""label" is empty"#),
         (json!({"text": "a", "label": [0, 1]}), "each record has one class"),
         (json!({"text": "a", "stars": 1}), "pass --label-field stars"),
     ];

@@ -20,10 +20,17 @@ impl Folder {
 
     /// Adds the files of another fixture folder.
     pub(crate) fn with(self, source: &str) -> Self {
-        for entry in fs::read_dir(fixture(source)).unwrap().map(Result::unwrap) {
-            self.write(entry.file_name(), fs::read(entry.path()).unwrap());
-        }
+        self.copy(&fixture(source), Path::new(""));
         self
+    }
+
+    fn copy(&self, source: &Path, to: &Path) {
+        for entry in fs::read_dir(source).unwrap().map(Result::unwrap) {
+            match fs::read(entry.path()) {
+                Ok(bytes) => drop(self.write(to.join(entry.file_name()), bytes)),
+                Err(_) => self.copy(&entry.path(), &to.join(entry.file_name())),
+            }
+        }
     }
 
     pub(crate) fn with_tokenizer(self, style: &str) -> Self {

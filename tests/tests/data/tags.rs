@@ -7,6 +7,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
 
+use crate::labels::case;
 use crate::support::{assert_mentions, assert_warns, examples};
 use crate::targets::{assert_reads, read};
 
@@ -36,14 +37,51 @@ fn what_is_chosen_or_lost_is_said() {
     assert_eq!(examples(&wide), SHOWN);
     assert_warns(&wide, &[&["3 columns", "column 3"]]);
     let lossy = tagged("\u{200b}\tO\nred\tB-a\ncats\tO\none\tO\n", DataOptions::default().max_len(4)).unwrap();
-    assert_eq!(examples(&lossy), ["[CLS] red⟦B-a⟧ cat⟦O⟧ [SEP]"]);
-    assert_warns(&lossy, &[&["a word has no token"], &["cut at the limit of 4"]]);
+    assert_eq!(examples(&lossy), ["[CLS] red⟦B-a⟧ [SEP]", "[CLS] cat⟦O⟧ ##s [SEP]", "[CLS] one⟦O⟧ [SEP]"]);
+    assert_warns(&lossy, &[&["a word has no token"]]);
     assert_mentions(
         tagged("red\tO\ncat\tB-a\n\nno\tO\nsat\n", DataOptions::default()).unwrap_err(),
         &["a.conll:5:", "its tag"],
     );
     let uneven = read("a.jsonl", r#"{"tokens": ["a", "b"], "tags": ["O"]}"#, &DataOptions::default());
     assert_mentions(uneven.unwrap_err(), &["a.jsonl:1:", "has 2 entries"]);
+}
+
+/// The tags of each example, without its words.
+fn tags(name: &str, text: &str, options: &DataOptions) -> lora_core::Result<Vec<String>> {
+    let only = |shown: &String| Vec::from_iter(shown.split(['⟦', '⟧']).skip(1).step_by(2)).join(" ");
+    Ok(examples(&read(name, text, options)?.1).iter().map(only).collect())
+}
+
+#[test]
+fn one_of_two_columns_of_entities_is_chosen_by_number_or_heading() {
+    let (file, column) = (case("two-layers.tsv"), |name| DataOptions::default().label_field(name));
+    assert_mentions(
+        tags("a.tsv", &file, &DataOptions::default()).unwrap_err(),
+        &["--label-field 3 or --label-field 4"],
+    );
+    assert_eq!(tags("a.tsv", &file, &column("3")).unwrap(), ["O B-ORG I-ORG O", "O B-LOC O O"]);
+    assert_eq!(tags("a.tsv", &file, &column("4")).unwrap(), ["O O B-LOC O", "O O O O"]);
+    assert_mentions(tags("a.conll", &file, &column("9")).unwrap_err(), &["a number from 3 to 4"]);
+    let headed = "word pos ner\nred JJ B-a\n\ncat NN O\n";
+    assert_eq!(tags("a.conll", headed, &column("pos")).unwrap(), ["JJ", "NN"]);
+}
+
+#[test]
+fn spans_of_a_text_are_read_as_entities() {
+    let plain = DataOptions::default();
+    assert_eq!(tags("a.jsonl", &case("spans.jsonl"), &plain).unwrap(), ["B-PER O B-LOC O", "B-LOC O O O"]);
+    for (field, span) in [
+        ("entities", json!({"start_offset": 2, "end_offset": 10, "label": "pet"})),
+        ("spans", json!({"start": 2, "end": 9, "label": "pet", "text": "red cat"})),
+    ] {
+        let file = format!("{}\n{}", json!({"text": "no", field: []}), json!({"text": "é red cat sat", field: [span]}));
+        assert_eq!(tags("a.jsonl", &file, &plain).unwrap(), ["O", "O B-pet I-pet O"]);
+    }
+    for (spans, cause) in [(json!([[0, 7, "a"], [4, 7, "b"]]), "overlaps"), (json!([[4, 8, "a"]]), "covers no word")] {
+        let refusal = tags("a.jsonl", &json!({"text": "red cat", "label": spans}).to_string(), &plain).unwrap_err();
+        assert_mentions(refusal, &["a.jsonl:1:", cause]);
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use lora_core::checkpoint::LoadOptions;
 use lora_core::data::{DataFiles, DataOptions, Dataset};
 use lora_core::prelude::*;
+use lora_core::train::Examples;
 use lora_core::{ArchRegistry, ModelFiles, Result, TaskName};
 use lora_tests::{fixture, random, values};
 use proptest::prelude::*;
@@ -104,7 +105,7 @@ fn a_regression_needs_finite_numbers() {
         TaskName::Regress,
         &["[CLS] red [SEP] ⟦-1.5⟧", "[CLS] one [SEP] ⟦2⟧"],
     );
-    for cell in ["NaN", "", "1e30"] {
+    for cell in ["NaN", "1e30"] {
         assert_mentions(
             read("a.csv", &format!("text,label\nred,0.5\none,{cell}\n"), &DataOptions::default()).unwrap_err(),
             &["a.csv:3:", "a number"],
@@ -122,6 +123,48 @@ fn negatives_are_one_text_a_list_or_several_columns() {
         assert_eq!((task, &examples(&dataset)[0][..]), (TaskName::Embed, expected));
         assert_warns(&dataset, &[&["no modules.json", "mean"]]);
     }
+}
+
+#[test]
+fn each_positive_of_a_query_makes_a_pair_and_no_scored_pair_is_one() {
+    let (task, dataset) =
+        read("a.jsonl", &crate::labels::case("query-pos-neg.jsonl"), &DataOptions::default()).unwrap();
+    assert_eq!((task, dataset.stats().records(), dataset.len()), (TaskName::Embed, 2, 3));
+    let pair = |positive| json!({"anchor": "train times", "positive": positive, "negative": "Simmer it."}).to_string();
+    let pairs = read("a.jsonl", &["Every hour.", "Hourly."].map(pair).join("\n"), &DataOptions::default()).unwrap().1;
+    assert_eq!(examples(&dataset)[1..], examples(&pairs));
+
+    let loaded = Folder::of("bert").load_with(&LoadOptions::default().task(TaskName::Embed));
+    let named = DataOptions::default().text_field("sentence1").pair_field("sentence2");
+    let scored = loaded.open(fixture("cases/records/embed-scored.jsonl"), &named).unwrap_err();
+    assert_mentions(scored, &["\"score\" says how well these texts match", "--task regress"]);
+    let labelled = loaded.refusal("a.csv", "anchor,positive,label\na,b,1\na,c,0\n");
+    assert_mentions(labelled, &["a.csv:3:", "keep only the pairs that match"]);
+}
+
+#[test]
+fn an_anchors_own_text_is_no_candidate() -> Result<()> {
+    // The second has prompts, under which the same text has other tokens.
+    for model in ["bert", "mpnet"] {
+        let loaded = Folder::of(model).load_with(&LoadOptions::default().task(TaskName::Embed));
+        let both_ways = loaded.read("a.csv", "anchor,positive\nred cat,one\none,red cat\n");
+        let scores = lora_core::train::metrics(&loaded.model, &Examples::from_dataset(&both_ways, false), 2)?;
+        assert_eq!((loaded.loss(&both_ways), scores["recall_at_1"]), (0.0, 1.0), "{model}");
+    }
+    Ok(())
+}
+
+#[test]
+fn vectors_keep_the_dimensions_that_the_checkpoint_asks_for() -> Result<()> {
+    let vector = |size: serde_json::Value| {
+        let loaded = Folder::of("mpnet").set("config_sentence_transformers.json", "truncate_dim", size).load();
+        let found = lora_core::data::predict(&loaded.model, &loaded.checkpoint, &["red"], &DataOptions::default(), 1);
+        found.map(|found| found[0].embedding().unwrap().to_vec())
+    };
+    assert_eq!(vector(json!(3))?, vector(json!(null))?[..3]);
+    assert_eq!(vector(json!(9999))?, vector(json!(null))?);
+    assert_mentions(vector(json!(0)).unwrap_err(), &["truncate_dim"]);
+    Ok(())
 }
 
 /// So many tokens go through the model in parts, whose gradients come from a second run.

@@ -7,7 +7,7 @@ use lora_core::data::{DataOptions, Tokenizer};
 use lora_tests::fixture;
 use serde_json::{Value, json};
 
-use crate::support::{Folder, assert_mentions, assert_warns, examples, llama, read_json};
+use crate::support::{Folder, assert_warns, examples, llama, read_json};
 
 fn tokenizer_of(folder: &Folder) -> Tokenizer {
     Tokenizer::from_checkpoint(&Checkpoint::open(folder.path("")).unwrap()).unwrap().unwrap()
@@ -100,12 +100,12 @@ fn prose_that_looks_like_a_table_or_json_stays_prose() {
 }
 
 #[test]
-fn an_end_token_that_the_base_never_trained_is_an_obstacle() {
+fn an_end_token_that_the_base_never_trained_is_found() {
     use lora_core::prelude::*;
 
     let (folder, record) = (Folder::of("llama"), r#"{"prompt": "a\n", "completion": "cat"}"#);
     let sound = llama();
-    assert_eq!(sound.read("a.jsonl", record).obstacle(&sound.model).unwrap(), None);
+    assert_eq!(sound.read("a.jsonl", record).untrained_end_tokens(&sound.model).unwrap(), [0; 0]);
 
     // Rows 1 and 2 become the same, as those of unused tokens are.
     let path = folder.path("model.safetensors");
@@ -116,7 +116,7 @@ fn an_end_token_that_the_base_never_trained_is_an_obstacle() {
     candle_core::safetensors::save(&tensors, path).unwrap();
     let mut loaded = folder.load();
     let dataset = loaded.read("a.jsonl", record);
-    assert_mentions(dataset.obstacle(&loaded.model).unwrap().unwrap(), &["never trained", "--add-tokens '<|im_end|>'"]);
+    assert_eq!(dataset.untrained_end_tokens(&loaded.model).unwrap(), [2]);
     loaded.model.inject(&LoraConfig::new(2, 4.0, None).targets(["all-linear", "lm_head"])).unwrap();
-    assert_eq!(dataset.obstacle(&loaded.model).unwrap(), None);
+    assert_eq!(dataset.untrained_end_tokens(&loaded.model).unwrap(), [0; 0]);
 }

@@ -10,17 +10,10 @@ use crate::support::{Folder, assert_warns, examples, llama};
 #[test]
 fn an_unused_field_is_warned_of_unless_it_is_bookkeeping() {
     let (loaded, plain) =
-        (llama(), json!({"text": "a cat", "id": "x1", "score": 0.5, "Source URL": "https://example.org", "note": ""}));
-    let more = json!({"text": "a cat", "hint": "purr", "source": "Le chat est sur le tapis", "label": 1});
+        (llama(), json!({"text": "a cat", "id": "x1", "words": 2, "Source URL": "https://example.org", "note": ""}));
+    let more = json!({"text": "a cat", "hint": "purr", "source": "Le chat est sur le tapis"});
     let dataset = loaded.read("a.jsonl", format!("{plain}\n{more}\n{more}"));
-    assert_warns(
-        &dataset,
-        &[
-            &["\"label\"", "--task classify"],
-            &["a.jsonl:2: the field \"hint\" is not used", "2 records"],
-            &["\"source\""],
-        ],
-    );
+    assert_warns(&dataset, &[&["a.jsonl:2: the field \"hint\" is not used", "2 records"], &["\"source\""]]);
     assert_warns(
         &loaded.read("a.csv", "text,,text2\na cat,1,\na cat,stray words,\n"),
         &[&["a.csv:3:", "\"column 2\""]],
@@ -28,8 +21,8 @@ fn an_unused_field_is_warned_of_unless_it_is_bookkeeping() {
     let other =
         loaded.open(fixture("data/parquet/pairs-none.parquet"), &DataOptions::default().text_field("prompt")).unwrap();
     assert_warns(&other, &[&["row 1: the field \"completion\" is not used", "3 records"]]);
-    let wrapped = loaded.read("a.json", json!({"system": "Be brief.", "data": [{"text": "a cat"}]}).to_string());
-    assert_warns(&wrapped, &[&["\"system\" stands outside the records"]]);
+    let wrapped = loaded.read("a.json", json!({"about": "Two cats.", "data": [{"text": "a cat"}]}).to_string());
+    assert_warns(&wrapped, &[&["\"about\" stands outside the records"]]);
 }
 
 #[test]

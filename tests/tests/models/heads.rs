@@ -26,6 +26,22 @@ fn known_classes_keep_their_rows_in_the_order_asked_for() {
 }
 
 #[test]
+fn as_many_classes_under_other_names_get_a_new_head() {
+    let (own, moods) = (logits(&load(model_folder("roberta"))), ["glad", "calm", "sad"]);
+    let is_kept =
+        |folder: &std::path::Path, options| max_difference(&logits(&try_load(folder, options).unwrap()), &own) < 1e-6;
+    assert!(!is_kept(&model_folder("roberta"), with_labels(&moods)));
+    assert!(!is_kept(&model_folder("roberta"), with_labels(&["1", "2", "3"])));
+    assert!(is_kept(&model_folder("roberta"), with_labels(&["NEGATIVE", "Neutral", "positive"])));
+
+    let (unnamed, names) = (with_settings("roberta", json!({ "id2label": null })), moods.map(String::from).to_vec());
+    assert!(!is_kept(unnamed.path(), with_labels(&moods)));
+    assert!(is_kept(unnamed.path(), with_labels(&["0", "1", "2"])));
+    assert!(is_kept(unnamed.path(), LoadOptions::default().class_names(names.clone())));
+    assert_refused(try_load(model_folder("roberta"), LoadOptions::default().class_names(names)), &["and not \"glad\""]);
+}
+
+#[test]
 fn a_new_head_follows_the_seed() {
     let with_seed = |seed| logits(&try_load(model_folder("bert"), with_labels(&["no", "yes"]).seed(seed)).unwrap());
     assert_eq!(with_seed(1).dims(), [3, 2]);

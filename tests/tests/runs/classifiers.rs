@@ -5,6 +5,7 @@ use std::fs;
 use candle_core::Device;
 use serde_json::{Value, json};
 
+use crate::bad_input::fails;
 use crate::command::{Workspace, metrics};
 use crate::toy::{assert_mentions, assert_near};
 
@@ -61,7 +62,7 @@ fn a_vision_model_learns_other_classes_than_its_own() {
 }
 
 #[test]
-fn a_head_saved_without_class_names_takes_them_from_the_data() {
+fn a_head_saved_without_class_names_takes_only_those_that_are_given() {
     let work = reviews();
     work.succeeds("train --model @bert --data reviews.jsonl --out out --rank 2 --steps 1");
     let named = work.json("eval --adapter out --data reviews.jsonl");
@@ -75,7 +76,14 @@ fn a_head_saved_without_class_names_takes_them_from_the_data() {
     let config: Value = keys.into_iter().map(|key| (key, config[key].clone())).collect();
     fs::write(work.path("peft/adapter_config.json"), config.to_string()).unwrap();
 
-    assert_eq!(work.json("eval --model @bert --adapter peft --data reviews.jsonl"), named);
+    let job = "--model @bert --adapter peft";
+    fails(&work, &format!("eval {job} --data reviews.jsonl"), &["LABEL_0", "--class-names"]);
+    assert_eq!(work.json(&format!("eval {job} --data reviews.jsonl --class-names down,up")), named);
+    let own = work.json("predict --adapter out good");
+    assert_eq!(work.json(&format!("predict {job} good --class-names down,up")), own);
+    work.succeeds(&format!("merge {job} --class-names down,up --dtype f32 --out merged"));
+    assert_eq!(work.json("predict --model merged good")[0]["label"], own[0]["label"]);
+    fails(&work, &format!("predict {job} good --class-names a,b,c"), &["its head has the classes"]);
     assert_mentions(&work.succeeds("predict --model @bert --adapter peft good").stdout, &["LABEL_"]);
     assert_mentions(&work.run("predict --adapter peft good").stderr, &["does not name its base", "--model"]);
 }
@@ -90,8 +98,8 @@ fn no_head_stays_random_or_has_one_class() {
     let mut config = work.config("out");
     (config["modules_to_save"], config["task_type"]) = (Value::Null, Value::Null);
     fs::write(work.path("out/adapter_config.json"), config.to_string()).unwrap();
-    let refusal = work.run("train --adapter out --data reviews.jsonl --out more").stderr;
-    assert_mentions(&refusal, &["no head of its own; merge it, then train on the result"]);
+    work.succeeds("train --adapter out --data reviews.jsonl --out renewed --steps 0");
+    assert_eq!(work.json("inspect renewed")["labels"], json!(["down", "up"]));
 
     work.write_records("one.jsonl", [json!({ "text": "good", "label": "positive" })]);
     work.succeeds("train --adapter out --data one.jsonl --out more --steps 0");

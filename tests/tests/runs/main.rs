@@ -9,6 +9,7 @@ mod decoders;
 mod evaluation;
 mod exporting;
 mod gguf;
+mod heads;
 mod inputs;
 mod inspect;
 #[cfg(unix)]
@@ -29,6 +30,7 @@ mod run_file;
 mod saving;
 mod serving;
 mod state;
+mod tags;
 mod tasks;
 mod terminal;
 mod toy;

@@ -276,7 +276,6 @@ fn what_a_record_loses_is_said() {
     let chat = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "So?"}]);
     for (record, flags, warning) in [
         (json!({"prompt": "Add ", "input": "2+2"}), "--reward json", "\"input\" reaches the rewards but not the model"),
-        (json!({"prompt": "Hi ", "completion": "No", "label": 0}), "", "--objective kto"),
         (json!({"messages": chat, "label": false}), "", "after the last answer"),
     ] {
         work.write_records("one.jsonl", [record]);
@@ -285,6 +284,31 @@ fn what_a_record_loses_is_said() {
             &[warning],
         );
     }
+}
+
+#[test]
+fn kto_never_gives_a_prompt_its_own_answer() {
+    let work = Workspace::new();
+    let record =
+        |prompt: &str, completion: &str, label| json!({"prompt": prompt, "completion": completion, "label": label});
+    work.write_records("one.jsonl", [record("Fish?\n", "Cod.", true), record("Fish?\n", "Cod, yes.", false)]);
+    work.succeeds("train --model @llama --data one.jsonl --ignore-field label --lr 0.02 --steps 20 --out fond");
+    // The adapter makes both answers far likelier than the base does, but neither answers another prompt.
+    let scores = work.json("eval --adapter fond --data one.jsonl --label-field label");
+    assert_eq!((&scores["kl"], &scores["accuracy"]), (&json!(0.0), &json!(0.5)));
+
+    // The last batch has one record, which takes the answer of the record before it.
+    let marked = "--data %../cases/records/kto-bool.jsonl";
+    work.succeeds(&format!("train --model @llama {marked} --ignore-field label --lr 0.02 --steps 20 --out all"));
+    let line = format!("train --adapter all {marked} --label-field label --batch-size 4 --no-shuffle --lr 0.02");
+    work.succeeds(&format!("{line} --steps 6 --out out"));
+    let kl = |records: [Value; 2]| {
+        work.write_records("two.jsonl", records);
+        work.json("eval --adapter all --data two.jsonl --objective kto --label-field label")["kl"].as_f64().unwrap()
+    };
+    let owl = || record("Bird?\n", "Owl.", true);
+    assert!(kl([owl(), record("Tree?\n", "Eel.", false)]) > 0.0 && kl([owl(), owl()]) == 0.0);
+    assert_eq!(column(&work, "out", "kl").len(), 6);
 }
 
 #[cfg(unix)]

@@ -114,7 +114,8 @@ fn a_task_that_is_open_or_impossible_is_an_error_that_says_so() {
     }
     let chosen = work.json("train --model @bert --data joined.csv --task multi-label --dry-run");
     assert_mentions(chosen["preview"].as_str().unwrap(), &["⟦art, news⟧", "⟦news⟧", "⟦⟧"]);
-    assert_mentions(&work.succeeds("train --model @llama --data %pairs.jsonl --dry-run").stderr, &["--task classify"]);
+    let by_decoder = work.json("train --model @llama --data %pairs.jsonl --dry-run");
+    assert_mentions(by_decoder["preview"].as_str().unwrap(), &["⟦same⟧", "⟦other⟧"]);
 }
 
 #[test]
@@ -141,19 +142,6 @@ fn predictions_are_those_that_the_scores_come_from() {
     let scores = work.json("eval --adapter labels --data %labels.jsonl");
     assert_eq!((&scores["accuracy"], &scores["classes"]["pets"]["count"]), (&json!(1.0), &json!(2)));
     assert_eq!(scores["confusion"][1], json!([[4, 0], [0, 2]]));
-}
-
-#[test]
-fn a_tagger_finds_entities_at_their_characters_in_a_text_of_any_length() {
-    let work = Workspace::new();
-    fs::write(work.path("a.conll"), "é O\nred B-pet\ncat I-pet\n, O\npark B-place\n").unwrap();
-    work.succeeds("train --model @bert --data a.conll --lr 0.02 --steps 40 --out out");
-    fs::write(work.path("a.txt"), "é  red cat, park\n".to_owned() + &"é red cat, park ".repeat(30)).unwrap();
-    let found = work.json("predict --adapter out --data a.txt --max-len 7");
-    let pet = json!({ "text": "red cat", "label": "pet", "start": 3, "end": 10 });
-    assert_eq!(found[0]["entities"], json!([pet, { "text": "park", "label": "place", "start": 12, "end": 16 }]));
-    assert_eq!(found[1]["entities"].as_array().unwrap().len(), 60);
-    assert_eq!(found[1]["entities"][59]["end"], 30 * 16 - 1);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! CoNLL files: a word and its tag on each line, and a blank line after each sentence.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::Value;
@@ -7,11 +8,13 @@ use serde_json::Value;
 use super::{Columns, Fields, Place, Visit, check_record_size};
 use crate::error::{Error, Result};
 use crate::records::Warnings;
+use crate::terminal::quoted;
 
 /// How much of a file shows what its lines are like.
 const SAMPLED_LINES: usize = 500;
 /// CoNLL-U has this many columns, of which the fourth is the part of speech.
 const UNIVERSAL_COLUMNS: usize = 10;
+const TAGS: &str = "tags";
 const WORD_HEADINGS: [&str; 5] = ["word", "words", "token", "tokens", "form"];
 const TAG_HEADINGS: [&str; 7] = ["tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"];
 
@@ -54,18 +57,66 @@ impl Layout {
         is_conll.then_some(Self { has_tabs, columns, is_numbered })
     }
 
-    /// Gives each sentence as a record of `tokens` and, unless there is only one column, `tags`.
-    pub(super) fn read(self, path: &Path, text: &str, warnings: &mut Warnings, visit: Visit<'_>) -> Result<()> {
-        let is_universal = self.is_numbered && self.columns == UNIVERSAL_COLUMNS;
-        let (word, tag) = (usize::from(self.is_numbered), if is_universal { 3 } else { self.columns - 1 });
-        if self.columns > word + 2 {
-            let doubt = format!("has {} columns, of which the tags are read from column {}", self.columns, tag + 1);
-            warnings.add(path.display(), doubt);
+    fn is_universal(self) -> bool {
+        self.is_numbered && self.columns == UNIVERSAL_COLUMNS
+    }
+
+    /// The column that the user has chosen, or else the usual one, unless another may be meant just as well.
+    fn tag_column(self, path: &Path, text: &str, fields: &dyn Columns, warnings: &mut Warnings) -> Result<usize> {
+        let rows = text.lines().filter(|line| !is_break(line) && !line.starts_with('#'));
+        let rows = rows.map(|line| cells(line, self.has_tabs)).filter(|row| row.len() == self.columns);
+        let candidates = usize::from(self.is_numbered) + 1..self.columns;
+        let usual = if self.is_universal() { 3 } else { self.columns - 1 };
+        // Any column will do to tell what the file is for.
+        if !fields.is_wanted(TAGS) {
+            return Ok(usual);
         }
+        if let Some(name) = fields.tag_column().filter(|name| *name != TAGS) {
+            let by_heading = || rows.clone().next()?.iter().position(|heading| heading.eq_ignore_ascii_case(name));
+            let column = name.parse::<usize>().ok().and_then(|number| number.checked_sub(1)).or_else(by_heading);
+            let (name, first) = (quoted(name), candidates.start + 1);
+            let why =
+                format!("has no column {name} of tags; give --label-field a number from {first} to {}", self.columns);
+            return column.filter(|column| candidates.contains(column)).ok_or_else(|| Error::file(path, why));
+        }
+        if candidates.len() < 2 {
+            return Ok(usual);
+        }
+        let mut tags = vec![BTreeSet::new(); self.columns];
+        for (column, tag) in rows.flat_map(|row| row.into_iter().enumerate()) {
+            tags[column].extend((tag.starts_with("B-") || tag.starts_with("I-")).then(|| &tag[2..]));
+        }
+        // Chunks stand beside entities in many files, but the two share no type.
+        let is_rival = |&other: &usize| {
+            other != usual
+                && !tags[other].is_empty()
+                && (tags[usual].is_empty() || !tags[other].is_disjoint(&tags[usual]))
+        };
+        if let Some(rival) = candidates.into_iter().find(is_rival).filter(|_| !self.is_universal()) {
+            let (rival, usual) = (rival + 1, usual + 1);
+            let fix = format!("pass --label-field {rival} or --label-field {usual}");
+            return Err(Error::file(path, format!("has tags in the columns {rival} and {usual}; {fix}")));
+        }
+        let doubt = format!("has {} columns, of which the tags are read from column {}", self.columns, usual + 1);
+        warnings.add(path.display(), doubt);
+        Ok(usual)
+    }
+
+    /// Gives each sentence as a record of `tokens` and, unless there is only one column, its tags.
+    pub(super) fn read(
+        self,
+        path: &Path,
+        text: &str,
+        fields: &dyn Columns,
+        warnings: &mut Warnings,
+        visit: Visit<'_>,
+    ) -> Result<()> {
+        let (word, tag) = (usize::from(self.is_numbered), self.tag_column(path, text, fields, warnings)?);
+        let (is_universal, tag_field) = (self.is_universal(), fields.tag_column().unwrap_or(TAGS));
         let (mut words, mut tags, mut start, mut bytes) = (Vec::<Value>::new(), Vec::<Value>::new(), 0, 0);
         for (line, number) in text.lines().chain([""]).zip(1..) {
             if is_break(line) {
-                let sentence = [("tokens", std::mem::take(&mut words)), ("tags", std::mem::take(&mut tags))];
+                let sentence = [("tokens", std::mem::take(&mut words)), (tag_field, std::mem::take(&mut tags))];
                 let filled = sentence.into_iter().filter(|(_, list)| !list.is_empty());
                 if !visit(Place::Line(start), Fields::from_iter(filled.map(|(name, it)| (name.into(), it.into()))))? {
                     break;
@@ -81,7 +132,10 @@ impl Layout {
                 let why = format!("has {} columns, but most lines have {}", row.len(), self.columns);
                 return Err(Error::at_line(path, number, format!("{why}; each line needs a word and its tag")));
             }
-            if start == 0 && is_among(row[word], &WORD_HEADINGS) && is_among(row[tag], &TAG_HEADINGS) {
+            if start == 0
+                && is_among(row[word], &WORD_HEADINGS)
+                && row.iter().any(|cell| is_among(cell, &TAG_HEADINGS) || *cell == tag_field)
+            {
                 continue;
             }
             if words.is_empty() {

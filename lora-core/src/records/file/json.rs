@@ -109,7 +109,8 @@ impl DataFile {
         let Content::Text(text) = &self.content else { return None };
         // As strings, they pass through every layout of a file unharmed.
         let content = Content::Text(with_marked_numbers(text)?);
-        let (marked, mut records) = (Self { path: self.path.clone(), encoding: None, content }, Vec::new());
+        let (marked, mut records) =
+            (Self { path: self.path.clone(), encoding: None, delimiter: Default::default(), content }, Vec::new());
         let read = marked.for_each(columns, &mut Warnings::default(), |_, fields| {
             let json = Value::Object(fields).to_string();
             let mut parts = json.split(NUMBER_MARK);

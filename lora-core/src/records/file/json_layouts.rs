@@ -33,12 +33,21 @@ pub(super) fn read(
                 format!("holds several lists of records ({}); save each as a file of its own", listed(lists)),
             ));
         };
+        let mut system = None;
         for (name, value) in whole.iter().filter(|(name, _)| *name != only && *name != "schema") {
-            if json::parse(value.get()).is_ok_and(|value| has_content(name, &value)) {
-                warnings.add(path.display(), format!("{} stands outside the records, and is not used", quoted(name)));
+            match json::parse(value.get()).ok().filter(|value| has_content(name, value)) {
+                Some(value) if name == "system" => system = Some(value),
+                Some(_) => {
+                    warnings
+                        .add(path.display(), format!("{} stands outside the records, and is not used", quoted(name)));
+                }
+                None => {}
             }
         }
-        return json::read(path, text, whole[only].get(), visit);
+        return json::read(path, text, whole[only].get(), &mut |place, mut fields| {
+            system.iter().for_each(|system| _ = fields.entry("system").or_insert_with(|| system.clone()));
+            visit(place, fields)
+        });
     }
     let is_container = |value: &&RawValue| value.get().starts_with(['[', '{']);
     let table = whole.values().all(is_container).then(|| json::parse(text).ok()).flatten();

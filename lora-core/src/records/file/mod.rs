@@ -16,6 +16,7 @@ mod workbook;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 
@@ -42,7 +43,17 @@ pub(crate) trait Columns {
     fn make_a_record(&self, names: &[String]) -> bool;
     /// Whether a format that can skip a column must read this one.
     fn is_kept(&self, name: &str) -> bool {
-        self.is_wanted(name)
+        self.is_wanted(name) || super::meaning::may_judge(name)
+    }
+
+    /// Whether the user has asked for this field to be left out of each record.
+    fn is_ignored(&self, _name: &str) -> bool {
+        false
+    }
+
+    /// The number or the heading of the column that the user has chosen for a CoNLL file's tags.
+    fn tag_column(&self) -> Option<&str> {
+        None
     }
 }
 
@@ -60,6 +71,10 @@ impl Columns for EveryColumn<'_> {
 
     fn is_kept(&self, _: &str) -> bool {
         true
+    }
+
+    fn tag_column(&self) -> Option<&str> {
+        self.0.tag_column()
     }
 }
 
@@ -108,6 +123,8 @@ pub(crate) struct DataFile {
     /// The name of the encoding, unless it is UTF-8.
     pub(crate) encoding: Option<String>,
     content: Content,
+    /// Known once the records of a CSV or TSV file are being read.
+    delimiter: OnceLock<u8>,
 }
 
 enum Content {
@@ -157,7 +174,7 @@ impl DataFile {
         if encoding.is_some() && !matches!(content, Content::Text(_)) {
             warnings.add(path.display(), "--encoding has no effect on this format");
         }
-        Ok(Self { path: path.clone(), encoding: name, content })
+        Ok(Self { path: path.clone(), encoding: name, content, delimiter: OnceLock::new() })
     }
 
     /// Passes each record that is not empty to `visit`, until that returns false.
@@ -168,15 +185,19 @@ impl DataFile {
         mut visit: impl FnMut(Place, Fields) -> Result<bool>,
     ) -> Result<()> {
         let (path, ending) = (&self.path, locations::ending(&self.path));
-        let visit = &mut |place, fields: Fields| {
-            if fields.values().all(Value::is_null) { Ok(true) } else { visit(place, fields) }
+        let visit = &mut |place, mut fields: Fields| {
+            if fields.values().all(Value::is_null) {
+                return Ok(true);
+            }
+            fields.retain(|name, _| !columns.is_ignored(name));
+            visit(place, fields)
         };
         if let Content::Text(text) = &self.content
             && columns.is_wanted("tokens")
             && !json::starts_with_record(text)
             && let Some(layout) = conll::Layout::of(text, CONLL_ENDINGS.contains(&&*ending), columns)
         {
-            return layout.read(path, text, warnings, visit);
+            return layout.read(path, text, columns, warnings, visit);
         }
         match &self.content {
             Content::Text(text) if PROSE_ENDINGS.contains(&&*ending) && !holds_records(text, columns) => {
@@ -184,7 +205,10 @@ impl DataFile {
             }
             Content::Text(text) if json::starts(text) => json_layouts::read(path, text, columns, warnings, visit),
             Content::Text(text) => match Header::find(path, text, columns)? {
-                Some(header) if header.has_wanted() || !ending.contains("json") => header.read(path, warnings, visit),
+                Some(header) if header.has_wanted() || !ending.contains("json") => {
+                    self.delimiter.get_or_init(|| header.delimiter);
+                    header.read(path, warnings, visit)
+                }
                 _ => json::read(path, text, text, visit),
             },
             #[cfg(feature = "parquet")]
@@ -192,6 +216,11 @@ impl DataFile {
             #[cfg(feature = "xlsx")]
             Content::Workbook(sheets) => workbook::for_each(path, sheets, columns, warnings, visit),
         }
+    }
+
+    /// Spreadsheets part cells with semicolons where the comma is the decimal mark.
+    pub(crate) fn expects_decimal_commas(&self) -> bool {
+        self.delimiter.get() == Some(&b';')
     }
 
     /// The names of the classes that the numbers in `column` stand for, where the file has them.
@@ -218,21 +247,17 @@ impl DataFile {
 
 impl DataFiles {
     /// What is wrong with the files is reported when they are read in earnest.
-    pub(crate) fn first_record(&self, columns: &dyn Columns, encoding: Option<&str>) -> Option<Fields> {
-        self.find_record(columns, encoding, |_| true)
-    }
-
     pub(crate) fn find_record(
         &self,
         columns: &dyn Columns,
         encoding: Option<&str>,
-        is_it: impl Fn(&Fields) -> bool,
+        mut is_it: impl FnMut(&Fields) -> bool,
     ) -> Option<Fields> {
         let (mut found, unheard) = (None, &mut Warnings::default());
         for entry in self.entries(unheard).ok()?.iter() {
             let file = DataFile::open(entry, encoding, unheard).ok()?;
             file.for_each(columns, unheard, |_, fields| {
-                found = Some(fields).filter(&is_it);
+                found = Some(fields).filter(&mut is_it);
                 Ok(found.is_none())
             })
             .ok()?;

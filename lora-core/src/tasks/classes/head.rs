@@ -1,24 +1,26 @@
 //! A classifier's head as it is loaded: the checkpoint's own, or a new one for the user's classes.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use candle_core::Tensor;
 use candle_nn::{Linear, VarBuilder};
 use rand::Rng;
 
+use super::ids::{ClassIds, unnamed};
 use super::task::task_of_checkpoint;
 use crate::checkpoint::LoadOptions;
 use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::model::{Conventions, heads};
 use crate::registry::Loader;
+use crate::terminal::listed;
 
 /// The standard deviation with which transformers starts a new layer.
 const NEW_WEIGHT_DEVIATION: f32 = 0.02;
 const MAX_NEW_WEIGHTS: usize = 1 << 30;
 
 impl Loader {
-    /// The last layer of a classifier: the checkpoint's if it suits [`LoadOptions::labels`], or else a new one.
+    /// The last layer of a classifier: the checkpoint's if it has the [`LoadOptions::labels`], or else a new one.
     ///
     /// It trains whole and is saved with the adapter, under the path that `vb` has.
     pub fn classifier(&mut self, features: usize, vb: VarBuilder<'_>) -> Result<Linear> {
@@ -43,13 +45,11 @@ impl Loader {
             Some(_) => None,
         };
         let stored_layer = |classes| candle_nn::linear_b(features, classes, vb.contains_tensor("bias"), vb.clone());
-        // Tags that are only numbers stand for those of the head, whose names say what an entity is.
-        let is_row = |label: &String| label.parse().is_ok_and(|row: usize| row < stored.as_ref().map_or(0, Vec::len));
-        let wanted = self.options.labels.clone().and_then(|wanted| match task {
-            TaskName::Regress => Some(stored.clone().unwrap_or_else(|| vec!["LABEL_0".to_owned()])),
-            TaskName::Tag if wanted.iter().all(is_row) => stored.clone(),
-            _ => Some(wanted),
-        });
+        let LoadOptions { labels, class_names, numbers_are_rows, .. } = &self.options;
+        let wanted = match class_names.clone().or(labels.clone()) {
+            Some(_) if task == TaskName::Regress => Some(stored.clone().unwrap_or_else(|| unnamed(1))),
+            wanted => wanted,
+        };
         let Some(wanted) = wanted else {
             let Some(stored) = stored else { return self.new_linear(features, 1) };
             self.head.labels = stored;
@@ -63,21 +63,25 @@ impl Loader {
         if wanted.is_empty() || wanted.iter().collect::<HashSet<_>>().len() < wanted.len() {
             return Err(Error::invalid(format!("a classifier needs labels that differ, but got {wanted:?}")));
         }
-        let stored = stored.unwrap_or_default();
-        let row_of: HashMap<&String, u32> = stored.iter().zip(0..).collect();
-        let in_any_case = |label: &String| {
-            let mut rows = stored.iter().zip(0..).filter(|(name, _)| name.eq_ignore_ascii_case(label));
-            rows.next().filter(|_| rows.next().is_none()).map(|(_, row)| row)
-        };
-        let rows: Option<Vec<u32>> =
-            wanted.iter().map(|label| row_of.get(label).copied().or_else(|| in_any_case(label))).collect();
+        let stored = ClassIds::new(stored.unwrap_or_default());
+        let (count, is_unnamed) = (stored.names().len(), stored.names() == unnamed(stored.names().len()));
+        let is_own_row = |(label, row): (&String, u32)| label.parse::<u32>().is_ok() && stored.get(label) == Ok(row);
+        // A tag's name says what an entity is, so a number alone is not taken for one.
+        let may_number = is_unnamed || (*numbers_are_rows && task != TaskName::Tag);
+        let is_in_order =
+            (is_unnamed && class_names.is_some()) || (may_number && wanted.iter().zip(0..).all(is_own_row));
+        let rows: Option<Vec<u32>> = wanted.iter().map(|label| stored.named(label)).collect();
         let layer = match rows {
             Some(rows) => {
-                let (layer, rows) = (stored_layer(stored.len())?, Tensor::new(rows, vb.device())?);
+                let (layer, rows) = (stored_layer(count)?, Tensor::new(rows, vb.device())?);
                 let pick = |tensor: &Tensor| tensor.contiguous()?.index_select(&rows, 0);
                 Linear::new(pick(layer.weight())?, layer.bias().map(pick).transpose()?)
             }
-            None if stored.len() == wanted.len() => stored_layer(stored.len())?,
+            None if count == wanted.len() && is_in_order => stored_layer(count)?,
+            None if count > 0 && labels.is_none() => {
+                let (known, wanted) = (listed(stored.names()), listed(&wanted));
+                return Err(self.checkpoint().error(format!("its head has the classes {known}, and not {wanted}")));
+            }
             None => self.new_linear(features, wanted.len())?,
         };
         self.head.labels = wanted;
@@ -129,7 +133,7 @@ impl Loader {
     fn stored_labels(&self, weight: &str) -> Result<Option<Vec<String>>> {
         let Some(&[classes @ (1..), (1..)]) = self.checkpoint().shape(weight) else { return Ok(None) };
         let Some(mut names) = self.checkpoint().setting::<BTreeMap<String, String>>("id2label")? else {
-            return Ok(Some((0..classes).map(|class| format!("LABEL_{class}")).collect()));
+            return Ok(Some(unnamed(classes)));
         };
         let labels: Option<Vec<String>> = (0..classes).map(|class| names.remove(&class.to_string())).collect();
         match labels {

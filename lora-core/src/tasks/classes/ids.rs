@@ -19,6 +19,11 @@ fn folded(label: &str) -> String {
     normalised(label).to_lowercase()
 }
 
+/// What transformers calls the classes of a head that has no names for them.
+pub(super) fn unnamed(classes: usize) -> Vec<String> {
+    (0..classes).map(|class| format!("LABEL_{class}")).collect()
+}
+
 /// Finds the model's id for a class that the data names.
 #[derive(Debug)]
 pub(crate) struct ClassIds {
@@ -26,8 +31,6 @@ pub(crate) struct ClassIds {
     ids: HashMap<String, u32>,
     /// By [`folded`] name; `None` where several classes share it.
     loose_ids: HashMap<String, Option<u32>>,
-    /// For a class whose name differs only in case from that of an earlier one, the id of that.
-    look_alikes: HashMap<u32, u32>,
     /// Whether a number can only mean a position, as with data labelled 0 and 1 for NEGATIVE and POSITIVE.
     numbers_are_ids: bool,
 }
@@ -35,14 +38,12 @@ pub(crate) struct ClassIds {
 impl ClassIds {
     pub(crate) fn new(names: Vec<String>) -> Self {
         let ids = names.iter().enumerate().rev().map(|(id, name)| (name.clone(), id as u32)).collect();
-        let (mut loose_ids, mut firsts, mut look_alikes) = (HashMap::new(), HashMap::new(), HashMap::new());
+        let mut loose_ids = HashMap::new();
         for (name, id) in names.iter().zip(0..) {
-            let first: u32 = *firsts.entry(name.to_lowercase()).or_insert(id);
-            look_alikes.extend((names[first as usize] != *name).then_some((id, first)));
             loose_ids.entry(folded(name)).and_modify(|shared| *shared = None).or_insert(Some(id));
         }
         let numbers_are_ids = loose_ids.keys().all(|name| name.parse::<i64>().is_err());
-        Self { names, ids, loose_ids, look_alikes, numbers_are_ids }
+        Self { names, ids, loose_ids, numbers_are_ids }
     }
 
     pub(crate) fn names(&self) -> &[String] {
@@ -53,16 +54,25 @@ impl ClassIds {
         self.names.get(id as usize).map_or("?", String::as_str)
     }
 
-    pub(super) fn earlier_look_alike(&self, id: u32) -> Option<&str> {
-        self.look_alikes.get(&id).map(|&first| self.name(first))
+    /// Whether the classes have no names but transformers' `LABEL_0` and so on, or their numbers.
+    pub(crate) fn are_unnamed(&self) -> bool {
+        let is_number = |name: &String| name.trim_start_matches("LABEL_").parse::<usize>().is_ok();
+        self.names.iter().all(is_number)
+    }
+
+    /// The class of this name in any spelling, and not of this number.
+    pub(crate) fn named(&self, name: &str) -> Option<u32> {
+        self.ids.get(name).copied().or_else(|| *self.loose_ids.get(&folded(name))?)
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<u32, String> {
         let by_number = || name.parse().ok().filter(|&id| self.numbers_are_ids && (id as usize) < self.names.len());
-        let loosely = || *self.loose_ids.get(&folded(name))?;
-        self.ids.get(name).copied().or_else(loosely).or_else(by_number).ok_or_else(|| {
-            let (name, known) = (quoted(name), listed(&self.names));
-            format!("the model has no class {name} (it has {known}); correct the label, or train a head that has it")
+        self.named(name).or_else(by_number).ok_or_else(|| {
+            let fix = match self.names == unnamed(self.names.len()) {
+                true => "name its classes in their order with --class-names",
+                false => "correct the label, or train a head that has it",
+            };
+            format!("the model has no class {} (it has {}); {fix}", quoted(name), listed(&self.names))
         })
     }
 }

@@ -1,11 +1,8 @@
-//! The label of a record, and the classes that a data set's labels make.
-
-use std::collections::BTreeSet;
+//! The label of a record.
 
 use super::{ClassIds, normalised};
-use crate::error::Result;
 use crate::records::values::{self, Refusal, present};
-use crate::records::{Columns, DataFile, DataFiles, Fields, Record, Warnings};
+use crate::records::{DataFile, Fields, Record};
 use crate::tasks::{DataOptions, pairs};
 use crate::terminal::quoted;
 
@@ -21,21 +18,31 @@ pub(in crate::tasks) fn field<'a>(fields: &Fields, options: &'a DataOptions) -> 
     options.label_field.as_deref().unwrap_or(found.unwrap_or(&"label"))
 }
 
+/// Whether a label can only stand for a missing value.
+pub(super) fn is_missing(label: &str) -> bool {
+    matches!(label, "nan" | "NaN" | "#N/A" | "#DIV/0!" | "#NAME?" | "#REF!" | "#VALUE!" | "#NUM!" | "#NULL!")
+}
+
+/// Whether it may.
+pub(super) fn may_be_missing(label: &str) -> bool {
+    let words = ["na", "n/a", "n.a.", "<na>", "null", "none", "nil", "?", "-", "--", "–", "—", "."];
+    is_missing(label) || words.iter().any(|word| word.eq_ignore_ascii_case(label))
+}
+
 /// `input` is the field that the label belongs to.
-fn read(record: &Record<'_>, options: &DataOptions, input: &str) -> Result<String, Refusal> {
+fn read(record: &Record<'_>, options: &DataOptions, input: &str, classes: &ClassIds) -> Result<String, Refusal> {
     let name = field(record.fields, options);
-    let value = record.require(name, "--label-field", [input, name])?;
+    let value = record.need(name, "--label-field", [input, name])?;
     let label = values::text(name, value)
         .map_err(|why| format!("{why}; each record has one class, unless you pass --task multi-label"))?;
-    let label = match label.trim() {
-        "" => return Err(format!("{} is empty; fill it in or remove the record", quoted(name))),
-        label @ ("nan" | "NaN" | "#N/A" | "#DIV/0!" | "#NAME?" | "#REF!" | "#VALUE!") => {
-            let fix = "fill it in or remove the record";
-            return Err(format!("{} is {label}, which stands for a missing value; {fix}", quoted(name)));
-        }
-        label => normalised(label),
-    };
-    if ["na", "n/a", "<na>", "null", "none", "nil", "?", "-"].contains(&label.to_lowercase().as_str()) {
+    let label = normalised(&label);
+    if label.is_empty() {
+        return Err(format!("{} is empty; fill it in or remove the record", quoted(name)));
+    } else if is_missing(&label) || (may_be_missing(&label) && classes.get(&label).is_err()) {
+        let fix = "fill it in, or empty it to skip the record";
+        return Err(format!("{} is {label}, which stands for a missing value; {fix}", quoted(name)));
+    }
+    if may_be_missing(&label) && !label.eq_ignore_ascii_case("none") {
         record.doubt(format!(
             "the label {} is taken for a class, though it may stand for a missing value",
             quoted(&label)
@@ -60,7 +67,7 @@ pub(in crate::tasks) fn class(
     input: &str,
     classes: &ClassIds,
 ) -> Result<u32, Refusal> {
-    id(record, &read(record, options, input)?, file.class_names(field(record.fields, options)), classes)
+    id(record, &read(record, options, input, classes)?, file.class_names(field(record.fields, options)), classes)
 }
 
 /// The same for any one label, with the names that its file has `declared`.
@@ -73,55 +80,9 @@ pub(in crate::tasks) fn id(
     let named =
         label.parse::<usize>().ok().and_then(|number| declared.get(number)).filter(|it| it.parse::<i64>().is_err());
     let id = named.and_then(|name| classes.get(name).ok()).map_or_else(|| classes.get(label), Ok)?;
-    if let Some(first) = classes.earlier_look_alike(id) {
-        let (first, own) = (quoted(first), quoted(classes.name(id)));
-        record.doubt(format!("the labels {first} and {own} differ only in case, yet are taken for two classes"));
+    let own = classes.name(id);
+    if named.is_none() && normalised(own) != label && own.to_lowercase() == label.to_lowercase() {
+        record.doubt(format!("the label {} is read as {}", quoted(label), quoted(own)));
     }
     Ok(id)
-}
-
-/// The distinct labels in order, or none if the first record has no label.
-pub(in crate::tasks) fn class_names(
-    files: &DataFiles,
-    columns: &dyn Columns,
-    options: &DataOptions,
-) -> Result<Vec<String>> {
-    names_in(files, columns, options, |record| {
-        Some((field(record.fields, options), vec![read(record, options, "").ok()?]))
-    })
-}
-
-/// The same for the labels that `of_record` finds, which it gives with the name of their field.
-pub(in crate::tasks) fn names_in<'a>(
-    files: &DataFiles,
-    columns: &dyn Columns,
-    options: &DataOptions,
-    mut of_record: impl FnMut(&Record<'_>) -> Option<(&'a str, Vec<String>)>,
-) -> Result<Vec<String>> {
-    let (mut names, mut declared, unheard) = (BTreeSet::new(), None, &mut Warnings::default());
-    // What is wrong with data that has shown no label is reported when it is loaded, in the terms of its own task.
-    for entry in files.entries(unheard).unwrap_or_default() {
-        let scanned = DataFile::open(&entry, options.encoding.as_deref(), unheard).and_then(|file| {
-            file.for_each(columns, unheard, |_, fields| {
-                if let Some((field, labels)) = of_record(&Record::new(&fields)) {
-                    declared.get_or_insert_with(|| file.class_names(field).to_vec());
-                    names.extend(labels);
-                }
-                Ok(declared.is_some())
-            })
-        });
-        if declared.is_none() {
-            return Ok(Vec::new());
-        }
-        scanned?;
-    }
-    let declared = declared.unwrap_or_default();
-    let mut names = Vec::from_iter(names);
-    if names.iter().all(|name| name.parse::<i64>().is_ok()) {
-        names.sort_by_key(|name| name.parse::<i64>().ok());
-    }
-    let are_positions = names.iter().cloned().eq((0..declared.len()).map(|position| position.to_string()));
-    let are_names =
-        BTreeSet::from_iter(declared.iter().filter(|it| it.parse::<i64>().is_err())).len() == declared.len();
-    Ok(if are_positions && are_names { declared } else { names })
 }

@@ -1,5 +1,7 @@
 //! What the tasks with a head of classes share: the classes' ids, the head, the loss and the predictions.
 
+#[cfg(feature = "text")]
+mod census;
 mod head;
 mod ids;
 #[cfg(feature = "text")]
@@ -12,8 +14,11 @@ use std::collections::HashSet;
 use candle_core::{D, Tensor};
 use serde_json::{Map, Value, json};
 
-pub(super) use self::ids::{ClassIds, normalised};
-pub(crate) use self::saved_head::{check_saved_head, classes_of_saved_head, task_of_adapter};
+#[cfg(feature = "text")]
+pub(super) use self::census::Census;
+pub(crate) use self::ids::ClassIds;
+pub(super) use self::ids::normalised;
+pub(crate) use self::saved_head::{check_saved_head, classes_of_checkpoint, classes_of_saved_head, task_of_adapter};
 pub(crate) use self::task::task_of_checkpoint;
 use super::prediction::{Answer, Prediction};
 use crate::error::Result;

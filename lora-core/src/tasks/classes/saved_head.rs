@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::ClassIds;
+use super::ids::unnamed;
 use crate::adapter::SavedAdapter;
 use crate::checkpoint::Checkpoint;
 use crate::config::TaskName;
@@ -12,12 +12,7 @@ use crate::model::{NamedLayer, layers};
 use crate::network::Model;
 
 /// An adapter saves only the layers that it came with, so any other that is new would stay random.
-pub(crate) fn check_saved_head(
-    checkpoint: &Checkpoint,
-    adapter: &Path,
-    model: &Model,
-    wanted: &[String],
-) -> Result<()> {
+pub(crate) fn check_saved_head(checkpoint: &Checkpoint, adapter: &Path, model: &Model) -> Result<()> {
     match (model.task_name(), model.labels().len()) {
         (Some(TaskName::Classify), 1) => {
             let why = "its head gives one logit, as a reranker's or a regression's does, so it is no classifier";
@@ -45,33 +40,26 @@ pub(crate) fn check_saved_head(
             format!("neither this adapter nor its base has the weights of {path}; {fix}"),
         ));
     }
-    let ids = ClassIds::new(model.labels());
-    match wanted.iter().find(|class| ids.get(class).is_err()) {
-        Some(class) if !heads.iter().any(is_supplied) => {
-            let fix = "this adapter has no head of its own; merge it, then train on the result";
-            Err(Error::file(adapter, format!("the base has no class {class:?}, and {fix}")))
-        }
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
-/// The classes of an adapter's head. `data_classes` name the rows of one that was saved without names, as PEFT does.
+/// The names that a checkpoint's config has for the rows of a head.
+pub(crate) fn classes_of_checkpoint(checkpoint: &Checkpoint) -> Option<Vec<String>> {
+    Some(checkpoint.setting::<BTreeMap<usize, String>>("id2label").ok()??.into_values().collect())
+}
+
+/// The classes of an adapter's head. One that was saved without names, as PEFT saves it, has those that the user has
+/// `given`, or else those that transformers shows: the base's, or `LABEL_0` and so on.
 pub(crate) fn classes_of_saved_head(
     saved: &SavedAdapter,
     checkpoint: &Checkpoint,
-    data_classes: Option<Vec<String>>,
+    given: Option<&[String]>,
 ) -> Option<Vec<String>> {
     if !saved.config.labels.is_empty() {
         return Some(saved.config.labels.clone());
     }
-    let rows = saved.head_rows()?;
-    let of_base = checkpoint.setting::<BTreeMap<usize, String>>("id2label").ok().flatten();
-    let of_base = of_base.map(|names| names.into_values().collect::<Vec<_>>()).filter(|names| names.len() == rows);
-    // Data that uses the base's names, or numbers for them, says nothing new.
-    let ids = of_base.clone().map(ClassIds::new);
-    let is_known = |name: &String| ids.as_ref().is_some_and(|it| it.get(name).is_ok() || name.parse::<usize>().is_ok());
-    let of_data = data_classes.filter(|names| names.len() == rows && !names.iter().all(is_known));
-    Some(of_data.or(of_base).unwrap_or_else(|| (0..rows).map(|row| format!("LABEL_{row}")).collect()))
+    let (rows, names) = (saved.head_rows()?, [given.map(<[String]>::to_vec), classes_of_checkpoint(checkpoint)]);
+    Some(names.into_iter().flatten().find(|names| names.len() == rows).unwrap_or_else(|| unnamed(rows)))
 }
 
 /// The task that an adapter was trained for. PEFT's files do not tell one class from several labels, so `likely` does.

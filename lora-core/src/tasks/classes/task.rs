@@ -37,7 +37,9 @@ impl Loader {
 
     /// Whether a decoder is to write text. If not, its head is [`score`](Self::score).
     pub fn wants_text(&self) -> Result<bool> {
-        Ok(self.options.task.is_none() && task_of_checkpoint(self.checkpoint())?.is_none())
+        Ok(self.options.task.is_none()
+            && !self.options.has_labelled_texts
+            && task_of_checkpoint(self.checkpoint())?.is_none())
     }
 
     /// The task that the last layer is for.

@@ -56,6 +56,11 @@ impl Matches {
         layout.ranges().enumerate().map(|(place, own)| (&sequence.ids[own], self.skipped[place.min(1)])).collect()
     }
 
+    /// What tells the same of those texts, whatever prompts they have.
+    fn hashes(&self, index: usize) -> std::slice::Chunks<'_, u32> {
+        self.sequences.all[index].extra.chunks(2)
+    }
+
     /// Each text of a batch once, and for each example the places of its own among those.
     fn distinct(&self, batch: &[usize]) -> (Vec<Text<'_>>, Vec<Vec<u32>>) {
         let (mut texts, mut places) = (Vec::new(), HashMap::new());
@@ -87,7 +92,7 @@ impl Examples for Matches {
     }
 
     fn feed(&self, index: usize, hash: &mut Fnv) {
-        self.sequences.all[index].feed(hash);
+        self.sequences.all[index].feed_without_extra(hash);
     }
 
     /// An outcome is the example's index, and then the bits of its texts' vectors.
@@ -101,20 +106,24 @@ impl Examples for Matches {
         let negatives = records.iter().flat_map(|own| own[2..].iter().copied());
         let passages = Vec::from_iter(records.iter().map(|own| own[1]).chain(negatives));
         let belongs = HashSet::<_>::from_iter(records.iter().map(|own| (own[0], own[1])));
+        let places = batch.iter().zip(&records).flat_map(|(&index, own)| own.iter().copied().zip(self.hashes(index)));
+        let hashes = HashMap::<_, _>::from_iter(places);
+        let is_rival = |anchor, passage| !belongs.contains(&(anchor, passage)) && hashes[&anchor] != hashes[&passage];
         let hidden = anchors.iter().enumerate().flat_map(|(row, &anchor)| {
-            let (belongs, columns) = (&belongs, passages.iter().enumerate());
-            columns.map(
-                move |(column, &passage)| {
-                    if column != row && belongs.contains(&(anchor, passage)) { -1e4_f32 } else { 0.0 }
-                },
-            )
+            let columns = passages.iter().enumerate();
+            columns
+                .map(move |(column, &passage)| if column == row || is_rival(anchor, passage) { 0.0 } else { -1e4_f32 })
         });
         let hidden = Tensor::from_iter(hidden, device)?.reshape((anchors.len(), passages.len()))?;
         let of = |places: &[u32]| vectors.index_select(&Tensor::new(places, device)?, 0);
         let scores = ((of(&anchors)?.matmul(&of(&passages)?.t()?)? * SCALE)? + hidden)?;
         let mean = ops::cross_entropy(&scores, &Tensor::arange(0, anchors.len() as u32, device)?)?;
 
-        let values = rows(&vectors)?;
+        // As in sentence-transformers, the loss is of whole vectors, and the ranking of those that are given out.
+        let values = match self.recipe.kept_dimensions {
+            Some(_) => rows(&normalised(&self.recipe.truncated(&vectors.detach())?)?)?,
+            None => rows(&vectors)?,
+        };
         let outcome = |(&index, own): (&usize, &Vec<u32>)| {
             let bits = own.iter().flat_map(|&place| &values[place as usize]).map(|value| value.to_bits());
             [index as u32].into_iter().chain(bits).collect()
@@ -124,8 +133,10 @@ impl Examples for Matches {
 
     fn judge(&self, outcomes: &[Outcome]) -> Result<Verdict> {
         let records = outcomes.iter().map(|outcome| {
-            let (texts, vectors) = (self.texts(outcome[0] as usize), &outcome[1..]);
-            texts.iter().map(|(ids, _)| *ids).zip(vectors.chunks(vectors.len() / texts.len())).collect()
+            let (index, vectors) = (outcome[0] as usize, &outcome[1..]);
+            let (texts, hashes) = (self.texts(index), self.hashes(index));
+            let all = texts.iter().zip(hashes).zip(vectors.chunks(vectors.len() / texts.len()));
+            all.map(|((&(ids, _), hash), vector)| ranking::Embedded { ids, hash, vector }).collect()
         });
         ranking::judge(&Vec::from_iter(records))
     }

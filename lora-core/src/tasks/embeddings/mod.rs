@@ -51,13 +51,13 @@ impl TaskKind for Embeddings {
 
     #[cfg(feature = "text")]
     fn telling_fields(&self) -> &'static [&'static str] {
-        &[records::POSITIVE]
+        &records::POSITIVES
     }
 
     #[cfg(feature = "text")]
     fn recognises(&self, record: &crate::records::Fields, options: &DataOptions) -> bool {
-        let has = |name| crate::records::values::find(record, name).is_some();
-        has(records::POSITIVE) && !has(super::classes::labels::field(record, options))
+        let label = super::classes::labels::field(record, options);
+        records::has_positive(record) && crate::records::values::find(record, label).is_none()
     }
 
     #[cfg(feature = "text")]

@@ -11,28 +11,38 @@ use crate::ops;
 /// The scores of this many anchors are held at once.
 const ANCHORS_AT_ONCE: usize = 256;
 
-/// A text's tokens, and the bits of its normalised vector.
-pub(super) type Embedded<'a> = (&'a [u32], &'a [u32]);
+pub(super) struct Embedded<'a> {
+    pub(super) ids: &'a [u32],
+    /// Of the text without its prompt.
+    pub(super) hash: &'a [u32],
+    /// The bits of its normalised vector.
+    pub(super) vector: &'a [u32],
+}
 
-/// Each record is an anchor, its positive and its negatives. Another positive of the same anchor is no rival.
+/// Each record is an anchor, its positive and its negatives. Neither another positive of the same anchor nor the
+/// anchor's own text is a rival.
 pub(super) fn judge(records: &[Vec<Embedded<'_>>]) -> Result<Verdict> {
-    let (mut places, mut passages) = (HashMap::new(), Vec::new());
-    for &(ids, vector) in records.iter().flat_map(|texts| &texts[1..]) {
-        places.entry(ids).or_insert_with(|| {
-            passages.push(vector);
+    let (mut places, mut places_by_hash, mut passages) = (HashMap::new(), HashMap::new(), Vec::new());
+    for passage in records.iter().flat_map(|texts| &texts[1..]) {
+        let place = places.entry(passage.ids).or_insert_with(|| {
+            passages.push(passage.vector);
             passages.len() - 1
         });
+        places_by_hash.insert(passage.hash, *place);
     }
-    let mut positives = HashMap::<_, HashSet<usize>>::new();
-    records.iter().for_each(|texts| _ = positives.entry(texts[0].0).or_default().insert(places[texts[1].0]));
+    let mut friends = HashMap::<_, HashSet<usize>>::new();
+    for texts in records {
+        let own_text = places_by_hash.get(texts[0].hash).copied();
+        friends.entry(texts[0].ids).or_default().extend([places[texts[1].ids]].into_iter().chain(own_text));
+    }
     let matrix = |vectors: &[&[u32]]| {
         Tensor::from_iter(vectors.concat().into_iter().map(f32::from_bits), &Device::Cpu)?.reshape((vectors.len(), ()))
     };
     let (passages, mut ranks) = (matrix(&passages)?, Vec::new());
     for records in records.chunks(ANCHORS_AT_ONCE) {
-        let anchors = matrix(&Vec::from_iter(records.iter().map(|texts| texts[0].1)))?;
+        let anchors = matrix(&Vec::from_iter(records.iter().map(|texts| texts[0].vector)))?;
         for (texts, scores) in records.iter().zip(ops::linear(&anchors, &passages, None)?.to_vec2::<f32>()?) {
-            let (own, friends) = (scores[places[texts[1].0]], &positives[texts[0].0]);
+            let (own, friends) = (scores[places[texts[1].ids]], &friends[texts[0].ids]);
             ranks.push(1 + (0..scores.len()).filter(|other| scores[*other] >= own && !friends.contains(other)).count());
         }
     }

@@ -1,6 +1,7 @@
 //! How a checkpoint turns its encoder's states into an embedding, as sentence-transformers saves that.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -42,6 +43,8 @@ pub(super) struct Recipe {
     pub(super) normalises: bool,
     pub(super) lowercases: bool,
     pub(super) max_len: Option<usize>,
+    /// Its `truncate_dim`.
+    pub(super) kept_dimensions: Option<NonZeroUsize>,
     prompts: BTreeMap<String, String>,
     default_prompt: Option<String>,
     /// Those that it was read from, and none if it is only the default.
@@ -88,6 +91,8 @@ impl Recipe {
         recipe.prompts = Option::deserialize(&model["prompts"])
             .map_err(|cause| refusal(of_model, format!("has prompts that are not texts by name: {cause}")))?
             .unwrap_or_default();
+        recipe.kept_dimensions = Option::deserialize(&model["truncate_dim"])
+            .map_err(|cause| refusal(of_model, format!("has a truncate_dim that is no size: {cause}")))?;
         recipe.default_prompt = model["default_prompt_name"].as_str().map(str::to_owned);
         Ok(recipe)
     }

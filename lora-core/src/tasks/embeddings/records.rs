@@ -1,91 +1,150 @@
-//! Records of an anchor, a text that belongs with it, and any that do not.
+//! Records of an anchor, the texts that belong with it, and any that do not.
+
+use std::collections::HashSet;
 
 use serde_json::Value;
 
 use super::recipe::Recipe;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::hash::Fnv;
+use crate::records::meaning::{self, Meaning};
 use crate::records::values::{self, Refusal, same_name};
-use crate::records::{Columns, DataFile, Place, Record};
+use crate::records::{Columns, DataFile, Fields, Place, Record};
 use crate::tasks::DataOptions;
 use crate::tasks::sequences::{Encoding, RecordReader, Sequence, check_vocabulary};
+use crate::terminal::with_commas;
 
-pub(super) const POSITIVE: &str = "positive";
+const ANCHORS: [&str; 3] = ["anchor", "query", "question"];
+pub(super) const POSITIVES: [&str; 3] = ["positive", "positives", "pos"];
+/// Each positive's example repeats the negatives, so their product is bounded.
+const MOST_TOKENS: usize = 1 << 24;
 
 pub(super) struct Schema<'a> {
-    /// The fields of the anchor and of the positive.
-    names: [&'a str; 2],
+    options: &'a DataOptions,
     recipe: &'a Recipe,
+}
+
+pub(super) struct Texts {
+    anchor: String,
+    positives: Vec<String>,
+    negatives: Vec<String>,
 }
 
 impl<'a> Schema<'a> {
     pub(super) fn new(options: &'a DataOptions, recipe: &'a Recipe) -> Self {
-        Self {
-            names: [
-                options.text_field.as_deref().unwrap_or("anchor"),
-                options.pair_field.as_deref().unwrap_or(POSITIVE),
-            ],
-            recipe,
-        }
+        Self { options, recipe }
+    }
+
+    /// The fields of the anchor and of the positives, in a record that `has` some names.
+    fn names(&self, has: impl Fn(&str) -> bool) -> [&'a str; 2] {
+        [(&self.options.text_field, ANCHORS), (&self.options.pair_field, POSITIVES)].map(|(given, usual)| {
+            given.as_deref().unwrap_or_else(|| usual.into_iter().find(|name| has(name)).unwrap_or(usual[0]))
+        })
     }
 }
 
-/// `negative`, `negatives`, or `negative_1` and so on.
+/// Whether a record has a text that belongs with another. `pos` alone may be parts of speech.
+pub(super) fn has_positive(fields: &Fields) -> bool {
+    let has = |name: &&str| values::find(fields, name).is_some();
+    POSITIVES[..2].iter().any(has) || (has(&POSITIVES[2]) && ANCHORS.iter().any(has))
+}
+
+/// `negative`, `negatives`, `neg` or `hard_negative`, also as `negative_1` and so on.
 fn is_negative(name: &str) -> bool {
     let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    same_name(stem, "negative") || same_name(name, "negatives")
+    meaning::is_among(stem, "negative negatives neg negs hardnegative hardnegatives")
+}
+
+/// A text, or a list of them, without those that are blank.
+fn passages(name: &str, value: &Value) -> Result<Vec<String>, Refusal> {
+    let mut texts = match value {
+        Value::Array(_) => values::texts(name, value)?,
+        _ => values::texts(name, value).or_else(|_| values::text(name, value).map(|text| vec![text]))?,
+    };
+    texts.retain(|text| !text.trim().is_empty());
+    Ok(texts)
 }
 
 impl RecordReader for Schema<'_> {
-    /// The anchor, the positive and the negatives.
-    type Parsed = Vec<String>;
+    type Parsed = Texts;
 
-    fn parse(&self, record: &Record<'_>, _: &DataFile, place: Place) -> Result<Self::Parsed, Refusal> {
+    fn parse(&self, record: &Record<'_>, _: &DataFile, place: Place) -> Result<Texts, Refusal> {
         if matches!(place, Place::Document) {
             return Err("is plain text, but an embedder needs records with an \"anchor\" and a \"positive\"".to_owned());
         }
-        let mut texts = Vec::new();
-        for (name, flag) in self.names.into_iter().zip(["--text-field", "--pair-field"]) {
-            texts.push(values::text(name, record.require(name, flag, self.names)?)?);
+        let names = self.names(|name| values::find(record.fields, name).is_some());
+        let anchor = values::text(names[0], record.need(names[0], "--text-field", names)?)?;
+        let positives = passages(names[1], record.need(names[1], "--pair-field", names)?)?;
+        if positives.is_empty() {
+            record.lacks(names[1]);
         }
-        for name in record.fields.keys().filter(|name| is_negative(name)) {
-            match record.take(name) {
-                Some(Value::String(text)) => {
-                    texts.extend(values::texts(name, &text.as_str().into()).unwrap_or(vec![text.clone()]))
-                }
-                Some(list @ Value::Array(_)) => texts.extend(values::texts(name, list)?),
-                other => texts.extend(other.map(|value| values::text(name, value)).transpose()?),
-            }
+        let mut negatives = Vec::new();
+        for name in record.fields.keys().filter(|name| is_negative(name) && !names.contains(&name.as_str())) {
+            negatives.extend(record.take(name).map(|value| passages(name, value)).transpose()?.unwrap_or_default());
         }
-        if texts.iter().any(|text| text.trim().is_empty()) {
-            record.doubt("a text is blank");
-        }
-        if texts[2..].contains(&texts[1]) {
+        let known = HashSet::<_>::from_iter(&positives);
+        if negatives.iter().any(|negative| known.contains(negative)) {
             record.doubt("a negative is the positive itself, and so does not count");
         }
-        Ok(texts)
+        Ok(Texts { anchor, positives, negatives })
     }
 
-    /// All its texts end to end, with their lengths as the targets.
-    fn encode(&self, encoding: &Encoding<'_>, texts: &Self::Parsed, _: &mut Vec<String>) -> Result<Vec<Sequence>> {
-        let (prompts, mut ids, mut lengths, mut lost) = (self.recipe.prompts_by_role()?, Vec::new(), Vec::new(), 0);
-        for (place, text) in texts.iter().enumerate() {
-            let (own, cut) =
-                self.recipe.encode(encoding.tokenizer()?, [prompts[place.min(1)], text], encoding.max_len)?;
-            lengths.push(own.len() as u32);
-            ids.extend(own);
-            lost += cut;
+    fn objection(&self, _: &Texts, meaning: Meaning, name: &str) -> Option<String> {
+        let learn = |task| {
+            let fix = format!("keep only the pairs that match, or learn the field with --task {task}");
+            Some(format!("says how well these texts match, but an embedder takes every pair for a match; {fix}"))
+        };
+        match meaning {
+            // A teacher's scores of passages that are sorted into positives and negatives already.
+            Meaning::Score
+                if meaning::words(name).iter().any(|word| is_negative(word) || POSITIVES.contains(&&**word)) =>
+            {
+                None
+            }
+            Meaning::Score => learn("regress"),
+            Meaning::Label => learn("classify"),
+            Meaning::Rejected => Some("holds a text that does not match; call it \"negative\"".to_owned()),
+            _ => None,
         }
-        check_vocabulary(&ids, encoding.reading.model)?;
-        Ok(vec![Sequence::new(ids, lengths, lost)])
+    }
+
+    /// An example for each positive: its anchor, itself and the negatives end to end, with their lengths as the
+    /// targets. `extra` has two words of a hash for each text, which tell the same text under another prompt.
+    fn encode(&self, encoding: &Encoding<'_>, texts: &Texts, _: &mut Vec<String>) -> Result<Vec<Sequence>> {
+        let (prompts, mut lost) = (self.recipe.prompts_by_role()?, 0);
+        let mut encode = |prompt: &str, text: &String| {
+            let (ids, cut) = self.recipe.encode(encoding.tokenizer()?, [prompt, text], encoding.max_len)?;
+            let mut hash = Fnv::new();
+            hash.add_bytes(text.trim().as_bytes());
+            lost += cut;
+            check_vocabulary(&ids, encoding.reading.model).map(|()| (ids, [hash.0 as u32, (hash.0 >> 32) as u32]))
+        };
+        let anchor = encode(prompts[0], &texts.anchor)?;
+        let [positives, negatives] = [&texts.positives, &texts.negatives]
+            .map(|passages| passages.iter().map(|text| encode(prompts[1], text)).collect::<Result<Vec<_>>>());
+        let (positives, negatives) = (positives?, negatives?);
+        let shared: usize = negatives.iter().chain([&anchor]).map(|(ids, _)| ids.len()).sum();
+        if (positives.len() - 1).saturating_mul(shared) > MOST_TOKENS {
+            let limit = with_commas(MOST_TOKENS);
+            return Err(Error::invalid(format!("its pairs pass the limit of {limit} tokens; give it fewer passages")));
+        }
+        let example = |positive| {
+            let all = || [&anchor, positive].into_iter().chain(&negatives);
+            let (ids, lengths) = (all().flat_map(|(ids, _)| ids).copied(), all().map(|(ids, _)| ids.len() as u32));
+            let sequence = Sequence::new(ids.collect(), lengths.collect(), std::mem::take(&mut lost));
+            Sequence { continues: true, ..sequence.with_extra(all().flat_map(|(_, hash)| *hash).collect()) }
+        };
+        Ok(positives.iter().map(example).collect())
     }
 }
 
 impl Columns for Schema<'_> {
     fn is_wanted(&self, name: &str) -> bool {
-        is_negative(name) || self.names.iter().any(|wanted| same_name(name, wanted))
+        is_negative(name) || self.names(|usual| same_name(name, usual)).iter().any(|wanted| same_name(name, wanted))
     }
 
     fn make_a_record(&self, names: &[String]) -> bool {
-        self.names.iter().all(|wanted| names.iter().any(|name| same_name(name, wanted)))
+        let has = |wanted: &str| names.iter().any(|name| same_name(name, wanted));
+        self.names(has).into_iter().all(has)
     }
 }

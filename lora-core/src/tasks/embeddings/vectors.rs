@@ -40,6 +40,11 @@ impl Recipe {
         }
     }
 
+    /// The dimensions that the model gives out. They are not normalised again.
+    pub(super) fn truncated(&self, vectors: &Tensor) -> Result<Tensor> {
+        Ok(vectors.narrow(1, 0, vectors.dim(1)?.min(self.kept_dimensions.map_or(usize::MAX, Into::into)))?)
+    }
+
     /// `[texts, size]` in f32, not normalised.
     pub(super) fn vectors(&self, model: &Model, texts: &[Text<'_>], pass: &Pass) -> Result<Tensor> {
         let is_large = texts.iter().map(|(ids, _)| ids.len()).sum::<usize>() > MOST_TOKENS_AT_ONCE;
@@ -87,7 +92,7 @@ pub(super) fn embed(
             &Vec::from_iter(encoded.iter().map(|(ids, _)| (&ids[..], skipped))),
             &Pass::default(),
         )?;
-        let vectors = rows(&if recipe.normalises { normalised(&vectors)? } else { vectors })?;
+        let vectors = rows(&recipe.truncated(&if recipe.normalises { normalised(&vectors)? } else { vectors })?)?;
         let prediction = |(vector, (_, lost))| Prediction::new(Answer::Embedding(vector), Vec::new()).having_lost(lost);
         predictions.extend(vectors.into_iter().zip(encoded).map(prediction));
     }

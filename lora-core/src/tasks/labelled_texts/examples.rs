@@ -179,7 +179,7 @@ impl<T: Target> Examples for Texts<T> {
     }
 
     fn records(&self, indices: &[usize], files: &DataFiles, options: &DataOptions) -> Result<Vec<Fields>> {
-        let found = self.sequences.records(indices, files, &Names::new(options), options.encoding.as_deref())?;
+        let found = self.sequences.records(indices, files, &Names::new(options), options)?;
         // A number may have had its name from the file that it leaves.
         let named = |(index, mut fields): (usize, Fields)| {
             let name = self.target.one_of().map(|classes| classes.name(self.sequences.all[index].targets[0]));

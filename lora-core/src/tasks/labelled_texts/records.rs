@@ -58,17 +58,14 @@ impl<'a> Names<'a> {
             record.take(name);
         }
         let [first, second] = of_glue.unwrap_or([self.text, self.pair]);
-        let text = values::text(first, record.require(first, "--text-field", [first, self.label()])?)?;
-        if text.trim().is_empty() {
-            record.doubt("the text is blank");
-        }
+        let text = values::text(first, record.need(first, "--text-field", [first, self.label()])?)?;
         let is_pair = of_glue.is_some() || self.options.pair_field.is_some();
         if is_pair && values::find(record.fields, second).is_none() {
-            return Err(values::missing(record.fields, second, "--pair-field", [first, self.label()]));
+            return Err(record.missing(second, "--pair-field", [first, self.label()]));
         }
         let pair = if is_pair || !same_name(first, second) { record.take_text(second)? } else { None };
         if is_pair && pair.is_none() {
-            record.doubt("the second text is blank, so the first is read alone");
+            record.lacks(second);
         }
         Ok((text, pair))
     }

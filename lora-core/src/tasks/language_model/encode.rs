@@ -100,8 +100,10 @@ impl Encoding<'_> {
         let tokenizer = self.tokenizer()?;
         let mut ids = tokenizer.encode_start(text)?;
         tokenizer.end(&mut ids, text)?;
-        let length = self.reading.options.max_len.map_or(self.max_len.min(USUAL_CHUNK), |_| self.max_len);
-        let (first, rest) = ids.split_at(if is_chunked { length.min(ids.len()) } else { ids.len() });
+        let is_limited = self.reading.options.max_len.is_some();
+        let length = if is_chunked && !is_limited { self.max_len.min(USUAL_CHUNK) } else { self.max_len };
+        // Only a limit of the user's own cuts a text short.
+        let (first, rest) = ids.split_at(if is_chunked || !is_limited { length.min(ids.len()) } else { ids.len() });
         let mut drafts = vec![Draft { ids: first.to_vec(), labels: first.to_vec() }];
         let start = Some(tokenizer.start_tokens()).filter(|start| start.len() + 1 < length).unwrap_or_default();
         let mut done = first.len();

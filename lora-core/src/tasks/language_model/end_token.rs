@@ -1,17 +1,44 @@
 //! Whether a model can learn to write the token that ends its answers.
 
+use std::collections::BTreeSet;
+
 use candle_core::{DType, Tensor};
 
 use crate::error::Result;
+use crate::layers::Part;
+use crate::model::layers;
+use crate::network::{Model, Task};
 use crate::ops::dense;
+use crate::records::values::IGNORED;
+use crate::tasks::kind::Origin;
+use crate::tasks::sequences::{Sequence, Sequences};
 
 const ROWS_AT_ONCE: usize = 2048;
 /// A cosine. SmolLM2-135M's `<|im_end|>` has 1.000 to the unused rows, and 0.991 after instruction tuning.
 const ALIKE: f32 = 0.999;
 
+/// The stop tokens that end some of `sequences`, and whose rows of the head neither the base nor an adapter trains.
+pub(super) fn untrained(model: &Model, sequences: &Sequences, origin: Origin) -> Result<Vec<u32>> {
+    let (Task::CausalLm(decoder), true) = (model.task(), origin.is_interpreted) else { return Ok(Vec::new()) };
+    let Some(tokenizer) = sequences.tokenizer()? else { return Ok(Vec::new()) };
+    let (head, layers) = (decoder.head().weight(), layers(model)?);
+    let is_trained = |id: &u32| {
+        let trains = |part: &Part| {
+            part.update.is_some() || part.role.trains_weight || part.role.token_ids(&part.adapter.config).contains(id)
+        };
+        layers.iter().filter(|named| named.head).any(|named| named.layer.active_parts().any(trains))
+    };
+    let last_target = |sequence: &Sequence| sequence.targets.iter().rev().copied().find(|&id| id != IGNORED);
+    let (mut last, mut found) = (BTreeSet::from_iter(sequences.all.iter().filter_map(last_target)), Vec::new());
+    for id in tokenizer.stop_tokens(origin.has_chats)?.into_iter().filter(|id| last.remove(id) && !is_trained(id)) {
+        found.extend(is_untrained(head, id as usize)?.then_some(id));
+    }
+    Ok(found)
+}
+
 /// A row that training never reached is zero, or the same as the other unused rows, all having been pushed one way.
 /// No hidden state can then give it a higher logit than theirs.
-pub(super) fn is_untrained(head: &Tensor, id: usize) -> Result<bool> {
+fn is_untrained(head: &Tensor, id: usize) -> Result<bool> {
     let row = dense(&head.narrow(0, id, 1)?, DType::F32)?;
     let norm = row.sqr()?.sum_all()?.to_scalar::<f32>()?.sqrt();
     let (rows, mut alike) = (head.dim(0)?, 0);

@@ -1,7 +1,5 @@
 //! Token sequences with their supervised positions, and a decoder's loss on them.
 
-use std::collections::BTreeSet;
-
 use candle_core::Tensor;
 
 use super::records::Schema;
@@ -9,15 +7,14 @@ use super::{LanguageModel, end_token};
 use crate::config::Usage;
 use crate::error::Result;
 use crate::hash::Fnv;
-use crate::model::{NamedLayer, layers};
-use crate::network::{CausalLm, Loss, Model};
+use crate::network::{Loss, Model};
 use crate::records::values::IGNORED;
 use crate::records::{DataFiles, Fields, Warnings};
 use crate::tasks::kind::{Examples, Origin, Reading, Size, TaskKind};
 use crate::tasks::next_token::{LogProbs, next_token_loss};
 use crate::tasks::sequences::{Decode, Sequence, Sequences};
 use crate::tasks::{DataOptions, Stats};
-use crate::terminal::{quoted, with_commas};
+use crate::terminal::with_commas;
 
 #[derive(Debug)]
 pub(super) struct Continuations {
@@ -86,29 +83,8 @@ impl Examples for Continuations {
         self.sequences.describe(stats, "", &format!(", {} supervised", with_commas(stats.supervised)))
     }
 
-    fn obstacle(&self, model: &Model) -> Result<Option<String>> {
-        let Some(head) = LanguageModel.decoder(model).map(CausalLm::head).filter(|_| self.origin.is_interpreted) else {
-            return Ok(None);
-        };
-        let is_adapted = |named: &NamedLayer| named.head && named.layer.is_changed();
-        let Some(tokenizer) = self.sequences.tokenizer()? else { return Ok(None) };
-        if layers(model)?.iter().any(is_adapted) {
-            return Ok(None);
-        }
-        let last_target = |sequence: &Sequence| sequence.targets.iter().rev().copied().find(|&id| id != IGNORED);
-        let last: BTreeSet<u32> = self.sequences.all.iter().filter_map(last_target).collect();
-        for id in tokenizer.stop_tokens(self.origin.has_chats)?.into_iter().filter(|id| last.contains(id)) {
-            if end_token::is_untrained(head.weight(), id as usize)? {
-                let token = tokenizer.decode(&[id], false)?;
-                return Ok(Some(format!(
-                    "the base model never trained the end token {}, so the adapter cannot learn to stop; use the model's \
-                     instruct version, or train that token too with --add-tokens {}",
-                    quoted(&token),
-                    crate::terminal::shell_word(&token)
-                )));
-            }
-        }
-        Ok(None)
+    fn untrained_end_tokens(&self, model: &Model) -> Result<Vec<u32>> {
+        end_token::untrained(model, &self.sequences, self.origin)
     }
 
     fn origin(&self) -> Origin {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::records::values::{Refusal, describe, filled, list, number, present, text};
-use crate::records::{Fields, Record};
+use crate::records::{Fields, Record, meaning};
 use crate::terminal::quoted;
 use crate::tokenizer::{Chat, Message, REASONING_FIELDS, wrapped};
 
@@ -119,12 +119,14 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
             listed = Some(call.map_or_else(|| value.clone(), Value::from));
             "".into()
         }
+        Some(Value::Array(parts)) if role == "tool" && !is_in_parts(parts) => parts.clone().into(),
         Some(Value::Array(parts)) => {
-            match joined_parts(parts, &mut reasoning).filter(|_| role != "tool" || is_in_parts(parts)) {
-                Some(text) => text.into(),
-                None if role == "tool" => parts.clone().into(),
-                None => return Err("has content that is not text".to_owned()),
+            let (of_calls, others): (Vec<_>, Vec<_>) = parts.iter().partition(|part| is_call_part(part));
+            if !of_calls.is_empty() {
+                let earlier = listed.as_ref().map(calls).transpose()?.unwrap_or_default();
+                listed = Some(earlier.into_iter().chain(of_calls.into_iter().map(call_in_part)).collect());
             }
+            joined_parts(&others, &mut reasoning)?.into()
         }
         Some(result @ Value::Object(_)) if role == "tool" => result.clone(),
         Some(content) => text("content", content).map_err(|why| format!("is wrong: {why}"))?.into(),
@@ -144,45 +146,72 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
         fields.extend(REASONING_FIELDS.map(|name| (name.to_owned(), reasoning.as_str().into())));
     }
     let weight = WEIGHTS.iter().find_map(|name| number(present(given, name)?));
-    if weight.is_some_and(|weight| weight != 0.0 && (weight != 1.0 || role != "assistant")) {
-        record.doubt(
-            "a turn's weight is not applied: each answer counts fully unless its weight is 0, and no other turn does",
-        );
+    match weight.filter(|&weight| weight != 0.0) {
+        Some(_) if role != "assistant" => record.doubt("only the assistant's turns are learnt, whatever their weight"),
+        None | Some(1.0) => {}
+        Some(weight) => return Err(format!("has the weight {weight}, but an answer is learnt or not; write 1 or 0")),
+    }
+    for name in ["images", "image", "audio", "audios", "videos"] {
+        if fields.get(name).is_some_and(|media| !meaning::is_empty(media)) {
+            return Err(format!("has {}, but this model reads only text", quoted(name)));
+        }
     }
     Ok(Message { fields: fields.into(), is_supervised: role == "assistant" && weight != Some(0.0) })
 }
 
 /// Whether a tool's result is text in parts, and not a list of data.
 fn is_in_parts(parts: &[Value]) -> bool {
-    !parts.is_empty() && parts.iter().all(|part| part["type"] == "text")
+    !parts.is_empty()
+        && parts.iter().all(|part| part["type"] == "text" && joined_parts(&[part], &mut String::new()).is_ok())
 }
 
-/// `None` if a part is no text, such as an image.
-fn joined_parts(parts: &[Value], reasoning: &mut String) -> Option<String> {
+fn is_call_part(part: &Value) -> bool {
+    matches!(part["type"].as_str(), Some("tool_call" | "tool_use" | "function_call"))
+}
+
+/// LLaMA-Factory has the call as JSON in `value`. Anthropic's part is the call, with its arguments as `input`.
+fn call_in_part(part: &Value) -> Value {
+    let inner = ["value", "tool_call", "content"].into_iter().find_map(|key| part.get(key));
+    let mut call = parsed(inner.unwrap_or(part));
+    if let Some(fields) = call.as_object_mut() {
+        fields.shift_remove("type");
+    }
+    call
+}
+
+fn joined_parts(parts: &[&Value], reasoning: &mut String) -> Result<String, Refusal> {
     let mut joined = String::new();
     for part in parts {
         let kind = part["type"].as_str().unwrap_or("text");
         let is_reasoning = REASONING_FIELDS.contains(&kind);
         let text =
             part.as_str().or_else(|| ["text", "value", "content", kind].iter().find_map(|key| part[key].as_str()));
+        let text = text.filter(|_| is_reasoning || kind.ends_with("text"));
+        let is_result = kind.starts_with("tool_res");
+        let fix = if is_result { "give it as a message with the role \"tool\"" } else { "this model reads only text" };
         *if is_reasoning { &mut *reasoning } else { &mut joined } +=
-            text.filter(|_| is_reasoning || kind.ends_with("text"))?;
+            text.ok_or_else(|| format!("has content that is not text, of the type {}; {fix}", quoted(kind)))?;
     }
-    Some(joined)
+    Ok(joined)
 }
 
 /// One call or several, each as `{"type": "function", "function": {"name", "arguments"}}`.
 fn calls(given: &Value) -> Result<Vec<Value>, Refusal> {
     let call = |mut call: Value| {
         if call["function"].is_null() && call["name"].is_string() {
-            let arguments = call.get("arguments").or(call.get("parameters")).cloned();
+            let arguments = ["arguments", "parameters", "input"].into_iter().find_map(|key| call.get(key)).cloned();
             call["function"] = json!({"name": call["name"], "arguments": arguments});
         }
         if !call["function"]["name"].is_string() {
             return Err(r#"has a tool call that is not JSON with a "name" and "arguments""#.to_owned());
         }
-        if call["function"]["arguments"].is_null() {
-            call["function"]["arguments"] = json!({});
+        // Some programs write the arguments as JSON twice over.
+        let arguments = &mut call["function"]["arguments"];
+        while let Some(inner) = arguments.as_str().and_then(|text| serde_json::from_str::<String>(text).ok()) {
+            *arguments = inner.into();
+        }
+        if arguments.is_null() {
+            *arguments = json!({});
         }
         if call["type"].is_null() {
             call["type"] = "function".into();

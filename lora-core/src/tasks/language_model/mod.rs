@@ -11,7 +11,11 @@ pub(super) mod grpo;
 #[cfg(feature = "text")]
 mod judged;
 #[cfg(feature = "text")]
+mod marks;
+#[cfg(feature = "text")]
 pub(super) mod messages;
+#[cfg(feature = "text")]
+mod pairs;
 #[cfg(feature = "text")]
 mod preferences;
 #[cfg(feature = "text")]
@@ -23,6 +27,8 @@ mod records;
 #[cfg(feature = "text")]
 mod shared;
 
+#[cfg(feature = "text")]
+pub(super) use self::records::is_for_writing;
 use super::kind::{Reading, TaskKind, Wording};
 use crate::error::Result;
 use crate::layers::Kind;

@@ -18,6 +18,8 @@ use crate::tasks::{DataOptions, Objective, Reference, Stats};
 use crate::terminal::with_commas;
 
 const USUAL_BETA: f64 = 0.1;
+/// How far back KTO looks for another prompt, so that a file with only one takes no quadratic time.
+const MOST_NEIGHBOURS: usize = 1024;
 pub(super) const MARGIN: &str = "margin";
 
 #[derive(Debug)]
@@ -43,9 +45,7 @@ impl Preferences {
         }
         let reader = Reader { schema: Schema::new(reading.options), objective };
         let (sequences, schema) = (Sequences::read(files, reading, &reader, warnings)?, &reader.schema);
-        let mut flags = schema.flags_in_effect();
-        flags.retain(|&flag| objective == Objective::Kto || flag != "--completion-field");
-        reading.options.warn_of_idle(&[flags, vec!["--beta"]].concat(), warnings);
+        reading.options.warn_of_idle(&[schema.flags_in_effect(), vec!["--beta"]].concat(), warnings);
         Ok(Self { origin: schema.origin(sequences.tells_date), sequences, objective, beta, usage: schema.usage() })
     }
 
@@ -85,14 +85,27 @@ impl Preferences {
         Ok(policy.sums()?.into_iter().zip(before).map(|(now, before)| now - before).collect())
     }
 
-    /// KTO's estimate of the divergence from the reference: each prompt gets the answer before its own.
-    fn divergence(&self, models: (&Reference, &Model), batch: &[usize]) -> Result<f64> {
-        let earlier = batch.iter().cycle().skip(batch.len() - 1);
-        let keys = Vec::from_iter(batch.iter().zip(earlier).map(|(&prompt, &answer)| [prompt, answer]));
+    /// The nearest example before `own` that answers another prompt: in its batch, or else among `all`, which are sorted.
+    fn stranger(&self, (place, own): (usize, usize), batch: &[usize], all: &[usize]) -> Option<usize> {
+        let prompt = |index: usize| self.sequences.all[index].prompt_and_answer().0;
+        let before = |list: &[usize], place: usize| {
+            let earlier = list[place..].iter().chain(&list[..place]).rev().take(MOST_NEIGHBOURS);
+            earlier.copied().find(|&other| prompt(other) != prompt(own))
+        };
+        before(batch, place).or_else(|| before(all, all.partition_point(|&other| other < own)))
+    }
+
+    /// KTO's estimate of the divergence from the reference: each prompt gets the answer to another.
+    fn divergence(&self, models: (&Reference, &Model), batch: &[usize], all: &[usize]) -> Result<f64> {
+        let key = |(place, &own): (usize, &usize)| Some([own, self.stranger((place, own), batch, all)?]);
+        let keys = Vec::from_iter(batch.iter().enumerate().filter_map(key));
+        if keys.is_empty() {
+            return Ok(0.0);
+        }
         let sequences = Vec::from_iter(keys.iter().map(|&key| self.mismatched(key)));
         let policy = ops::no_grad(|| LogProbs::of(models.1, &sequences, false))?;
         let ratios = Self::log_ratios(models, &policy, &keys, |key| vec![self.mismatched(key)])?;
-        Ok((ratios.iter().sum::<f64>() / batch.len() as f64).max(0.0))
+        Ok((ratios.iter().sum::<f64>() / keys.len() as f64).max(0.0))
     }
 }
 
@@ -120,18 +133,18 @@ impl Examples for Preferences {
     }
 
     fn loss(&self, model: &Model, batch: &[usize], checkpointing: bool) -> Result<Option<Loss>> {
-        self.loss_against(&Reference::default(), model, batch, checkpointing)
+        self.loss_against((&Reference::default(), &[]), model, batch, checkpointing)
     }
 
     fn loss_against(
         &self,
-        reference: &Reference,
+        (reference, all): (&Reference, &[usize]),
         model: &Model,
         batch: &[usize],
         checkpointing: bool,
     ) -> Result<Option<Loss>> {
         let (models, beta, count) = ((reference, model), self.beta, batch.len() as f64);
-        let divergence = (self.objective == Objective::Kto).then(|| self.divergence(models, batch)).transpose()?;
+        let divergence = (self.objective == Objective::Kto).then(|| self.divergence(models, batch, all)).transpose()?;
         let policy = LogProbs::of(model, &self.answers(batch), checkpointing)?;
         let keys = Vec::from_iter(batch.iter().map(|&index| [index; 2]));
         let ratios = Self::log_ratios(models, &policy, &keys, |[index, _]| self.answers(&[index]))?;
@@ -206,6 +219,10 @@ impl Examples for Preferences {
             format!(", {} marked good", good())
         };
         self.sequences.describe(stats, &kind, &format!(", {} in answers", with_commas(stats.supervised)))
+    }
+
+    fn untrained_end_tokens(&self, model: &Model) -> Result<Vec<u32>> {
+        super::end_token::untrained(model, &self.sequences, self.origin)
     }
 
     fn origin(&self) -> Origin {

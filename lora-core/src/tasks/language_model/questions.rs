@@ -1,5 +1,7 @@
 //! A language model's records, split into what is asked and what should be answered.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
 use super::messages::{chat, messages};
@@ -23,7 +25,15 @@ pub(in crate::tasks) fn read(files: &DataFiles, options: &DataOptions) -> Result
     let separator = options.separator.take().filter(|_| !options.recalled.contains(&"--separator"));
     let reader = Reader { schema: Schema::new(&options), separator };
     let columns = (&reader as &dyn Columns, reader.schema.prompt);
-    Inputs::read(files, options.encoding.as_deref(), columns, |record| reader.question(record))
+    Inputs::read(files, options.encoding.as_deref(), columns, |whole| {
+        let mut fields = Cow::Borrowed(whole.fields);
+        if !options.ignored_fields.is_empty() {
+            fields.to_mut().retain(|name, _| !options.ignores(name));
+        }
+        let record = Record::new(&fields);
+        let question = reader.question(&record);
+        record.refuse_unused_media().and(question)
+    })
 }
 
 impl Reader<'_> {
@@ -38,17 +48,18 @@ impl Reader<'_> {
         if !is_whole && !has(completion) {
             let is_other_kind = !self.schema.names_pair() && !has(prompt) && (has("text") || has("instruction"));
             if let Some(value) = values::present(record.fields, prompt).filter(|_| !is_other_kind) {
+                record.take(prompt);
                 return self.unanswered(record, value);
             }
             if self.schema.names_pair() {
-                return Err(values::missing(record.fields, prompt, "--prompt-field", [prompt, completion]));
+                return Err(record.missing(prompt, "--prompt-field", [prompt, completion]));
             }
             if let Some(instruction) = record.take_text("instruction")?.filter(|_| !has("output") && !has("response")) {
                 return self.unanswered(record, &instruction_request(record, instruction)?.into());
             }
         }
         let mut question = self.answered(record, self.schema.kind(record)?)?;
-        question.reference.take_if(|_| self.schema.mark(record).is_some_and(|(_, is_good)| !is_good));
+        question.reference.take_if(|_| self.schema.bad_mark(record).is_some());
         Ok(question)
     }
 

@@ -4,18 +4,22 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::Value;
 
+use super::marks::MARKS;
 use super::messages::{chat, messages};
+use super::pairs::{CHOSEN, REJECTED, chosen_field, rejected_field};
 use super::shared::{Shared, of_completion};
 use crate::config::{Format, Usage};
 use crate::error::Result;
+use crate::records::meaning::Meaning;
 use crate::records::values::{self, Refusal, find, same_name};
-use crate::records::{Columns, DataFile, Place, Record};
-use crate::tasks::DataOptions;
+use crate::records::{Columns, DataFile, Fields, Place, Record, how_to_ignore};
 use crate::tasks::kind::Origin;
 use crate::tasks::sequences::{Encoding, RecordReader, Sequence};
-use crate::terminal::{listed, quoted};
+use crate::tasks::{DataOptions, Objective};
+use crate::terminal::{listed, quoted, shell_word};
 use crate::tokenizer::{Chat, Message};
 
+#[derive(Clone)]
 pub(super) enum Kind {
     Pair {
         prompt: String,
@@ -34,14 +38,31 @@ pub(super) enum Kind {
     },
 }
 
+impl Kind {
+    /// A judgement is of a chat's last answer, unless the record has its prompt apart.
+    pub(super) fn with_last_answer_only(mut self, record: &Record<'_>) -> Self {
+        let is_whole = ["messages", "conversations", "instruction"].iter().any(|name| record.peek(name).is_some());
+        if let (Self::Chat(chat) | Self::Instruction(chat), true) = (&mut self, is_whole) {
+            let last = chat.messages.iter().rposition(|message| message.role() == "assistant");
+            if let Some(last) = last.filter(|last| last + 1 < chat.messages.len()) {
+                record.doubt("the messages after the last answer are left out");
+                chat.messages.truncate(last + 1);
+            }
+            let answers = chat.messages.iter_mut().rev().filter(|message| message.role() == "assistant");
+            answers.skip(1).for_each(|message| message.is_supervised = false);
+        }
+        self
+    }
+}
+
 /// What follows each message of an instruction, for a model with no chat template.
 pub(super) const ROUND_BREAK: &str = "\n\n";
 /// Each has a 0 for a token that is not to be learnt.
 const MASKS: [&str; 3] = ["completion_mask", "assistant_masks", "loss_mask"];
-/// Each may say whether an answer is good.
-pub(super) const MARKS: [&str; 2] = ["label", "kto_tag"];
+/// Without these, an answer would be taught as if it could be known from its prompt alone.
+const CONTEXT: [&str; 5] = ["input", "context", "history", "tools", "documents"];
 /// The fields of record kinds that no flag renames.
-const FIXED_NAMES: [&str; 20] = [
+const FIXED_NAMES: [&str; 16] = [
     "input_ids",
     "labels",
     "attention_mask",
@@ -58,10 +79,6 @@ const FIXED_NAMES: [&str; 20] = [
     "context",
     "response",
     "history",
-    "chosen",
-    "rejected",
-    "label",
-    "kto_tag",
 ];
 
 /// The field names in force, and which kinds of record have been met.
@@ -74,12 +91,13 @@ pub(super) struct Schema<'a> {
     has_texts: AtomicBool,
     has_chats: AtomicBool,
     has_masks: AtomicBool,
+    pub(super) has_marks: AtomicBool,
     shared: Shared,
 }
 
 impl<'a> Schema<'a> {
     pub(super) fn new(options: &'a DataOptions) -> Self {
-        let (has_pairs, has_texts, has_chats, has_masks, shared) = Default::default();
+        let (has_pairs, has_texts, has_chats, has_masks, has_marks, shared) = Default::default();
         Self {
             options,
             prompt: options.prompt_field.as_deref().unwrap_or("prompt"),
@@ -89,6 +107,7 @@ impl<'a> Schema<'a> {
             has_texts,
             has_chats,
             has_masks,
+            has_marks,
             shared,
         }
     }
@@ -96,6 +115,7 @@ impl<'a> Schema<'a> {
     /// The flags that have made a difference to the records read so far.
     pub(super) fn flags_in_effect(&self) -> Vec<&'static str> {
         let mut flags = vec!["--max-len", "--encoding", "--prompt-field", "--completion-field"];
+        flags.extend(self.has_marks.load(Relaxed).then_some("--label-field"));
         flags.extend(self.has_pairs.load(Relaxed).then_some("--separator"));
         flags.extend(["--text-field", "--chunk"].into_iter().filter(|_| self.has_texts.load(Relaxed)));
         flags
@@ -103,10 +123,12 @@ impl<'a> Schema<'a> {
 
     /// What the records read so far have in common.
     pub(super) fn usage(&self) -> Usage {
-        let DataOptions { prompt_field, completion_field, text_field, separator, .. } = self.options.clone();
+        let DataOptions { prompt_field, completion_field, text_field, label_field, separator, .. } =
+            self.options.clone();
+        let label_field = label_field.filter(|_| self.has_marks.load(Relaxed));
         let shared = self.shared.usage();
         let separator = separator.filter(|_| self.has_pairs.load(Relaxed)).or(shared.separator.clone());
-        Usage { prompt_field, completion_field, text_field, separator, ..shared }
+        Usage { prompt_field, completion_field, text_field, label_field, separator, ..shared }
     }
 
     /// What the records read so far depend on, under a chat template that may tell the date.
@@ -128,40 +150,60 @@ impl<'a> Schema<'a> {
         record.require(name, flag, [self.prompt, self.completion])
     }
 
-    /// Whether a record has a chosen and a rejected answer, and no flag picks another field.
-    pub(super) fn is_preference(&self, record: &Record<'_>) -> bool {
-        let is_blank = || values::present(record.fields, "rejected").and(record.peek("chosen")).is_some();
-        (record.peek("rejected").is_some() || is_blank())
-            && self.options.completion_field.is_none()
-            && self.options.text_field.is_none()
-    }
-
-    /// The field that marks a record's answer, and whether as good.
-    pub(super) fn mark(&self, record: &Record<'_>) -> Option<(&'static str, bool)> {
-        let has = |name: &&str| values::present(record.fields, name).is_some();
-        let marks = MARKS.into_iter().filter(|name| !same_name(name, self.completion));
-        let marks = marks.filter_map(|name| Some((name, values::truth(record.peek(name)?)?)));
-        marks
-            .min_by_key(|&(_, is_good)| is_good)
-            .filter(|_| [self.completion, "messages", "conversations", "output"].iter().any(has))
-    }
-
     /// Supervised training on these would teach the bad answers, or lose the good ones.
     fn refuse_preferences(&self, record: &Record<'_>) -> Result<(), Refusal> {
-        if self.is_preference(record) {
-            let fix = "train all records as such with --objective dpo, or only the chosen answers with --completion-field chosen";
-            return Err(format!("this is a preference pair, with \"chosen\" and \"rejected\" answers; {fix}"));
+        if let Some(rejected) = rejected_field(record.fields).filter(|_| self.is_preference(record)) {
+            let alone = match chosen_field(record.fields) {
+                Some(chosen) => format!("--completion-field {chosen}"),
+                None => format!("--ignore-field {rejected}"),
+            };
+            let fix =
+                format!("train all records as such with --objective dpo, or only the chosen answers with {alone}");
+            return Err(format!("this is a preference pair, with a chosen and a rejected answer; {fix}"));
         }
-        self.mark(record).filter(|(_, is_good)| !is_good).map_or(Ok(()), |(name, _)| {
-            let fix = "mark every record and pass --objective kto, or remove the field if it means something else";
-            Err(format!("\"{name}\" is false, which marks this answer as bad; {fix}"))
+        self.bad_mark(record).map_or(Ok(()), |name| {
+            let (field, choice) = (quoted(name), how_to_ignore(&[name]));
+            Err(format!("{field} marks this answer as bad; mark every record and pass --objective kto. {choice}"))
+        })
+    }
+
+    /// Naming the prompt's field says what the model is to see. Without that, a record's context is a part of it.
+    pub(super) fn refuse_unused_context(&self, record: &Record<'_>) -> Result<(), Refusal> {
+        let is_lost = |name: &&str| record.is_unused(name) && self.options.prompt_field.is_none();
+        CONTEXT.into_iter().find(is_lost).map_or(Ok(()), |name| {
+            let fix = "call the prompt \"instruction\" and the answer \"output\", which reads them all";
+            let (field, choice) = (quoted(name), how_to_ignore(&[name]));
+            Err(format!("the model would not see the field {field} beside this kind of record; {fix}. {choice}"))
         })
     }
 
     fn pair(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
-        let prompt = self.require(record, self.prompt, "--prompt-field")?;
+        let names = [self.prompt, self.completion];
+        let prompt = record.need(self.prompt, "--prompt-field", names)?;
+        // To say nothing is an answer that can be judged, so only null is no answer at all.
+        if find(record.fields, self.completion).is_some_and(Value::is_null) {
+            record.lacks(self.completion);
+        }
         let completion = self.require(record, self.completion, "--completion-field")?;
         self.answered(record, (self.prompt, prompt), (self.completion, completion))
+    }
+
+    /// A user's request and its answer. Like an instruction, it is a chat if the model has a template.
+    pub(super) fn requested(
+        &self,
+        record: &Record<'_>,
+        request: (&str, &Value),
+        answer: (&str, &Value),
+    ) -> Result<Kind, Refusal> {
+        let turns = |(name, value): (&str, &Value), role| match is_chat(value) {
+            true => messages(record, name, value),
+            false => Ok(vec![Message::new(role, &values::text(name, value)?)]),
+        };
+        let mut whole = turns(request, "user")?;
+        whole.iter_mut().for_each(|message| message.is_supervised = false);
+        whole.extend(turns(answer, "assistant")?);
+        let has_messages = is_chat(request.1) || answer.1.is_array();
+        chat(record, whole).map(if has_messages { Kind::Chat } else { Kind::Instruction })
     }
 
     /// A prompt and its answer, each after its field's name, and each a text or messages.
@@ -171,17 +213,15 @@ impl<'a> Schema<'a> {
         prompt: (&str, &Value),
         completion: (&str, &Value),
     ) -> Result<Kind, Refusal> {
-        if is_chat(prompt.1) || completion.1.is_array() {
-            let turns = |(name, value): (&str, &Value), role| match is_chat(value) {
-                true => messages(record, name, value),
-                false => Ok(vec![Message::new(role, &values::text(name, value)?)]),
-            };
-            let mut whole = turns(prompt, "user")?;
-            whole.iter_mut().for_each(|message| message.is_supervised = false);
-            whole.extend(turns(completion, "assistant")?);
-            return chat(record, whole).map(Kind::Chat);
+        // A table's empty cell does not make its row another kind of record.
+        let has_system = find(record.fields, "system").is_some() && !same_name(prompt.0, "system");
+        if is_chat(prompt.1) || completion.1.is_array() || (has_system && self.options.separator.is_none()) {
+            return self.requested(record, prompt, completion);
         }
-        let (prompt, completion) = (values::text(prompt.0, prompt.1)?, values::text(completion.0, completion.1)?);
+        let (mut prompt, completion) = (values::text(prompt.0, prompt.1)?, values::text(completion.0, completion.1)?);
+        if has_system && let Some(system) = record.take_text("system")? {
+            prompt.insert_str(0, &(system + ROUND_BREAK));
+        }
         // A closing bracket is most likely the end of a special token.
         let is_glued = prompt.ends_with(|last: char| !last.is_whitespace() && !matches!(last, '>' | ']'))
             && completion.starts_with(|first: char| !first.is_whitespace());
@@ -193,9 +233,6 @@ impl<'a> Schema<'a> {
 
     fn text(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
         let text = values::text(self.text, self.require(record, self.text, "--text-field")?)?;
-        if !values::same_name(self.text, "label") && record.take("label").is_some() {
-            record.doubt("the field \"label\" is not used, since the model learns to write the text; --task classify learns the label");
-        }
         Ok(Kind::Text { text, is_chunked: self.options.chunk })
     }
 
@@ -225,15 +262,23 @@ impl<'a> Schema<'a> {
             ]);
         }
         let request = instruction_request(record, text("instruction")?)?;
+        if request.trim().is_empty() {
+            record.lacks("instruction");
+        }
         turns.extend([Message::new("user", &request), Message::new("assistant", &text(answer)?)]);
         chat(record, turns).map(Kind::Instruction)
     }
 
     pub(super) fn kind(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
-        let fields = record.fields;
-        if same_name(self.completion, "chosen") && values::present(fields, "rejected").is_some() {
+        if CHOSEN.iter().any(|name| same_name(self.completion, name)) && rejected_field(record.fields).is_some() {
             return self.preference(record).map(|[chosen, _]| chosen);
         }
+        self.own_kind(record)
+    }
+
+    /// What the record is, apart from any rejected answer.
+    pub(super) fn own_kind(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
+        let fields = record.fields;
         if self.names_pair() {
             return self.pair(record);
         }
@@ -262,7 +307,13 @@ impl<'a> Schema<'a> {
                     true => ("output", "--prompt-field instruction --completion-field"),
                     false => ("instruction", "--completion-field output --prompt-field"),
                 };
-                Err(values::missing(fields, name, flag, [self.prompt, self.completion]))
+                Err(record.missing(name, flag, [self.prompt, self.completion]))
+            }
+            _ if fields.iter().any(|(name, value)| Meaning::of(name, value) == Some(Meaning::Rejected)) => {
+                Err(format!(
+                    "no known fields (found {}); call a pair's fields \"prompt\", \"chosen\" and \"rejected\"",
+                    listed(fields.keys())
+                ))
             }
             _ => Err(format!(
                 "no known fields (found {}); records need \"prompt\" and \"completion\", \"text\", \"messages\" or \
@@ -271,6 +322,13 @@ impl<'a> Schema<'a> {
             )),
         }
     }
+}
+
+/// Whether the options or a record's fields speak of prompts, answers or tokens, and not just of a text.
+pub(in crate::tasks) fn is_for_writing(fields: &Fields, options: &DataOptions) -> bool {
+    let names = ["prompt", "completion", "messages", "conversations", "instruction", "input_ids", CHOSEN[0]];
+    let has_own_fields = options.text_field.is_none() && names.into_iter().any(|name| find(fields, name).is_some());
+    has_own_fields || options.objective.is_some() || Schema::new(options).names_pair()
 }
 
 /// Whether a value is a list of messages, also as a cell's text.
@@ -298,19 +356,38 @@ impl RecordReader for Schema<'_> {
             (Place::Document, false) => {
                 Ok(Kind::Text { text: record.take_text("text")?.unwrap_or_default(), is_chunked: true })
             }
-            _ => self.refuse_preferences(record).and_then(|()| self.kind(record)).inspect(|kind| {
-                let is_zero = |name: &str| {
-                    !same_name(name, self.completion) && record.peek(name).and_then(values::number) == Some(0.0)
-                };
-                if let (Some(name), false) = (
-                    MARKS.into_iter().find(|name| is_zero(name)),
-                    matches!(kind, Kind::Text { .. } | Kind::Tokens { .. }),
-                ) {
-                    record.doubt(format!(
-                        "\"{name}\" is 0, yet the answer is learnt; if that marks it as bad, pass --objective kto"
-                    ));
+            _ => {
+                let kind = self.refuse_preferences(record).and_then(|()| self.kind(record))?;
+                self.take_harmless_marks(record);
+                if !matches!(kind, Kind::Text { .. } | Kind::Tokens { .. }) {
+                    self.refuse_unused_context(record)?;
                 }
-            }),
+                Ok(kind)
+            }
+        }
+    }
+
+    fn objection(&self, kind: &Kind, meaning: Meaning, name: &str) -> Option<String> {
+        let (is_text, name) = (matches!(kind, Kind::Text { .. } | Kind::Tokens { .. }), shell_word(name));
+        let learn = |task| {
+            let learn = format!("pass --task {task} --label-field {name} to learn it, or --objective sft for the text");
+            (self.options.objective != Some(Objective::Sft)).then(|| format!("would be left out; {learn}"))
+        };
+        match meaning {
+            Meaning::Label | Meaning::Class if is_text => learn("classify"),
+            Meaning::Score if is_text => learn("regress"),
+            Meaning::Label => Some(format!(
+                "labels this answer, which would be learnt as a right one; if it tells good answers from bad ones, \
+                 pass --objective kto --label-field {name}"
+            )),
+            Meaning::Score => Some(
+                "rates this answer, but all would be learnt alike; add a \"label\" of good or bad, or keep only the good ones"
+                    .to_owned(),
+            ),
+            Meaning::Rejected => {
+                Some("holds an answer to learn against; call it \"rejected\", and pass --objective dpo".to_owned())
+            }
+            _ => None,
         }
     }
 
@@ -346,12 +423,14 @@ impl Schema<'_> {
 impl Columns for Schema<'_> {
     fn is_wanted(&self, name: &str) -> bool {
         let is_among = |names: &[&str]| names.iter().any(|wanted| same_name(name, wanted));
-        is_among(&[self.prompt, self.completion, self.text]) || is_among(&FIXED_NAMES) || is_among(&MASKS)
+        let named = [self.prompt, self.completion, self.text, self.options.label_field.as_deref().unwrap_or(MARKS[0])];
+        [&named[..], &FIXED_NAMES, &MASKS, &MARKS, &CHOSEN, &REJECTED].into_iter().any(is_among)
     }
 
     fn make_a_record(&self, names: &[String]) -> bool {
         let has = |wanted: &str| names.iter().any(|name| same_name(name, wanted));
-        let is_pair = (has(self.prompt) && has(self.completion)) || (has("chosen") && has("rejected"));
+        let is_pair = (has(self.prompt) && has(self.completion))
+            || (CHOSEN.into_iter().any(has) && REJECTED.into_iter().any(has));
         if self.names_pair() {
             is_pair
         } else if self.options.text_field.is_some() {

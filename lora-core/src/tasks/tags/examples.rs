@@ -2,8 +2,9 @@
 
 use candle_core::{D, Tensor};
 
+use super::entities::Scheme;
 use super::records::Schema;
-use super::{entities, tagger};
+use super::tagger;
 use crate::config::{TaskName, Usage};
 use crate::error::Result;
 use crate::hash::Fnv;
@@ -29,6 +30,11 @@ impl Sentences {
         let schema = Schema::new(reading.options, reading.model.labels());
         let sequences = Sequences::read(files, reading, &schema, warnings)?;
         reading.options.warn_of_idle(&["--max-len", "--encoding", "--text-field", "--label-field"], warnings);
+        if schema.tags.are_unnamed() {
+            let doubt =
+                "the tags are numbers, so only words are scored; --class-names O,B-PER,... names them for entities";
+            warnings.add(files.name.display(), doubt);
+        }
         let DataOptions { text_field, label_field, .. } = reading.options.clone();
         let usage = Usage { text_field, label_field, task: Some(TaskName::Tag), ..Usage::default() };
         Ok(Self { sequences, tags: schema.tags, usage })
@@ -45,10 +51,10 @@ impl Examples for Sentences {
     }
 
     fn feed(&self, index: usize, hash: &mut Fnv) {
-        self.sequences.all[index].feed(hash);
+        self.sequences.all[index].feed_without_extra(hash);
     }
 
-    /// An outcome is a sentence's true tags, and then as many given ones.
+    /// An outcome is the example's index, and then the tags that its words were given.
     fn loss(&self, model: &Model, batch: &[usize], checkpointing: bool) -> Result<Option<Loss>> {
         let (Some(tagger), device) = (tagger(model), model.device()) else { return Ok(None) };
         let sequences = batch.iter().map(|&index| &self.sequences.all[index]);
@@ -59,14 +65,33 @@ impl Examples for Sentences {
         let given: Vec<u32> = logits.detach().argmax(D::Minus1)?.to_vec1()?;
         let correct = wanted.iter().zip(&given).filter(|(wanted, given)| wanted == given).count();
         let words = ops::Packing::new(sequences.map(|it| it.size().supervised));
-        let outcomes = words.ranges().map(|words| [&wanted[words.clone()], &given[words]].concat()).collect();
+        let outcomes =
+            batch.iter().zip(words.ranges()).map(|(&index, words)| [&[index as u32], &given[words]].concat()).collect();
         let mean = ops::cross_entropy(&logits, &Tensor::new(wanted, device)?)?;
         Ok(Some(Loss { outcomes, ..Loss::from(mean).correct(correct) }))
     }
 
+    /// The parts of a sentence are joined again, since an entity may lie across two.
     fn judge(&self, outcomes: &[Outcome]) -> Result<Verdict> {
-        let names = |ids: &[u32]| Vec::from_iter(ids.iter().map(|&id| self.tags.name(id)));
-        Ok(entities::judge(outcomes.iter().map(|both| <[_; 2]>::from(both.split_at(both.len() / 2)).map(names))))
+        if self.tags.are_unnamed() {
+            return Ok(Verdict::default());
+        }
+        let (scheme, of) =
+            (Scheme::of(self.tags.names()), |outcome: &Outcome| &self.sequences.all[outcome[0] as usize]);
+        let whole = |parts: &[Outcome]| {
+            let mut words = Vec::new();
+            for part in parts {
+                let wanted = of(part).targets.iter().copied().filter(|&tag| tag != IGNORED);
+                let (mut read, mut taken) = (wanted.zip(part[1..].iter().copied()), 0);
+                for unread in of(part).extra.chunks(2).filter(|unread| !scheme.is_outside(unread[1])) {
+                    words.extend(read.by_ref().take((unread[0] - taken) as usize).chain([(unread[1], IGNORED)]));
+                    taken = unread[0];
+                }
+                words.extend(read);
+            }
+            <(Vec<u32>, Vec<u32>)>::from_iter(words).into()
+        };
+        Ok(scheme.judge(outcomes.chunk_by(|_, next| of(next).continues).map(whole)))
     }
 
     fn preview(&self, indices: &[usize]) -> Result<Vec<[String; 2]>> {

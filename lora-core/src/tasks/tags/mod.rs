@@ -8,9 +8,13 @@ mod examples;
 mod predict;
 #[cfg(feature = "text")]
 mod records;
+#[cfg(feature = "text")]
+mod spans;
 
 use serde_json::{Map, Value};
 
+#[cfg(feature = "text")]
+pub(super) use self::records::spans_of;
 use super::classes;
 use super::kind::{TaskKind, Wording};
 #[cfg(feature = "text")]
@@ -49,7 +53,7 @@ impl TaskKind for Tags {
 
     #[cfg(feature = "text")]
     fn telling_fields(&self) -> &'static [&'static str] {
-        &["tokens"]
+        &["tokens", "entities", "spans"]
     }
 
     #[cfg(feature = "text")]

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use super::{entities, tagger};
+use super::entities::Scheme;
+use super::tagger;
 use crate::error::Result;
 use crate::network::Pass;
 use crate::tasks::classes;
 use crate::tasks::kind::{Input, Reading};
-use crate::tasks::prediction::{Answer, Entity, Prediction, rows};
+use crate::tasks::prediction::{Answer, Entity, Prediction, require_finite, rows};
 use crate::tasks::sequences::{check_vocabulary, pack};
 use crate::tokenizer::{Tokenizer, word_spans};
 
@@ -24,7 +25,8 @@ pub(super) fn entities(
     Reading { model, checkpoint, options }: Reading<'_>,
 ) -> Result<Vec<Prediction>> {
     let Some(tagger) = tagger(model) else { return Ok(Vec::new()) };
-    let (tokenizer, tags, mut predictions) = (Tokenizer::required(checkpoint)?, model.labels(), Vec::new());
+    let (tokenizer, scheme, mut predictions) =
+        (Tokenizer::required(checkpoint)?, Scheme::of(&model.labels()), Vec::new());
     let room = tokenizer.room_within(options.token_limit(tagger.context_len()))?;
     for batch in batches {
         let mut tagged = vec![Vec::new(); batch.len()];
@@ -33,13 +35,14 @@ pub(super) fn entities(
             framed.iter().try_for_each(|ids| check_vocabulary(ids, model))?;
             let (ids, pass) = pack(framed.iter().map(Vec::as_slice), &Pass::default(), model.device())?;
             let (logits, mut start) = (rows(&tagger.encode(&ids, &pass)?)?, tokenizer.start_tokens().len());
+            logits.iter().try_for_each(|row| require_finite(row))?;
             for (window, framed) in windows.iter().zip(&framed) {
-                let tag = |first: usize| tags.get(classes::best(&logits[start + first])).map_or("O", String::as_str);
+                let tag = |first: usize| classes::best(&logits[start + first]) as u32;
                 tagged[window.text].extend(window.words.iter().map(|(bytes, first)| (bytes.clone(), tag(*first))));
                 start += framed.len();
             }
         }
-        let found = batch.iter().zip(&tagged).map(|((text, _), words)| Answer::Entities(located(text, words)));
+        let found = batch.iter().zip(&tagged).map(|((text, _), words)| Answer::Entities(located(text, words, &scheme)));
         predictions.extend(found.map(|answer| Prediction::new(answer, Vec::new())));
     }
     Ok(predictions)
@@ -64,7 +67,7 @@ fn windows(batch: &[Input<'_>], tokenizer: &Tokenizer, room: usize) -> Result<Ve
     Ok(windows)
 }
 
-fn located(text: &str, words: &[(Range<usize>, &str)]) -> Vec<Entity> {
+fn located(text: &str, words: &[(Range<usize>, u32)], scheme: &Scheme) -> Vec<Entity> {
     let (mut bytes_passed, mut characters) = (0, 0);
     let mut character_at = |byte: usize| {
         characters += text[std::mem::replace(&mut bytes_passed, byte)..byte].chars().count();
@@ -78,5 +81,5 @@ fn located(text: &str, words: &[(Range<usize>, &str)]) -> Vec<Entity> {
             span: character_at(start)..character_at(end),
         }
     };
-    entities::entities(words.iter().map(|word| word.1)).into_iter().map(entity).collect()
+    scheme.entities(words.iter().map(|word| word.1)).into_iter().map(entity).collect()
 }

@@ -1,17 +1,19 @@
-//! Records of words and their tags.
+//! Records of words and their tags, or of a text and its entities.
 
 use serde_json::Value;
 
+use super::spans::{self, Span};
 use crate::error::Result;
 use crate::records::values::{self, IGNORED, Refusal, present, same_name};
-use crate::records::{AnyOf, Columns, DataFile, DataFiles, Fields, Place, Record};
-use crate::tasks::classes::{ClassIds, labels, normalised};
+use crate::records::{AnyOf, Columns, DataFile, DataFiles, Fields, Place, Record, meaning};
+use crate::tasks::classes::{Census, ClassIds, labels, normalised};
 use crate::tasks::sequences::{Encoding, RecordReader, Sequence, check_vocabulary};
 use crate::tasks::{DataOptions, Inputs};
 use crate::terminal::quoted;
 
 const WORDS: &str = "tokens";
 const TAG_FIELDS: [&str; 3] = ["tags", "ner_tags", "labels"];
+const SPAN_FIELDS: [&str; 4] = ["label", "labels", "entities", "spans"];
 
 /// The field names in force, and the model's tags.
 pub(super) struct Schema<'a> {
@@ -33,22 +35,75 @@ impl<'a> Schema<'a> {
 
     fn tag_field(&self, fields: &Fields) -> &'a str {
         let found = TAG_FIELDS.into_iter().find(|name| present(fields, name).is_some());
+        let found = found.or_else(|| TAG_FIELDS.into_iter().find(|name| values::find(fields, name).is_some()));
         self.options.label_field.as_deref().or(found).unwrap_or(TAG_FIELDS[0])
     }
 
-    /// Whether the record has a tag for each of its words.
+    /// Whether the record has a tag for each of its words, or entities in its text.
     pub(super) fn fits(&self, fields: &Fields) -> bool {
+        let first_span = |spans| Span::of(values::list("", spans).ok()?.first()?);
+        self.has_words(fields) || spans_of(fields, self.options).and_then(first_span).is_some()
+    }
+
+    fn has_words(&self, fields: &Fields) -> bool {
         let is_listed = |words: &Value| self.words == WORDS || words.is_array();
-        present(fields, self.words).is_some_and(is_listed) && present(fields, self.tag_field(fields)).is_some()
+        present(fields, self.words).is_some_and(is_listed) && values::find(fields, self.tag_field(fields)).is_some()
+    }
+
+    /// The fields of a text and of its entities, unless the record has words.
+    fn span_fields(&self, fields: &Fields) -> Option<[&'a str; 2]> {
+        let text = self.options.text_field.as_deref().unwrap_or("text");
+        let spans = span_field(fields, self.options).filter(|_| !self.has_words(fields))?;
+        let is_list = |value: &Value| {
+            meaning::is_empty(value) || values::list("", value).is_ok_and(|it| it.iter().all(|it| !it.is_string()))
+        };
+        let has_text = values::find(fields, text).is_some_and(|text| !text.is_array());
+        (has_text && values::find(fields, spans).is_some_and(is_list)).then_some([text, spans])
     }
 
     pub(super) fn tags_in(&self, files: &DataFiles) -> Result<Vec<String>> {
-        labels::names_in(files, self, self.options, |record| {
+        let census = Census::of(files, self, self.options, |record| {
+            if let Some([_, name]) = self.span_fields(record.fields) {
+                let spans = record.peek(name).and_then(|spans| Span::all(name, spans).ok()).unwrap_or_default();
+                let tags = spans.iter().flat_map(|span| ["B", "I"].map(|letter| format!("{letter}-{}", span.kind)));
+                return Some((name, tags.chain(["O".to_owned()]).collect()));
+            }
             let name = self.tag_field(record.fields);
-            let tags = entries(name, present(record.fields, name)?).ok()?;
-            Some((name, tags.iter().map(|tag| normalised(tag)).filter(|tag| tag != "-100").collect()))
-        })
+            let tags = entries(name, values::find(record.fields, name)?).unwrap_or_default();
+            Some((name, tags.into_iter().filter(|tag| normalised(tag) != "-100").collect()))
+        });
+        Ok(census?.classes())
     }
+
+    /// Each word with its tag, and the field of the tags.
+    fn tagged(&self, record: &Record<'_>) -> Result<(Vec<(String, String)>, &'a str), Refusal> {
+        if let Some(names @ [text, name]) = self.span_fields(record.fields) {
+            let text = values::text(text, record.need(text, "--text-field", names)?)?;
+            let spans = Span::all(name, record.need(name, "--label-field", names)?)?;
+            return Ok((spans::tagged_words(&text, spans)?, name));
+        }
+        let names = [self.words, self.tag_field(record.fields)];
+        let words = entries(names[0], record.need(names[0], "--text-field", names)?)?;
+        let tags = entries(names[1], record.need(names[1], "--label-field", names)?)?;
+        if words.len() != tags.len() {
+            let [of_words, of_tags] = names.map(quoted);
+            return Err(format!(
+                "{of_words} has {} entries, but {of_tags} has {}; give each word one tag",
+                words.len(),
+                tags.len()
+            ));
+        }
+        Ok((words.into_iter().zip(tags).collect(), names[1]))
+    }
+}
+
+fn span_field<'a>(fields: &Fields, options: &'a DataOptions) -> Option<&'a str> {
+    options.label_field.as_deref().or_else(|| SPAN_FIELDS.into_iter().find(|name| values::find(fields, name).is_some()))
+}
+
+/// What may be the entities of a record's text.
+pub(in crate::tasks) fn spans_of<'f>(fields: &'f Fields, options: &DataOptions) -> Option<&'f Value> {
+    values::find(fields, span_field(fields, options)?)
 }
 
 impl RecordReader for Schema<'_> {
@@ -63,60 +118,69 @@ impl RecordReader for Schema<'_> {
                     .to_owned(),
             );
         }
-        let names = [self.words, self.tag_field(record.fields)];
-        let words = entries(names[0], record.require(names[0], "--text-field", names)?)?;
-        let tags = entries(names[1], record.require(names[1], "--label-field", names)?)?;
-        if words.len() != tags.len() {
-            let [of_words, of_tags] = names.map(quoted);
-            return Err(format!(
-                "{of_words} has {} entries, but {of_tags} has {}; give each word one tag",
-                words.len(),
-                tags.len()
-            ));
-        }
-        let id = |tag: &String| match normalised(tag).as_str() {
+        let (words, field) = self.tagged(record)?;
+        let with_id = |(word, tag): (String, String)| match normalised(&tag).as_str() {
             "" => Err("a tag is empty; write O for a word that is no entity".to_owned()),
-            "-100" => Ok(IGNORED),
-            tag => labels::id(record, tag, file.class_names(names[1]), &self.tags),
+            "-100" => Ok((word, IGNORED)),
+            tag => Ok((word, labels::id(record, tag, file.class_names(field), &self.tags)?)),
         };
-        let ids: Vec<u32> = tags.iter().map(id).collect::<Result<_, _>>()?;
-        if ids.iter().any(|&id| self.tags.name(id).parse::<u32>().is_ok()) {
-            record.doubt(
-                "the tags are numbers with no names, so each word is scored as an entity; write them as B-PER or O",
-            );
-        }
-        Ok(words.into_iter().zip(ids).collect())
+        words.into_iter().map(with_id).collect()
     }
 
-    /// A word's first token has its tag.
+    /// A word's first token has its tag, and a long sentence is read in parts of whole words, as `predict` reads it.
+    ///
+    /// A part's `extra` has the words that have no token: for each, how many tagged words come before it, and its tag.
     fn encode(&self, encoding: &Encoding<'_>, words: &Self::Parsed, doubts: &mut Vec<String>) -> Result<Vec<Sequence>> {
         let tokenizer = encoding.tokenizer()?;
-        let (mut ids, mut targets) = (Vec::new(), Vec::new());
-        for (word, tag) in words {
-            ids.extend(tokenizer.encode_word(word)?);
-            if ids.len() == targets.len() {
-                doubts.push("a word has no token, so its tag is left out".to_owned());
+        let (room, mut parts) = (tokenizer.room_within(encoding.max_len)?, Vec::new());
+        let mut part = Part::default();
+        for &(ref word, tag) in words {
+            let mut ids = tokenizer.encode_word(word)?;
+            let lost = ids.drain(room.min(ids.len())..).count();
+            if ids.is_empty() {
+                doubts
+                    .push("a word has no token, so its tag is not learnt; an entity there counts as missed".to_owned());
+                part.unread.extend([part.tagged, tag]);
+                continue;
             }
-            targets.push(*tag);
-            targets.resize(ids.len(), IGNORED);
+            if part.ids.len() + ids.len() > room {
+                parts.push(std::mem::take(&mut part));
+            }
+            part.ids.extend(ids);
+            part.targets.push(tag);
+            part.targets.resize(part.ids.len(), IGNORED);
+            (part.tagged, part.lost) = (part.tagged + u32::from(tag != IGNORED), part.lost + lost);
         }
-        let kept = ids.len().min(tokenizer.room_within(encoding.max_len)?);
-        let (framed, start) = (tokenizer.framed(&ids[..kept]), tokenizer.start_tokens().len());
-        check_vocabulary(&framed, encoding.reading.model)?;
-        let mut aligned = vec![IGNORED; framed.len()];
-        aligned[start..start + kept].copy_from_slice(&targets[..kept]);
-        Ok(vec![Sequence::new(framed, aligned, ids.len() - kept)])
+        let sequence = |Part { ids, targets, unread, lost, .. }| {
+            let framed = tokenizer.framed(&ids);
+            check_vocabulary(&framed, encoding.reading.model)?;
+            let mut aligned = [vec![IGNORED; tokenizer.start_tokens().len()], targets].concat();
+            aligned.resize(framed.len(), IGNORED);
+            Ok(Sequence { continues: true, ..Sequence::new(framed, aligned, lost).with_extra(unread) })
+        };
+        parts.into_iter().chain([part]).map(sequence).collect()
     }
+}
+
+/// As many words of a sentence as the model reads at once.
+#[derive(Default)]
+struct Part {
+    ids: Vec<u32>,
+    targets: Vec<u32>,
+    tagged: u32,
+    unread: Vec<u32>,
+    lost: usize,
 }
 
 impl Columns for Schema<'_> {
     fn is_wanted(&self, name: &str) -> bool {
         let own = [WORDS, self.words].into_iter().chain(self.options.label_field.as_deref());
-        own.chain(TAG_FIELDS).any(|wanted| same_name(name, wanted))
+        own.chain(TAG_FIELDS).chain(SPAN_FIELDS).chain(["text"]).any(|wanted| same_name(name, wanted))
     }
 
     fn make_a_record(&self, names: &[String]) -> bool {
-        names.iter().any(|name| same_name(name, self.words)) && names.iter().filter(|it| self.is_wanted(it)).count() > 1
+        let has_input = names.iter().any(|name| same_name(name, self.words) || same_name(name, "text"));
+        has_input && names.iter().filter(|it| self.is_wanted(it)).count() > 1
     }
 }
 

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::network::{Loss, Model, Pass};
 use crate::ops::Packing;
+use crate::records::meaning::Meaning;
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{Columns, DataFile, DataFiles, Fields, Place, Record, Warnings};
 use crate::tasks::kind::{Examples, Origin, Reading, Size};
@@ -47,16 +48,14 @@ impl RecordReader for Schema<'_> {
             return Err("is plain text or a chat, but this model needs records with a \"prompt\" and a \"completion\""
                 .to_owned());
         }
-        if record.peek("label").and_then(values::truth) == Some(false)
-            && !self.names.iter().any(|it| same_name(it, "label"))
-        {
-            return Err(
-                "its \"label\" marks this answer as bad, so it must not be taught; remove the record".to_owned()
-            );
-        }
         let text =
-            |place: usize, flag| values::text(self.names[place], record.require(self.names[place], flag, self.names)?);
+            |place: usize, flag| values::text(self.names[place], record.need(self.names[place], flag, self.names)?);
         Ok([text(0, "--prompt-field")? + self.separator, text(1, "--completion-field")?])
+    }
+
+    fn objection(&self, _: &Self::Parsed, meaning: Meaning, _: &str) -> Option<String> {
+        let why = "judges this answer, but this model learns only from right ones; keep only the good answers";
+        matches!(meaning, Meaning::Label | Meaning::Score | Meaning::Rejected).then(|| why.to_owned())
     }
 
     /// The decoder's tokens, with the encoder's as `extra`.
@@ -66,13 +65,14 @@ impl RecordReader for Schema<'_> {
         [prompt, completion]: &Self::Parsed,
         doubts: &mut Vec<String>,
     ) -> Result<Vec<Sequence>> {
-        if completion.trim().is_empty() {
-            return Ok(Vec::new());
-        }
         let (tokenizer, Reading { model, checkpoint, .. }) = (encoding.tokenizer()?, encoding.reading);
         let (source, lost_of_source) = tokenizer.encode_within(prompt, encoding.max_len)?;
         let (labels, lost) = tokenizer.encode_within(completion, encoding.max_len)?;
-        for (ids, name) in [(&source, "prompt"), (&labels, "completion")] {
+        for (text, ids, name) in [(prompt, &source, "prompt"), (completion, &labels, "completion")] {
+            if text.trim().contains('\n') && !tokenizer.decode(ids, false)?.contains('\n') {
+                doubts
+                    .push(format!("the {name} has line breaks, which this model has no token for and reads as spaces"));
+            }
             if tokenizer.special_id("unk_token").is_some_and(|unknown| ids.contains(&unknown)) {
                 doubts.push(format!(
                     "the {name} has a character that this model has no token for, which becomes its unknown token"
