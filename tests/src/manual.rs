@@ -19,6 +19,7 @@ pages! {
     architectures: "docs/architectures.md",
     attributes: "docs/attributes.md",
     candle_lora: "docs/candle-lora.md",
+    changelog: "docs/changelog.md",
     code: "docs/code.md",
     command: "docs/command.md",
     converting: "docs/converting.md",
