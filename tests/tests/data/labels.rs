@@ -69,7 +69,9 @@ fn a_record_with_an_empty_label_is_skipped_wherever_it_stands() {
 }
 
 #[test]
-fn labels_that_differ_in_case_are_one_class() {
+fn spellings_of_one_label_are_one_class() {
     assert_eq!(targets(',', &["pos", "Pos", "neg", "pos"]).unwrap().1, "⟦pos⟧⟦pos⟧⟦neg⟧⟦pos⟧");
+    let spellings = ["né", "ne\u{301}", "né.", "ｎé", "né", "no"];
+    assert_eq!(targets(',', &spellings).unwrap().1, "⟦né⟧".repeat(5) + "⟦no⟧");
     assert_eq!(targets(',', &["a", "A"]).unwrap().1, "⟦a⟧⟦A⟧");
 }

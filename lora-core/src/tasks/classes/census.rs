@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::rc::Rc;
 
+use super::ids::folded;
 use super::labels::{self, JOINERS, is_missing, may_be_missing};
 use super::normalised;
 use crate::config::TaskName;
@@ -99,7 +100,7 @@ impl Census {
         Some(format!("{}: the label {}", place.name(path), quoted(label)))
     }
 
-    /// The distinct labels in order. Spellings that differ only in case are the commonest of them, and what stands for a
+    /// The distinct labels in order. Spellings of one label are the commonest of them, and what stands for a
     /// missing value among numbers is no class.
     pub(in crate::tasks) fn classes(&self) -> Vec<String> {
         let are_numbers = self.count(|it| may_be_missing(it) || numbers::looks_like_one(it)) == self.count(|_| true);
@@ -107,7 +108,7 @@ impl Census {
         let mut commonest = HashMap::<String, (&String, usize)>::new();
         for (label, seen) in self.labels.iter().filter(|(label, _)| is_class(label)) {
             // In the recognition of characters, `a` and `A` are two classes.
-            let key = if label.chars().nth(1).is_some() { label.to_lowercase() } else { label.clone() };
+            let key = if label.chars().nth(1).is_some() { folded(label) } else { label.clone() };
             let best = commonest.entry(key).or_insert((label, seen.count));
             *best = if seen.count > best.1 { (label, seen.count) } else { *best };
         }

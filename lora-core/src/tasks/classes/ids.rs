@@ -15,8 +15,12 @@ pub(crate) fn normalised(label: &str) -> String {
     }
 }
 
-fn folded(label: &str) -> String {
-    normalised(label).to_lowercase()
+/// The same for all spellings of a label: in any case, with its accents or widths in any form, and with a full stop.
+pub(super) fn folded(label: &str) -> String {
+    #[cfg(feature = "text")]
+    let label = &String::from_iter(unicode_normalization::UnicodeNormalization::nfkc(label));
+    let label = normalised(label).to_lowercase();
+    label.strip_suffix('.').filter(|word| word.ends_with(char::is_alphabetic)).map_or(label.clone(), str::to_owned)
 }
 
 /// What transformers calls the classes of a head that has no names for them.
