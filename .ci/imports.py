@@ -13,7 +13,7 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parents[1] / "lora-core" / "src"
 # From the lowest, as in docs/code.md.
 LEVELS = [
-    "error atomic outputs hash terminal untrusted parallel ops shapes capture",
+    "error setting atomic outputs hash terminal untrusted parallel ops shapes capture",
     "layers config",
     "model network manual",
     "records tokenizer images audio adapter checkpoint registry",

@@ -120,9 +120,10 @@ impl Settings<'_> {
     pub(crate) fn no_dropout(loader: &Loader, keys: &[&str]) -> Result<()> {
         for key in keys {
             if loader.dropout(key, 0.0)? > 0.0 {
-                return Err(loader
-                    .checkpoint()
-                    .setting_error(key, "is not supported; set it to 0, or leave out --base-dropout"));
+                return Err(loader.checkpoint().setting_error(
+                    key,
+                    format!("is not supported; set it to 0, or leave out {}", lora_core::Setting::new("base-dropout")),
+                ));
             }
         }
         Ok(())

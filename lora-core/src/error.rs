@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use crate::setting::Setting;
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -39,13 +41,30 @@ pub enum Error {
     /// A value does not match its shape spec.
     #[error("{0}")]
     Shape(String),
-    /// An argument or a setting is wrong.
+    /// One setting has a wrong value.
+    #[error("{setting} {fault}")]
+    #[non_exhaustive]
+    Setting {
+        /// Which one.
+        setting: Setting,
+        /// What is wrong with it, in words that follow its name.
+        fault: String,
+    },
+    /// A prompt does not fit the model's context.
+    #[error("{0}")]
+    TooLong(String),
+    /// Anything else about the arguments is wrong.
     #[error("{0}")]
     Invalid(String),
 }
 
 impl Error {
-    /// An error about an argument or a setting. Say what is wrong and how to fix it.
+    /// An error about the value of one setting, as in `Error::setting(BETA, "must be above 0")`.
+    pub fn setting(setting: Setting, fault: impl Display) -> Self {
+        Self::Setting { setting, fault: fault.to_string() }
+    }
+
+    /// An error about the arguments. Say what is wrong and how to fix it.
     pub fn invalid(message: impl Display) -> Self {
         Self::Invalid(message.to_string())
     }

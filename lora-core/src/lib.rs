@@ -94,6 +94,7 @@ mod registry;
 mod results;
 #[cfg(feature = "serve")]
 pub mod serve;
+mod setting;
 pub mod shapes;
 #[cfg_attr(not(any(feature = "text", feature = "image")), allow(unreachable_pub, reason = "`data` exports these"))]
 mod tasks;
@@ -129,3 +130,4 @@ pub use network::{CausalLm, EncoderDecoder, ImageClassifier, Model, Pass, Task, 
 pub use open::ModelFiles;
 pub use ops::Precision;
 pub use registry::{ArchEntry, ArchOrder, ArchRegistry, Architecture, Loader};
+pub use setting::Setting;

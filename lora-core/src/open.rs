@@ -13,6 +13,7 @@ use crate::config::{TaskName, Usage};
 use crate::error::{Error, Result};
 use crate::network::Model;
 use crate::registry::ArchRegistry;
+use crate::setting::{ADAPTER, MODEL, TASK};
 use crate::tasks;
 use crate::terminal::{listed, quoted};
 
@@ -58,17 +59,18 @@ impl ModelFiles {
             (Some(model), _) => open(model)?,
             (None, Some((path, saved))) => {
                 let base = saved.config.base_model.as_deref().filter(|base| !base.is_empty());
-                let base = base.ok_or_else(|| Error::file(path, "does not name its base model; pass --model"))?;
+                let base =
+                    base.ok_or_else(|| Error::file(path, format!("does not name its base model; pass {MODEL}")))?;
                 if ["bnb-4bit", "bnb-8bit"].iter().any(|end| base.to_lowercase().ends_with(end))
                     && !Path::new(base).exists()
                 {
-                    let fix = "pass the original, unquantised model with --model";
+                    let fix = format!("pass the original, unquantised model with {MODEL}");
                     return Err(Error::file(path, format!("its base {} is a bitsandbytes copy; {fix}", quoted(base))));
                 }
-                let failed = |cause| Error::file(path, format!("cannot open its base model ({cause}); pass --model"));
+                let failed = |cause| Error::file(path, format!("cannot open its base model ({cause}); pass {MODEL}"));
                 open(base.as_ref()).map_err(failed)?
             }
-            (None, None) => return Err(Error::invalid("pass --model or --adapter")),
+            (None, None) => return Err(Error::invalid(format!("pass {MODEL} or {ADAPTER}"))),
         };
         let checkpoint = match &adapter {
             Some((path, _)) => checkpoint.with_tokenizer_of(path)?,
@@ -115,7 +117,7 @@ impl ModelFiles {
         let own =
             tasks::task_of_adapter(saved, likely.or(options.task).or(tasks::task_of_checkpoint(&self.checkpoint)?));
         if let Some((asked, own)) = options.task.zip(own).filter(|(asked, own)| asked != own) {
-            return Err(Error::file(path, format!("was trained for --task {own}, and not for --task {asked}")));
+            return Err(Error::file(path, format!("was trained for {TASK} {own}, and not for {TASK} {asked}")));
         }
         let labels = tasks::classes_of_saved_head(saved, &self.checkpoint, options.class_names.as_deref());
         if let Some((own, given)) =

@@ -13,6 +13,7 @@ use crate::network::{Model, Task};
 use crate::open::ModelFiles;
 use crate::outputs::{FileClaim, Journal, Outputs};
 use crate::records::{DataFiles, RecordsFormat, Row};
+use crate::setting::{PAIR, PAIR_FIELD};
 use crate::tasks::{self, DataOptions};
 
 /// Results are kept after this many batches. Each round reads the tokenizer again.
@@ -96,7 +97,7 @@ pub(crate) fn predict_all<'a>(
 ) -> Result<Journal> {
     if let Some(single) = (0..count).find(|&index| input(index).1.is_none()).filter(|_| files.usage().has_pairs) {
         let why = format!("the adapter was trained on pairs of texts, but input {} is a single one", single + 1);
-        return Err(Error::invalid(format!("{why}; give the second text with --pair or --pair-field")));
+        return Err(Error::invalid(format!("{why}; give the second text with {PAIR} or {PAIR_FIELD}")));
     }
     let mut journal = match file {
         Some(file) => {

@@ -6,14 +6,12 @@ use serde_json::Value;
 
 use super::keys::{Key, PREFIX};
 use super::{CONFIG_FILE, CONFIG_KEY, LABELS_KEY, OLD_WEIGHTS_FILE, USAGE_KEY, WEIGHTS_FILE};
-use crate::checkpoint::{GGUF_ADAPTER, HubId, Source, TensorFile, read_json};
+use crate::checkpoint::{HubId, Source, TensorFile, gguf_adapter_refusal, read_json};
 use crate::config::{LoraConfig, Usage};
 use crate::error::{Error, Result};
 use crate::layers::Slot;
 use crate::model::heads;
-
-const MLX: &str = "is an adapter in mlx-lm's format, which is not PEFT's; merge it with `mlx_lm.fuse`, and pass the \
-                   result as --model";
+use crate::setting::MODEL;
 
 /// An adapter's config, and the names and shapes of its tensors.
 #[derive(Debug)]
@@ -57,7 +55,7 @@ impl SavedAdapter {
         };
         let Some(tensors) = tensors else {
             let why = match source.file(CONFIG_FILE)?.and_then(|config| read_json(&config).ok()) {
-                Some(config) if is_of_mlx(&config) => MLX.to_owned(),
+                Some(config) if is_of_mlx(&config) => mlx_refusal(),
                 _ => format!("has no {WEIGHTS_FILE} or {OLD_WEIGHTS_FILE}, so it is not an adapter"),
             };
             return Err(Error::file(source.to_string(), why));
@@ -67,11 +65,11 @@ impl SavedAdapter {
             let is_adapter = settings.get("general.type").is_some_and(|kind| kind == "adapter");
             return Err(Error::file(
                 weights,
-                if is_adapter { GGUF_ADAPTER } else { "is a GGUF model; pass it as --model" },
+                if is_adapter { gguf_adapter_refusal() } else { format!("is a GGUF model; pass it as {MODEL}") },
             ));
         }
         if tensors.tensors().keys().any(|name| name.ends_with(".lora_a")) {
-            return Err(Error::file(weights, MLX));
+            return Err(Error::file(weights, mlx_refusal()));
         }
 
         // The config beside the weights is the one that people edit, but a renamed file may be another adapter's.
@@ -136,4 +134,9 @@ fn metadata<T: serde::de::DeserializeOwned>(file: &TensorFile, key: &str) -> Res
             .map_err(|cause| Error::file(file.path(), format!("its metadata {key:?} is damaged: {cause}")))
     };
     file.metadata().get(key).map(parse).transpose()
+}
+
+fn mlx_refusal() -> String {
+    let fix = format!("merge it with `mlx_lm.fuse`, and pass the result as {MODEL}");
+    format!("is an adapter in mlx-lm's format, which is not PEFT's; {fix}")
 }

@@ -9,6 +9,7 @@ use super::stored::Stored;
 use super::{TensorFile, TensorInfo};
 use crate::error::{Error, Result};
 use crate::network::{GgufLayer, GgufLayout};
+use crate::setting::ADAPTER;
 use crate::terminal::quoted;
 
 pub(super) const ARCHITECTURE: &str = "general.architecture";
@@ -22,7 +23,7 @@ pub(super) fn settings(file: &TensorFile, all: &Map<String, Value>) -> Result<Va
         return refusal("is a GGUF file that names no architecture");
     };
     match all.get("general.type").and_then(Value::as_str) {
-        Some("adapter") => return refusal(GGUF_ADAPTER),
+        Some("adapter") => return refusal(&gguf_adapter_refusal()),
         Some("mmproj") => return refusal("is a model's vision tower alone; pass the GGUF file of the model itself"),
         _ if all.keys().any(|key| key.contains(".hadamard.")) => {
             return refusal("has rotated weights, which are not supported; use a plain GGUF file");
@@ -34,8 +35,9 @@ pub(super) fn settings(file: &TensorFile, all: &Map<String, Value>) -> Result<Va
     Ok(own.chain([(ARCHITECTURE, architecture.into())]).collect())
 }
 
-pub(crate) const GGUF_ADAPTER: &str =
-    "is an adapter in GGUF, which is for llama.cpp; pass the PEFT adapter that it was made from as --adapter";
+pub(crate) fn gguf_adapter_refusal() -> String {
+    format!("is an adapter in GGUF, which is for llama.cpp; pass the PEFT adapter that it was made from as {ADAPTER}")
+}
 
 pub(super) fn originals(tensors: &BTreeMap<String, Stored>, layout: &GgufLayout) -> Result<BTreeMap<String, Stored>> {
     let mut originals = BTreeMap::new();

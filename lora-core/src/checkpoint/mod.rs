@@ -20,14 +20,14 @@ mod torch;
 mod var_builder;
 mod weights;
 
-pub(crate) use self::from_gguf::GGUF_ADAPTER;
+pub(crate) use self::from_gguf::gguf_adapter_refusal;
 pub(crate) use self::gguf::read_tokenizer as read_gguf_tokenizer;
 pub(crate) use self::header::TensorInfo;
 #[cfg(feature = "hub")]
 pub(crate) use self::hub::Repository;
 pub(crate) use self::hub_id::HubId;
 pub(crate) use self::names::{
-    ADAPTER_CONFIG, CHAT_TEMPLATE, MODEL_SETTINGS, SENTENCE_FILES, TOKENIZER_FILES, TOOL_TEMPLATE, VOCABULARIES,
+    ADAPTER_CONFIG, MODEL_SETTINGS, SENTENCE_FILES, TEMPLATE_FILE, TOKENIZER_FILES, TOOL_TEMPLATE, VOCABULARIES,
 };
 pub use self::options::LoadOptions;
 pub(crate) use self::safetensors::{save_tensors, stream_tensors};

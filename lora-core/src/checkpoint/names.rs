@@ -17,7 +17,7 @@ pub(crate) const MODEL_SETTINGS: [&str; 3] =
 pub(crate) const SENTENCE_FILES: [&str; 3] =
     ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
 
-pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const TEMPLATE_FILE: &str = "chat_template.jinja";
 pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
 /// The files that a tokenizer's vocabulary may be in, by preference.
@@ -29,7 +29,7 @@ pub(crate) const TOKENIZER_FILES: [&str; 11] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    CHAT_TEMPLATE,
+    TEMPLATE_FILE,
     TOOL_TEMPLATE,
     "chat_template.json",
     "tokenizer.model",

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use super::hub_id::HubId;
-use super::names::{CHAT_TEMPLATE, TOOL_TEMPLATE, stays_inside};
+use super::names::{TEMPLATE_FILE, TOOL_TEMPLATE, stays_inside};
 use crate::error::{Error, Result};
 use crate::untrusted::read_bounded;
 
@@ -54,7 +54,7 @@ impl Source {
             return Err(Error::file(self.to_string(), format!("the file name {name:?} leaves this folder")));
         }
         // transformers saves a second template only beside a first, which spares a request.
-        if name == TOOL_TEMPLATE && self.file(CHAT_TEMPLATE)?.is_none() {
+        if name == TOOL_TEMPLATE && self.file(TEMPLATE_FILE)?.is_none() {
             return Ok(None);
         }
         let path = match self {

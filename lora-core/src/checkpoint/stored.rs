@@ -11,6 +11,7 @@ use super::names::{WEIGHT_FILES, stays_inside};
 use super::{Source, TensorFile, TensorInfo, read_json};
 use crate::error::{Error, Result};
 use crate::network::GgufLayer;
+use crate::setting::ADAPTER;
 
 /// A tensor's file, and its name there.
 #[derive(Clone)]
@@ -69,7 +70,7 @@ pub(super) fn read_tensors(source: &Source, purpose: Purpose) -> Result<BTreeMap
 fn lone_weights_file(source: &Source) -> Result<PathBuf> {
     let failed = |message: &str| Err(Error::file(source.to_string(), message));
     if source.file(super::ADAPTER_CONFIG)?.is_some() {
-        return failed("is an adapter, not a model; pass it as --adapter");
+        return failed(&format!("is an adapter, not a model; pass it as {ADAPTER}"));
     }
     let folder = match source {
         Source::Folder(folder) => folder,

@@ -9,13 +9,14 @@ use candle_core::{DType, Tensor};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::names::{CHAT_TEMPLATE, TOKENIZER_FILES, TOOL_TEMPLATE, VOCABULARIES};
+use super::names::{TEMPLATE_FILE, TOKENIZER_FILES, TOOL_TEMPLATE, VOCABULARIES};
 use super::stored::{Purpose, Stored, read_tensors};
 use super::{Source, TensorFile, TensorInfo, from_gguf, read_bytes, read_json, read_text};
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::network::GgufLayout;
 use crate::ops::Quantization;
+use crate::setting::{MODEL, QUANTIZE};
 
 /// What PyTorch's wrappers for several devices and for compilation put before every name.
 const WRAPPERS: [&str; 3] = ["module.", "_orig_mod.", "state_dict."];
@@ -109,8 +110,10 @@ impl Checkpoint {
     }
 
     pub(crate) fn refuse_if_quantised(&self) -> Result<()> {
-        let message = "quantised checkpoints are not supported; pass the original one with --model, and --quantize if \
-                       need be";
+        let message = format!(
+            "quantised checkpoints are not supported; pass the original one with {MODEL}, and {QUANTIZE} if \
+                       need be"
+        );
         let quantization = self.setting::<Value>("quantization_config")?;
         quantization.map_or(Ok(()), |_| Err(self.setting_error("quantization_config", message)))
     }
@@ -170,7 +173,7 @@ impl Checkpoint {
     /// The local path of another of the model's files, such as `tokenizer.json`, downloaded if need be.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         match (&self.chat_template, &self.tokenizer) {
-            (Some(template), _) if name == CHAT_TEMPLATE => Ok(Some(template.clone())),
+            (Some(template), _) if name == TEMPLATE_FILE => Ok(Some(template.clone())),
             (Some(_), _) if name == TOOL_TEMPLATE => Ok(None),
             _ if self.held.contains_key(VOCABULARIES[0]) && TOKENIZER_FILES.contains(&name) => Ok(None),
             (_, Some(tokenizer)) if TOKENIZER_FILES.contains(&name) => tokenizer.file(name),
@@ -186,7 +189,7 @@ impl Checkpoint {
     }
 
     fn held(&self, name: &str) -> Option<&Vec<u8>> {
-        self.held.get(name).filter(|_| self.chat_template.is_none() || ![CHAT_TEMPLATE, TOOL_TEMPLATE].contains(&name))
+        self.held.get(name).filter(|_| self.chat_template.is_none() || ![TEMPLATE_FILE, TOOL_TEMPLATE].contains(&name))
     }
 
     /// The path by which errors name one of the model's files, if it has that one, on disk or in memory.
@@ -217,7 +220,7 @@ impl Checkpoint {
                 }
             }
         }
-        Ok(Self { chat_template: self.chat_template.or(source.file(CHAT_TEMPLATE)?), ..self })
+        Ok(Self { chat_template: self.chat_template.or(source.file(TEMPLATE_FILE)?), ..self })
     }
 
     /// Uses the Jinja chat template in `file` instead of the model's own.

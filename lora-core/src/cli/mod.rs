@@ -107,6 +107,7 @@ enum Command {
 ///
 /// The status is 0 when done, 1 on failure, 2 for wrong usage, and 130 when training was interrupted.
 pub fn main() -> ExitCode {
+    crate::setting::spell_with(|name| format!("--{name}"));
     let matches = Cli::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let mut output = Output::new(cli.json);
@@ -168,5 +169,11 @@ fn program_name() -> String {
 #[cfg(test)]
 #[test]
 fn the_flags_are_consistent() {
-    Cli::command().debug_assert();
+    let command = Cli::command();
+    let flags =
+        Vec::from_iter(command.get_subcommands().flat_map(|it| it.get_arguments()).filter_map(|it| it.get_long()));
+    for setting in crate::setting::NAMED_IN_MESSAGES {
+        assert!(flags.contains(&setting.name()), "messages name {setting}, which is no flag");
+    }
+    command.debug_assert();
 }

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::model::{LoraOps, Snapshot};
 use crate::network::Model;
 use crate::ops;
+use crate::setting::DTYPE;
 use crate::tasks::Probe;
 
 /// An adapter that moves the outputs less than this cannot be told from f32's own rounding.
@@ -78,9 +79,9 @@ impl Reference {
     pub fn compare(&self, written: &Model) -> Result<Agreement> {
         let distance = self.distance(written)?;
         if !distance.is_finite() {
-            return Err(Error::invalid(
-                "the written model's outputs are not finite (NaN or infinite); pass --dtype f32",
-            ));
+            return Err(Error::invalid(format!(
+                "the written model's outputs are not finite (NaN or infinite); pass {DTYPE} f32"
+            )));
         }
         let share = |whole: f64| (1.0 - distance / whole).max(0.0);
         Ok(Agreement { overlap: share(1.0), kept: (self.effect > LEAST_EFFECT).then(|| share(self.effect)) })

@@ -15,6 +15,7 @@ use crate::open::ModelFiles;
 use crate::ops::Quantization;
 use crate::outputs::Outputs;
 use crate::registry::ArchRegistry;
+use crate::setting::{ADAPTER_ONLY, MODEL, OLLAMA};
 
 /// A type that nobody chose must keep this much of the adapter's effect, or f32 takes its place.
 const KEPT_BY_DEFAULT: f64 = 0.95;
@@ -157,9 +158,9 @@ impl Original<'_> {
         match (export.adapter_only, checkpoint.gguf_file()) {
             (false, _) => modelfile(model, checkpoint, &written, None),
             (true, Some(_)) => modelfile(model, checkpoint, checkpoint.name().as_ref(), Some(&written)),
-            (true, None) => {
-                Err(Error::invalid("--ollama with --adapter-only needs the base as a GGUF file; pass that as --model"))
-            }
+            (true, None) => Err(Error::invalid(format!(
+                "{OLLAMA} with {ADAPTER_ONLY} needs the base as a GGUF file; pass that as {MODEL}"
+            ))),
         }
     }
 }

@@ -14,6 +14,7 @@ use crate::layers::{Kind, Layer};
 use crate::model::{NamedLayer, layers};
 use crate::network::Model;
 use crate::outputs::{FolderClaim, Handover, Outputs};
+use crate::setting::{MODEL, OUT, OVERWRITE};
 use crate::tasks;
 
 /// Stands in the folder while its files are replaced, so that an interrupted merge can be told from a user's files.
@@ -65,7 +66,7 @@ impl MergeFolder {
             return Err(Error::file(out, why));
         }
         if !(overwrite || claim.is_empty() || claim.holds(UNFINISHED)) {
-            return Err(Error::file(out, "already exists; pass --overwrite to replace it, or another --out"));
+            return Err(Error::file(out, format!("already exists; pass {OVERWRITE} to replace it, or another {OUT}")));
         }
         Ok(Self(claim))
     }
@@ -87,7 +88,7 @@ fn replaced_files() -> Vec<&'static str> {
 
 fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Option<DType>) -> Result<()> {
     if checkpoint.gguf_file().is_some() {
-        let fix = "pass the original model with --model, or write another GGUF file with `lora export`";
+        let fix = format!("pass the original model with {MODEL}, or write another GGUF file with `lora export`");
         return Err(
             checkpoint.error(format!("is a GGUF file, which lacks what a folder for transformers needs; {fix}"))
         );

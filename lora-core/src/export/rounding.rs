@@ -7,6 +7,7 @@ use crate::layers::Kind;
 use crate::model::Snapshot;
 use crate::network::Model;
 use crate::ops::{self, Quantization};
+use crate::setting::DTYPE;
 
 const SAMPLED_LAYERS: usize = 4;
 const SAMPLED_ROWS: usize = 64;
@@ -62,7 +63,7 @@ pub(super) fn check_fits(name: &str, tensor: &Tensor, dtype: DType) -> Result<()
         let why = match values.into_iter().find(|value: &f32| value.is_nan() || value.abs() > limit) {
             None => continue,
             Some(value) if value.is_finite() => {
-                format!("has the value {value:e}, which is not finite in {}; pass --dtype f32", dtype.as_str())
+                format!("has the value {value:e}, which is not finite in {}; pass {DTYPE} f32", dtype.as_str())
             }
             Some(_) => "is not finite (NaN or infinite); check the model's and the adapter's weights".to_owned(),
         };

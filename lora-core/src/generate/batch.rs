@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::model::LoraOps;
 use crate::network::{CausalLm, History, Model, Pass};
 use crate::ops::{self, Method, Packing};
+use crate::setting::DATA;
 use crate::tasks::{self, AdapterChoice, likeliest};
 use crate::tokenizer::Tokenizer;
 use crate::untrusted::contain_panic;
@@ -74,7 +75,7 @@ pub(crate) fn writes_no_text(model: &Model) -> String {
 /// A history of one token, which tells how much memory any other takes.
 pub(crate) fn probe(model: &Model) -> Result<History> {
     if tasks::of(model).has_encoder() {
-        return Err(Error::invalid("a model with an encoder cannot be served; use `lora generate --data`"));
+        return Err(Error::invalid(format!("a model with an encoder cannot be served; use `lora generate {DATA}`")));
     }
     let history = History::default();
     let pass = Pass::continuing(Packing::new([1]), vec![history.clone()]);

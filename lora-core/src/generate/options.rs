@@ -1,6 +1,7 @@
 //! The settings of one generation.
 
 use crate::error::{Error, Result};
+use crate::setting::{BATCH_SIZE, REPETITION_PENALTY, STOP, TEMPERATURE, TOP_P};
 
 const MOST_STOPS: usize = 16;
 const MOST_STOP_BYTES: usize = 256;
@@ -97,20 +98,20 @@ impl GenerateOptions {
         let &Self { temperature, top_p, .. } = self;
         let penalty = self.repetition_penalty.unwrap_or(1.0);
         let is_stop = |stop: &String| (1..=MOST_STOP_BYTES).contains(&stop.len());
-        let fault = match () {
+        let (setting, fault) = match () {
             () if !(temperature >= 0.0 && temperature.is_finite()) => {
-                format!("--temperature must be 0 or more, not {temperature}")
+                (TEMPERATURE, format!("must be 0 or more, not {temperature}"))
             }
-            () if !(top_p > 0.0 && top_p <= 1.0) => format!("--top-p must be above 0 and at most 1, not {top_p}"),
+            () if !(top_p > 0.0 && top_p <= 1.0) => (TOP_P, format!("must be above 0 and at most 1, not {top_p}")),
             () if !(0.01..=100.0).contains(&penalty) => {
-                format!("--repetition-penalty must be from 0.01 to 100, not {penalty}")
+                (REPETITION_PENALTY, format!("must be from 0.01 to 100, not {penalty}"))
             }
             () if self.stops.len() > MOST_STOPS || !self.stops.iter().all(is_stop) => {
-                format!("--stop takes up to {MOST_STOPS} strings, each of 1 to {MOST_STOP_BYTES} bytes")
+                (STOP, format!("takes up to {MOST_STOPS} strings, each of 1 to {MOST_STOP_BYTES} bytes"))
             }
-            () if self.batch_size == 0 => "--batch-size must be at least 1".to_owned(),
+            () if self.batch_size == 0 => (BATCH_SIZE, "must be at least 1".to_owned()),
             () => return Ok(()),
         };
-        Err(Error::invalid(fault))
+        Err(Error::setting(setting, fault))
     }
 }

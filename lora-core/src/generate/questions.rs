@@ -10,6 +10,7 @@ use crate::hash::Fnv;
 use crate::network::Model;
 use crate::outputs::Journal;
 use crate::results::ResultsFile;
+use crate::setting::{GENERATE, LANGUAGE, MAX_TOKENS, RAW, SYSTEM};
 use crate::tasks::{self, Content, Inputs, Question};
 use crate::terminal::counted;
 
@@ -76,23 +77,23 @@ impl Generator {
     pub(crate) fn doubts(&self, questions: &Inputs<Question>, usage: &Usage, options: &GenerateOptions) -> Vec<String> {
         let is_templated = usage.format.is_none() && !options.raw && self.tokenizer.has_chat_template();
         let doubt = |question: &Question| match &question.prompt().content {
-            Content::Text(_) if question.is_pair && is_templated => Some(
-                "asked through the chat template, which training on a prompt and completion leaves out; --raw does too",
-            ),
+            Content::Text(_) if question.is_pair && is_templated => Some(format!(
+                "asked through the chat template, which training on a prompt and completion leaves out; {RAW} does too"
+            )),
             Content::Chat(chat) if options.system.is_some() && chat.system().is_some() => {
-                Some("--system is not used, since the chat has a system message of its own")
+                Some(format!("{SYSTEM} is not used, since the chat has a system message of its own"))
             }
             Content::Chat(chat) if usage.is_plain() && chat.messages.len() > 1 => {
-                Some("asked through the chat template, though the adapter was trained on plain text")
+                Some("asked through the chat template, though the adapter was trained on plain text".to_owned())
             }
             Content::Audio(_, None) if usage.language.is_none() => {
-                Some("no language is named, so the model takes its own or detects one; --language states it")
+                Some(format!("no language is named, so the model takes its own or detects one; {LANGUAGE} states it"))
             }
             _ => None,
         };
         let mut warnings = crate::records::Warnings::default();
         for (index, question) in questions.inputs().iter().enumerate() {
-            doubt(question).into_iter().for_each(|doubt| warnings.count(|| questions.place(index).to_owned(), doubt));
+            doubt(question).into_iter().for_each(|doubt| warnings.count(|| questions.place(index).to_owned(), &doubt));
         }
         warnings.lines()
     }
@@ -102,7 +103,7 @@ impl Generator {
 pub(crate) fn references(questions: &Inputs<Question>) -> Result<Vec<&str>> {
     let missing = |index| {
         Error::invalid(format!(
-            "{}: has no answer to compare with; add a completion, or leave out --generate",
+            "{}: has no answer to compare with; add a completion, or leave out {GENERATE}",
             questions.place(index)
         ))
     };
@@ -112,5 +113,5 @@ pub(crate) fn references(questions: &Inputs<Question>) -> Result<Vec<&str>> {
 /// A warning, if the token limit ended any answer.
 pub(crate) fn cut_answers(cut: usize, answers: usize) -> Option<String> {
     (cut > 0)
-        .then(|| format!("{cut} of {} ran into the token limit; --max-tokens raises it", counted(answers, "answer")))
+        .then(|| format!("{cut} of {} ran into the token limit; {MAX_TOKENS} raises it", counted(answers, "answer")))
 }

@@ -5,6 +5,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::network::Model;
+use crate::setting::{RAW, SYSTEM};
 use crate::tasks::{self, AdapterChoice, Asking, Content, Encode, Opening, Prompt, Rules, check_vocabulary};
 use crate::tokenizer::{Chat, Message, Tokenizer};
 
@@ -37,9 +38,9 @@ impl Request {
         let (mut ids, chat, encode, rules) =
             match tasks::of(model).opening(Asking { content, model, checkpoint, tokenizer, usage })? {
                 Some(_) if options.system.as_ref().is_some_and(|system| !system.is_empty()) => {
-                    return Err(Error::invalid(
-                        "a system prompt needs a chat, but this model takes none; leave out --system",
-                    ));
+                    return Err(Error::invalid(format!(
+                        "a system prompt needs a chat, but this model takes none; leave out {SYSTEM}"
+                    )));
                 }
                 Some(Opening { encode, ids, rules }) => (ids, None, Some(encode), rules),
                 None => match phrased(&prompt.content, usage, &options, tokenizer.has_chat_template())? {
@@ -58,7 +59,7 @@ impl Request {
         let (length, context) = (ids.len() + rules.further_tokens(), model.context_len().unwrap_or(usize::MAX));
         if length >= context {
             let why = format!("the prompt has {length} tokens, which fills the model's context of {context}");
-            return Err(Error::invalid(format!("{why}; shorten it")));
+            return Err(Error::TooLong(format!("{why}; shorten it")));
         }
         Ok(Self {
             ids,
@@ -81,19 +82,19 @@ impl Request {
 fn phrased(content: &Content, usage: &Usage, options: &GenerateOptions, has_template: bool) -> Result<Content> {
     let has_system = options.system.as_ref().is_some_and(|system| !system.is_empty());
     let plain = |text: String, why: &str| match has_system {
-        true => Err(Error::invalid(format!("a system prompt needs a chat, but {why}; leave out --system"))),
+        true => Err(Error::invalid(format!("a system prompt needs a chat, but {why}; leave out {SYSTEM}"))),
         false => Ok(Content::Plain(text)),
     };
     let as_trained = |text: &str| plain(usage.ended(text), "this adapter was trained on plain text");
     let mut chat = match content {
         Content::Audio(..) => return Ok(content.clone()),
         Content::Plain(text) => return plain(text.clone(), "this prompt is plain text"),
-        Content::Text(text) if options.raw => return plain(text.clone(), "--raw continues plain text"),
+        Content::Text(text) if options.raw => return plain(text.clone(), &format!("{RAW} continues plain text")),
         Content::Text(text) if usage.is_plain() => return as_trained(text),
         Content::Text(text) if !has_template => return plain(text.clone(), "this model has no chat template"),
         Content::Text(text) => Chat::new([("user", text.as_str())]),
         Content::Chat(_) if options.raw => {
-            return Err(Error::invalid("a chat needs the chat template; leave out --raw"));
+            return Err(Error::invalid(format!("a chat needs the chat template; leave out {RAW}")));
         }
         Content::Chat(chat) => match &chat.messages[..] {
             [only] if usage.is_plain() && only.role() == "user" && !chat.uses_tools() => {

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use super::ModelFiles;
 use crate::adapter;
 use crate::checkpoint::{
-    CHAT_TEMPLATE, Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TOKENIZER_FILES, VOCABULARIES, read_bytes, read_json,
+    Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TEMPLATE_FILE, TOKENIZER_FILES, VOCABULARIES, read_bytes, read_json,
 };
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::outputs::{Outputs, is_in_hub_cache};
+use crate::setting::{ADD_TOKENS, CHAT_TEMPLATE, OUT};
 
 const MODEL_FILES: [&str; 5] = [
     "config.json",
@@ -87,7 +88,7 @@ impl ModelFiles {
 
     /// A template that is not the base model's own.
     fn chat_template(&self) -> Option<PathBuf> {
-        self.checkpoint.has_other_tokenizer().then(|| self.checkpoint.file(CHAT_TEMPLATE).ok()?)?
+        self.checkpoint.has_other_tokenizer().then(|| self.checkpoint.file(TEMPLATE_FILE).ok()?)?
     }
 
     fn adapter_paths(&self) -> BTreeSet<PathBuf> {
@@ -104,14 +105,16 @@ impl ModelFiles {
     pub(crate) fn tokenizer_for(&self, out: &Path, replaced: bool) -> Result<Vec<(&'static str, Vec<u8>)>> {
         let holds = |name: &str| out.join(name).exists();
         let is_needed = self.checkpoint.has_other_tokenizer()
-            || holds(CHAT_TEMPLATE)
+            || holds(TEMPLATE_FILE)
             || (holds("tokenizer_config.json") && VOCABULARIES.into_iter().any(holds));
         let mut files = Vec::new();
         for name in TOKENIZER_FILES.into_iter().filter(|_| is_needed) {
             let (used, present) = (self.checkpoint.bytes(name)?, out.join(name));
-            let may_differ = replaced && name == CHAT_TEMPLATE;
+            let may_differ = replaced && name == TEMPLATE_FILE;
             if present.exists() && !may_differ && used != Some(read_bytes(&present)?) {
-                let fix = "remove that tokenizer's files, give the same --chat-template and --add-tokens, or choose another --out";
+                let fix = format!(
+                    "remove that tokenizer's files, give the same {CHAT_TEMPLATE} and {ADD_TOKENS}, or choose another {OUT}"
+                );
                 let message = format!(
                     "belongs to another tokenizer than this run's, yet would be loaded with the adapter; {fix}"
                 );

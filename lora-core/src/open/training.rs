@@ -10,6 +10,7 @@ use crate::network::Model;
 use crate::ops;
 use crate::records::DataFiles;
 use crate::registry::ArchRegistry;
+use crate::setting::CLASS_NAMES;
 use crate::tasks::{self, ClassIds, DataOptions, Dataset, Survey};
 use crate::terminal::{listed, quoted, warn};
 use crate::tokenizer::Tokenizer;
@@ -48,7 +49,11 @@ impl ModelFiles {
         let mut model = self.load_base(registry, for_new_head(options, survey))?;
         Renewal { head: model.task_name().is_some(), seed, ..Renewal::default() }.load(&mut model, saved)?;
         if let Some(classes) = tasks::classes_of_saved_head(saved, &self.checkpoint, None) {
-            let hint = if saved.config.labels.is_empty() { "; --class-names keeps it, under those names" } else { "" };
+            let hint = if saved.config.labels.is_empty() {
+                format!("; {CLASS_NAMES} keeps it, under those names")
+            } else {
+                String::new()
+            };
             let (path, classes) = (path.display(), listed(classes));
             warn(format_args!("{path}: its head, for {classes}, is not for this data, so a new one is trained{hint}"));
         }

@@ -19,6 +19,7 @@ use super::linear::{LowRank, linear, linear_in, lora_linear};
 use super::precision::Precision;
 use super::weight::{dense, quantize};
 use super::{activation, add, conv, loss, norm, plain, rope, softmax};
+use crate::setting::{DEVICE, DTYPE};
 
 /// How far one operation is from its reference implementation.
 #[derive(Clone, Debug)]
@@ -76,7 +77,7 @@ fn refuse_faults(checks: &[OpCheck], device: &Device) -> Result<()> {
         return Ok(());
     };
     let fix = match instructions() {
-        _ if !device.is_cpu() => "try another --dtype, or --device cpu",
+        _ if !device.is_cpu() => &format!("try another {DTYPE}, or {DEVICE} cpu"),
         "AVX-512" => "set LORA_KERNELS=avx2",
         "portable" => "set LORA_KERNELS=plain",
         _ => "set LORA_KERNELS=portable",

@@ -9,6 +9,7 @@ use super::lock::Lock;
 use super::place::direct;
 use crate::atomic;
 use crate::error::{Error, Result};
+use crate::setting::OVERWRITE;
 
 const LOCK: &str = "lock";
 const STAGED: &str = "staged";
@@ -77,7 +78,7 @@ impl FileClaim {
         if !self.may_replace && self.path.symlink_metadata().is_ok() {
             return Err(Error::file(
                 &self.path,
-                "already exists; pass --overwrite to replace it, or name another file",
+                format!("already exists; pass {OVERWRITE} to replace it, or name another file"),
             ));
         }
         Ok(())

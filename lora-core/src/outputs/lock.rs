@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::place::FileId;
 use crate::error::{Error, Result};
+use crate::setting::OUT;
 
 /// Where the file system has no locks, writers go unguarded rather than not at all.
 #[derive(Debug)]
@@ -22,9 +23,12 @@ impl Lock {
         let missing = folder.ancestors().take_while(|it| !it.as_os_str().is_empty() && !it.exists());
         let made = Vec::from_iter(missing.map(Path::to_owned));
         if let Some(nearest) = folder.ancestors().nth(made.len()).filter(|it| it.exists() && !it.is_dir()) {
-            return Err(Error::file(nearest, "is a file, so nothing can be saved in it; name a folder for --out"));
+            return Err(Error::file(
+                nearest,
+                format!("is a file, so nothing can be saved in it; name a folder for {OUT}"),
+            ));
         }
-        let unwritable = |cause| Error::file(output, format!("cannot be written ({cause}); choose another --out"));
+        let unwritable = |cause| Error::file(output, format!("cannot be written ({cause}); choose another {OUT}"));
         let mut lock = Self { handle: None, file: None, made };
         loop {
             fs::create_dir_all(folder).map_err(unwritable)?;
@@ -34,7 +38,10 @@ impl Lock {
             };
             if let Err(TryLockError::WouldBlock) = handle.try_lock() {
                 lock.made.clear();
-                return Err(Error::file(output, "another run is writing here; stop it, or choose another --out"));
+                return Err(Error::file(
+                    output,
+                    format!("another run is writing here; stop it, or choose another {OUT}"),
+                ));
             }
             // The last holder may have removed it between the opening and the locking.
             if FileId::is_at(&handle, file.as_deref().unwrap_or(folder)) {

@@ -12,6 +12,7 @@ use super::{Warnings, is_pipe};
 use crate::checkpoint::HubId;
 use crate::error::{Error, Result};
 use crate::outputs::{FileId, Outputs, is_below};
+use crate::setting::EVAL_SPLIT;
 use crate::terminal::{counted, quoted};
 use crate::untrusted::{read_bounded, read_within};
 
@@ -104,7 +105,7 @@ impl DataFiles {
         let seen = HashSet::<_>::from_iter(self.read_files()?.iter().filter_map(|path| FileId::of(path)));
         match held_out.read_files()?.iter().find(|path| FileId::of(path).is_some_and(|id| seen.contains(&id))) {
             Some(shared) => {
-                let fix = "name other records, or hold out a share with --eval-split";
+                let fix = format!("name other records, or hold out a share with {EVAL_SPLIT}");
                 Err(Error::file(shared, format!("is trained on, so it is not held out; {fix}")))
             }
             None => Ok(held_out),

@@ -7,21 +7,22 @@ use serde_json::Value;
 use super::Fields;
 use super::meaning::{self, BOOKKEEPING, Meaning, is_among};
 use super::values::{self, Refusal, same_name};
+use crate::setting::{COMPLETION_FIELD, IGNORE_FIELD, LABEL_FIELD, PAIR_FIELD, PROMPT_FIELD, Setting, TEXT_FIELD};
 use crate::terminal::{listed, quoted, shell_word};
 
 /// Fields that matter even as a number.
 const SIGNIFICANT: &str = "label labels answer target completion score";
-/// For the flag of each part of a record, the names that data sets give that part. Advice names no other field.
-const USUAL_NAMES: [(&str, &str); 5] = [
-    ("--prompt-field", "question query instruction input request problem user human q"),
-    ("--completion-field", "answer response output reply solution target assistant summary translation a"),
+/// For the setting of each part of a record, the names that data sets give that part. Advice names no other field.
+const USUAL_NAMES: [(Setting, &str); 5] = [
+    (PROMPT_FIELD, "question query instruction input request problem user human q"),
+    (COMPLETION_FIELD, "answer response output reply solution target assistant summary translation a"),
     (
-        "--text-field",
+        TEXT_FIELD,
         "sentence review content body message comment tweet document description question query transcript \
          transcription words",
     ),
-    ("--pair-field", "hypothesis passage answer context document"),
-    ("--label-field", "class category sentiment intent emotion mood topic stars rating score target value tag"),
+    (PAIR_FIELD, "hypothesis passage answer context document"),
+    (LABEL_FIELD, "class category sentiment intent emotion mood topic stars rating score target value tag"),
 ];
 
 static BLANK: Value = Value::String(String::new());
@@ -53,20 +54,20 @@ impl<'a> Record<'a> {
         self.take(name).map(|value| values::text(name, value)).transpose()
     }
 
-    /// The field called `name`, or a refusal that suggests `flag` with a field that is not `in_use`.
-    pub(crate) fn require(&self, name: &str, flag: &str, in_use: [&str; 2]) -> Result<&'a Value, Refusal> {
-        let value = values::present(self.fields, name).ok_or_else(|| self.missing(name, flag, in_use))?;
+    /// The field called `name`, or a refusal that suggests `setting` with a field that is not `in_use`.
+    pub(crate) fn require(&self, name: &str, setting: Setting, in_use: [&str; 2]) -> Result<&'a Value, Refusal> {
+        let value = values::present(self.fields, name).ok_or_else(|| self.missing(name, setting, in_use))?;
         self.used.borrow_mut().push(value);
         Ok(value)
     }
 
     /// The same for a field without which the record teaches nothing. If it is empty, the record is to be skipped.
-    pub(crate) fn need(&self, name: &str, flag: &str, in_use: [&str; 2]) -> Result<&'a Value, Refusal> {
+    pub(crate) fn need(&self, name: &str, setting: Setting, in_use: [&str; 2]) -> Result<&'a Value, Refusal> {
         if values::find(self.fields, name).is_some() && self.peek(name).is_none() {
             self.lacks(name);
             return Ok(&BLANK);
         }
-        self.require(name, flag, in_use)
+        self.require(name, setting, in_use)
     }
 
     pub(crate) fn lacks(&self, name: &str) {
@@ -78,17 +79,22 @@ impl<'a> Record<'a> {
         self.lacking.get().map(|name| format!("skipped, since its {} is empty", quoted(name)))
     }
 
-    /// The refusal for a field that is not there. `flag` is the one that names another, after any that it needs.
-    pub(crate) fn missing(&self, name: &str, flag: &str, in_use: [&str; 2]) -> Refusal {
+    /// The refusal for a field that is not there. `setting` is the one that names another.
+    pub(crate) fn missing(&self, name: &str, setting: Setting, in_use: [&str; 2]) -> Refusal {
+        self.missing_beside(name, ("", setting), in_use)
+    }
+
+    /// The same where that setting works only beside those that the advice starts with.
+    pub(crate) fn missing_beside(&self, name: &str, (start, setting): (&str, Setting), in_use: [&str; 2]) -> Refusal {
         if values::find(self.fields, name).is_some() {
             return format!("{} is null or NaN; fill it in or remove the record", quoted(name));
         }
-        let usual = USUAL_NAMES.into_iter().find(|(own, _)| flag.ends_with(own)).map_or("", |(_, names)| names);
-        let is_used = |key: &str| in_use.into_iter().chain(flag.split(' ')).any(|used| same_name(key, used));
+        let usual = USUAL_NAMES.into_iter().find(|(own, _)| *own == setting).map_or("", |(_, names)| names);
+        let is_used = |key: &str| in_use.into_iter().chain(start.split(' ')).any(|used| same_name(key, used));
         let fitting = Vec::from_iter(self.fields.keys().filter(|key| !is_used(key) && is_among(key, usual)));
         let fix = match fitting[..] {
-            [only] => format!("pass {flag} {}", shell_word(only)),
-            _ => format!("add it, or if it has another name, pass {flag} NAME"),
+            [only] => format!("pass {start}{setting} {}", shell_word(only)),
+            _ => format!("add it, or if it has another name, pass {start}{setting} NAME"),
         };
         format!("no {} field (found {}); {fix}", quoted(name), listed(self.fields.keys()))
     }
@@ -135,7 +141,7 @@ impl<'a> Record<'a> {
 
 /// The last choice of a refusal for fields that would change what is learnt.
 pub(crate) fn how_to_ignore(names: &[&str]) -> String {
-    format!("Only if it has no bearing on what is to be learnt, pass --ignore-field {}", shell_word(names.join(",")))
+    format!("Only if it has no bearing on what is to be learnt, pass {IGNORE_FIELD} {}", shell_word(names.join(",")))
 }
 
 pub(super) fn has_content(name: &str, value: &Value) -> bool {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::setting::EVAL_SPLIT;
 use crate::terminal::listed;
 
 const TRAINING: &[&str] = &["train", "training"];
@@ -58,7 +59,8 @@ pub(super) fn choose(paths: &mut Vec<String>, wanted: Wanted<'_>, location: &str
             return if paths.is_empty() { Err(unknown()) } else { Ok(None) };
         }
         Wanted::Unseen if !splits.is_empty() && of_kind(TRAINING).len() == splits.len() => {
-            let (first, fix) = (of_kind(TRAINING)[0], "hold out a share of the training data with --eval-split");
+            let (first, fix) =
+                (of_kind(TRAINING)[0], format!("hold out a share of the training data with {EVAL_SPLIT}"));
             return Err(format!(
                 "has only the split {first:?}, which is for training; {fix} or, if this run does not train on it, name it as {location}:{first}"
             ));

@@ -12,6 +12,7 @@ use crate::config::TaskName;
 use crate::error::Result;
 use crate::model::{self, Conventions, LoraOps, Reads};
 use crate::network::{Facts, GgufLayer, GgufLayout, Model, Network};
+use crate::setting::TASK;
 
 /// What an architecture declares about the models that it loads.
 #[derive(Debug, Clone, Copy)]
@@ -147,7 +148,7 @@ impl Loader {
             let (id, own) = (&self.architecture, network.task());
             return Err(self
                 .checkpoint
-                .error(format!("the architecture {id:?} does {own}, and has no --task {asked}")));
+                .error(format!("the architecture {id:?} does {own}, and has no {TASK} {asked}")));
         }
         let declared = self.declared;
         let default_targets = (declared.default_targets)();

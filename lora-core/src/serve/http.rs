@@ -25,6 +25,7 @@ use super::refusal::Refusal;
 use super::reply::{Reply, now};
 use super::request::{self, Route};
 use super::served::{Offer, Served};
+use crate::setting::API_KEY;
 
 const MOST_BODY_BYTES: usize = 1 << 20;
 const MOST_HEADER_BYTES: usize = 64 << 10;
@@ -128,7 +129,7 @@ impl Api {
         let Some(key) = &self.served.options.api_key else {
             // Any web page can make a browser on this machine send a request here.
             let names = [HOST, ORIGIN].into_iter().filter_map(|name| head.headers.get(name));
-            let why = "without --api-key, this server answers only to localhost";
+            let why = format!("without {API_KEY}, this server answers only to localhost");
             let is_local = names.into_iter().all(|name| is_loopback(name, &self.served.options.host));
             return if is_local { Ok(()) } else { Err(Refusal::new(StatusCode::FORBIDDEN, "host_not_allowed", why)) };
         };

@@ -30,6 +30,7 @@ use self::served::Served;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::network::Model;
+use crate::setting::{API_KEY, HOST, PORT};
 
 /// A server that has its address, and answers once it [runs](Self::run).
 pub struct Server {
@@ -44,10 +45,10 @@ impl Server {
     pub fn bind(model: Model, checkpoint: &Checkpoint, options: ServeOptions) -> Result<Self> {
         options.check()?;
         let place = format!("{}:{}", options.host, options.port);
-        let failed = |cause| Error::invalid(format!("cannot listen on {place} ({cause}); change --host or --port"));
+        let failed = |cause| Error::invalid(format!("cannot listen on {place} ({cause}); change {HOST} or {PORT}"));
         let addresses: Vec<SocketAddr> = (&*options.host, options.port).to_socket_addrs().map_err(failed)?.collect();
         if options.api_key.is_none() && !addresses.iter().all(|address| address.ip().is_loopback()) {
-            return Err(Error::invalid(format!("other machines could reach {place}, so it needs --api-key")));
+            return Err(Error::invalid(format!("other machines could reach {place}, so it needs {API_KEY}")));
         }
         let served = Served::new(model, checkpoint, options)?;
         let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::error::{Error, Result};
+use crate::setting::{API_KEY, BATCH_SIZE, CACHE_MB, MAX_TOKENS};
 
 /// The default listens on 127.0.0.1:8000 and needs no key.
 #[derive(Clone)]
@@ -80,14 +81,13 @@ impl ServeOptions {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let counts =
-            [("--batch-size", self.batch_size), ("--cache-mb", self.cache_mb), ("--max-tokens", self.max_tokens)];
-        if let Some((flag, _)) = counts.into_iter().find(|(_, count)| *count == 0) {
-            return Err(Error::invalid(format!("{flag} must be at least 1")));
+        let counts = [(BATCH_SIZE, self.batch_size), (CACHE_MB, self.cache_mb), (MAX_TOKENS, self.max_tokens)];
+        if let Some((setting, _)) = counts.into_iter().find(|(_, count)| *count == 0) {
+            return Err(Error::setting(setting, "must be at least 1"));
         }
         match &self.api_key {
             Some(key) if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) => {
-                Err(Error::invalid("--api-key must be one or more ASCII letters, digits or signs"))
+                Err(Error::setting(API_KEY, "must be one or more ASCII letters, digits or signs"))
             }
             _ => Ok(()),
         }

@@ -3,6 +3,8 @@
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
+use crate::error::Error;
+
 #[derive(Debug)]
 pub(super) struct Refusal {
     pub(super) status: StatusCode,
@@ -35,5 +37,19 @@ impl Refusal {
             _ => "invalid_request_error",
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.parameter, "code": self.code}})
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Setting { setting, fault } => {
+                let parameter = setting.name().replace('-', "_");
+                Self::invalid(format!("\"{parameter}\" {fault}")).about(&parameter)
+            }
+            Error::TooLong(_) => Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", error),
+            Error::Candle(_) | Error::Io { .. } | Error::Shape(_) => Self::failed(error),
+            _ => Self::invalid(error),
+        }
     }
 }

@@ -54,13 +54,7 @@ pub(super) fn read(served: &Served, route: Route, body: &[u8]) -> Result<(Reques
         .is_some_and(|it| it.get("include_usage") == Some(&true.into()));
     parameters.refuse_the_rest()?;
 
-    let request = offer.generator.request(&served.model, &prompt.adapter(offer.adapter()), &offer.usage, &options);
-    let request = request.map_err(|error| match error.to_string() {
-        message if message.contains("the model's context") => {
-            Refusal::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
-        }
-        message => Refusal::invalid(in_the_words_of_the_api(message)),
-    })?;
+    let request = offer.generator.request(&served.model, &prompt.adapter(offer.adapter()), &offer.usage, &options)?;
     let needed = served.sample.bytes_for(request.most_tokens());
     if needed > served.options.cache_bytes() {
         let [needed, limit] = [needed, served.options.cache_bytes()].map(|bytes| size(bytes as f64));
@@ -80,14 +74,6 @@ pub(super) fn find_offer(served: &Served, name: &str) -> Result<usize, Refusal> 
         );
         Refusal::new(StatusCode::NOT_FOUND, "model_not_found", why).about("model")
     })
-}
-
-/// A message that starts with a flag is about the parameter of that name.
-fn in_the_words_of_the_api(message: String) -> String {
-    match message.strip_prefix("--").and_then(|rest| rest.split_once(' ')) {
-        Some((flag, rest)) => format!("\"{}\" {rest}", flag.replace('-', "_")),
-        None => message,
-    }
 }
 
 impl Parameters {

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::generate::{Generator, probe};
 use crate::model::{LoraOps, Snapshot};
 use crate::network::{History, Model};
+use crate::setting::ADAPTER;
 use crate::terminal::quoted;
 
 const BASE: &str = "base";
@@ -76,7 +77,7 @@ impl Served {
     fn check_name(&self, name: &str) -> Result<()> {
         match name.is_empty() || self.offers.iter().any(|offer| offer.name == name) {
             true => Err(Error::invalid(format!(
-                "the name {} is not free; pass --adapter NAME=PATH with another",
+                "the name {} is not free; pass {ADAPTER} NAME=PATH with another",
                 quoted(name)
             ))),
             false => Ok(()),

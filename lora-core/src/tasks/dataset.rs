@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::network::{Loss, Model, Outcome, Verdict};
 use crate::records::DataFiles;
+use crate::setting::{CLASS_WEIGHTS, EVAL_SPLIT};
 use crate::terminal::printable;
 
 /// Examples that have all been read and checked for one model. A clone shares them.
@@ -135,8 +136,9 @@ impl Dataset {
     /// the list leaves out has 1.
     pub fn with_class_weights(self, weights: &str) -> Result<Self> {
         let no_classes = || {
-            Error::invalid(
-                "--class-weights is for classifiers that give one class, and this data has no classes of that kind",
+            Error::setting(
+                CLASS_WEIGHTS,
+                "is for classifiers that give one class, and this data has no classes of that kind",
             )
         };
         let (names, classes) = self.examples.classes().ok_or_else(no_classes)?;
@@ -161,12 +163,12 @@ impl Dataset {
     /// Holds out a random `share` of the records, at least one. Returns the rest and then those, each in file order.
     pub fn split(&self, share: f64, seed: u64) -> Result<(Self, Self)> {
         if !(share > 0.0 && share < 1.0) {
-            return Err(Error::invalid(format!("--eval-split must be between 0 and 1, such as 0.1, not {share}")));
+            return Err(Error::setting(EVAL_SPLIT, format!("must be between 0 and 1, such as 0.1, not {share}")));
         }
         // The examples of one chat stay together, or its held-out turns would be in the training prompts.
         let records = Vec::from_iter(self.members.chunk_by(|_, &next| self.examples.size(next).continues));
         if records.len() < 2 {
-            return Err(Error::invalid("--eval-split needs at least two records, but the data has one"));
+            return Err(Error::setting(EVAL_SPLIT, "needs at least two records, but the data has one"));
         }
         let held_out = ((records.len() as f64 * share).round() as usize).clamp(1, records.len() - 1);
         // Sorting by raw draws, unlike rand's shuffle, gives the same split in every release of rand.

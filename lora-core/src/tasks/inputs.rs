@@ -12,6 +12,7 @@ use crate::records::values::{self, Refusal};
 use crate::records::{
     AnyOf, Columns, DataFile, DataFiles, EveryColumn, Fields, JsonRecords, Place, Record, Row, Warnings,
 };
+use crate::setting::TEXT_FIELD;
 
 /// The inputs in some files, each with the record that it came from.
 #[derive(Debug, Clone)]
@@ -143,7 +144,7 @@ impl Inputs<String> {
     pub(super) fn texts(files: &DataFiles, options: &DataOptions) -> Result<Self> {
         let name = options.text_field.as_deref().unwrap_or("text");
         Self::read(files, options.encoding.as_deref(), (&AnyOf(&[name]), name), |record| {
-            values::text(name, record.require(name, "--text-field", [name, "label"])?)
+            values::text(name, record.require(name, TEXT_FIELD, [name, "label"])?)
         })
     }
 }

@@ -80,6 +80,7 @@ use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::network::{Model, Task};
 use crate::records::{DataFiles, Warnings, is_pipe};
+use crate::setting::{ENCODING, MAX_LEN, OBJECTIVE, PAIR_FIELD, PROMPT_NAME, TEXT_FIELD, THRESHOLD};
 
 /// Data is for the first of these that recognises it.
 const ALL: [&dyn TaskKind; 9] = [
@@ -122,7 +123,7 @@ impl Dataset {
         {
             let task = model.task();
             return Err(Error::invalid(format!(
-                "--objective {objective} is for decoders that write text, but this model does {task}"
+                "{OBJECTIVE} {objective} is for decoders that write text, but this model does {task}"
             )));
         }
         let examples = of(model).examples(files, Reading { model, checkpoint, options }, &mut warnings)?;
@@ -227,10 +228,10 @@ pub(crate) fn doubts_of_predicting(
 ) -> Result<Vec<String>> {
     let mut warnings = Warnings::default();
     let own = match model.task_name() {
-        Some(TaskName::MultiLabel) => "--threshold",
-        Some(TaskName::Embed) => "--prompt-name",
-        _ => "",
+        Some(TaskName::MultiLabel) => THRESHOLD,
+        Some(TaskName::Embed) => PROMPT_NAME,
+        _ => MAX_LEN,
     };
-    options.warn_of_idle(&["--max-len", "--text-field", "--pair-field", "--encoding", own], &mut warnings);
+    options.warn_of_idle(&[MAX_LEN, TEXT_FIELD, PAIR_FIELD, ENCODING, own], &mut warnings);
     Ok([warnings.lines(), of(model).doubts_of_predicting(Reading { model, checkpoint, options })?].concat())
 }

@@ -29,6 +29,7 @@ mod target {
     use crate::network::{ClassScore, F1, Loss, Outcome, Verdict};
     use crate::records::values::{self, Refusal};
     use crate::records::{DataFile, DataFiles, Record};
+    use crate::setting::{LABEL_FIELD, THRESHOLD};
     use crate::tasks::classes::{Census, labels, normalised};
     use crate::tasks::labelled_texts::{Names, Target};
     use crate::tasks::prediction::{Answer, rows, sigmoid};
@@ -85,7 +86,7 @@ mod target {
 
     /// A target is the number of labels and then their sorted ids. An outcome is that, and then the model's ids.
     impl Target for Labels {
-        const FLAGS: &'static [&'static str] = &["--threshold"];
+        const FLAGS: &'static [crate::Setting] = &[THRESHOLD];
 
         fn recognises(label: &Value) -> bool {
             is_list(label)
@@ -98,9 +99,10 @@ mod target {
         fn new(classes: Vec<String>, files: Option<&DataFiles>, options: &DataOptions) -> Result<Self> {
             let threshold = options.threshold.unwrap_or(0.5);
             if !(threshold > 0.0 && threshold < 1.0) {
-                return Err(Error::invalid(format!(
-                    "--threshold must be between 0 and 1, such as 0.5, not {threshold}"
-                )));
+                return Err(Error::setting(
+                    THRESHOLD,
+                    format!("must be between 0 and 1, such as 0.5, not {threshold}"),
+                ));
             }
             let is_multi_hot = files.map(|files| survey(files, options)).transpose()?.is_some_and(|found| found.1);
             Ok(Self { classes: ClassIds::new(classes), threshold, is_multi_hot })
@@ -116,7 +118,7 @@ mod target {
             let (name, count) = (labels::field(record.fields, options), self.classes.names().len());
             let entries = match values::find(record.fields, name) {
                 Some(Value::Null) => Vec::new(),
-                _ => entries(name, record.require(name, "--label-field", [input, name])?)?,
+                _ => entries(name, record.require(name, LABEL_FIELD, [input, name])?)?,
             };
             if self.is_multi_hot && entries.is_empty() {
                 record.lacks(name);

@@ -2,6 +2,10 @@
 
 use super::objective::Objective;
 use crate::records::Warnings;
+use crate::setting::{
+    BETA, CHUNK, COMPLETION_FIELD, ENCODING, GENERATIONS, LABEL_FIELD, LANGUAGE, MAX_LEN, MAX_TOKENS, PAIR_FIELD,
+    PROMPT_FIELD, PROMPT_NAME, RANDOM_CROP, RANDOM_FLIP, SEPARATOR, Setting, TEXT_FIELD, THRESHOLD,
+};
 
 /// How to read a data set. The default finds the usual field names and cuts records at the model's context.
 #[derive(Debug, Clone, Default)]
@@ -27,7 +31,7 @@ pub struct DataOptions {
     pub(super) generations: Option<usize>,
     pub(super) max_tokens: Option<usize>,
     /// The flags whose values come from an adapter, and not from the user.
-    pub(super) recalled: Vec<&'static str>,
+    pub(super) recalled: Vec<Setting>,
 }
 
 impl DataOptions {
@@ -133,25 +137,25 @@ impl DataOptions {
     }
 
     /// Warns of each option that was given and is not among the flags `in_effect`.
-    pub(super) fn warn_of_idle(&self, in_effect: &[&str], warnings: &mut Warnings) {
+    pub(super) fn warn_of_idle(&self, in_effect: &[Setting], warnings: &mut Warnings) {
         let given = [
-            ("--max-len", self.max_len.is_some()),
-            ("--prompt-field", self.prompt_field.is_some()),
-            ("--completion-field", self.completion_field.is_some()),
-            ("--text-field", self.text_field.is_some()),
-            ("--label-field", self.label_field.is_some()),
-            ("--pair-field", self.pair_field.is_some()),
-            ("--threshold", self.threshold.is_some()),
-            ("--prompt-name", self.prompt_name.is_some()),
-            ("--language", self.language.is_some()),
-            ("--random-crop", self.random_crop),
-            ("--random-flip", self.random_flip),
-            ("--separator", self.separator.is_some()),
-            ("--encoding", self.encoding.is_some()),
-            ("--chunk", self.chunk),
-            ("--beta", self.beta.is_some()),
-            ("--generations", self.generations.is_some()),
-            ("--max-tokens", self.max_tokens.is_some()),
+            (MAX_LEN, self.max_len.is_some()),
+            (PROMPT_FIELD, self.prompt_field.is_some()),
+            (COMPLETION_FIELD, self.completion_field.is_some()),
+            (TEXT_FIELD, self.text_field.is_some()),
+            (LABEL_FIELD, self.label_field.is_some()),
+            (PAIR_FIELD, self.pair_field.is_some()),
+            (THRESHOLD, self.threshold.is_some()),
+            (PROMPT_NAME, self.prompt_name.is_some()),
+            (LANGUAGE, self.language.is_some()),
+            (RANDOM_CROP, self.random_crop),
+            (RANDOM_FLIP, self.random_flip),
+            (SEPARATOR, self.separator.is_some()),
+            (ENCODING, self.encoding.is_some()),
+            (CHUNK, self.chunk),
+            (BETA, self.beta.is_some()),
+            (GENERATIONS, self.generations.is_some()),
+            (MAX_TOKENS, self.max_tokens.is_some()),
         ];
         let is_idle = |flag| !in_effect.contains(&flag) && !self.recalled.contains(&flag);
         for (flag, _) in given.into_iter().filter(|&(flag, is_given)| is_given && is_idle(flag)) {

@@ -6,6 +6,7 @@ use candle_core::{DType, Tensor};
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
+use crate::setting::DTYPE;
 
 /// A model's answer for one input.
 #[derive(Debug, Clone)]
@@ -132,7 +133,7 @@ impl Prediction {
 }
 
 pub(super) fn require_finite(outputs: &[f32]) -> Result<()> {
-    let why = "the model's output is not finite (NaN or infinite); check the weights, the adapter and --dtype";
+    let why = format!("the model's output is not finite (NaN or infinite); check the weights, the adapter and {DTYPE}");
     if outputs.iter().all(|value| value.is_finite()) { Ok(()) } else { Err(Error::invalid(why)) }
 }
 

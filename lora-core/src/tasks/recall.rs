@@ -7,6 +7,7 @@ use crate::model::Snapshot;
 use crate::network::Model;
 use crate::records::values::{find, same_name};
 use crate::records::{AnyOf, DataFiles};
+use crate::setting::{COMPLETION_FIELD, LABEL_FIELD, LANGUAGE, PAIR_FIELD, PROMPT_FIELD, SEPARATOR, TEXT_FIELD};
 
 impl DataOptions {
     /// Fills in the separator and the field names that the active adapter was trained with. A name is taken only if
@@ -20,11 +21,11 @@ impl DataOptions {
             Self { label_field: usage.label_field.clone(), encoding: self.encoding.clone(), ..Self::default() };
         let names_input = self.prompt_field.is_some() || self.text_field.is_some();
         let fields = [
-            ("--prompt-field", usage.prompt_field.as_ref().filter(|_| !names_input), &mut self.prompt_field),
-            ("--text-field", usage.text_field.as_ref().filter(|_| !names_input), &mut self.text_field),
-            ("--completion-field", usage.completion_field.as_ref(), &mut self.completion_field),
-            ("--label-field", usage.label_field.as_ref(), &mut self.label_field),
-            ("--pair-field", usage.pair_field.as_ref(), &mut self.pair_field),
+            (PROMPT_FIELD, usage.prompt_field.as_ref().filter(|_| !names_input), &mut self.prompt_field),
+            (TEXT_FIELD, usage.text_field.as_ref().filter(|_| !names_input), &mut self.text_field),
+            (COMPLETION_FIELD, usage.completion_field.as_ref(), &mut self.completion_field),
+            (LABEL_FIELD, usage.label_field.as_ref(), &mut self.label_field),
+            (PAIR_FIELD, usage.pair_field.as_ref(), &mut self.pair_field),
         ];
         let mut names: Vec<&str> = fields.iter().filter_map(|(_, name, _)| Some(name.as_ref()?.as_str())).collect();
         // A tagger's field may be a column of a CoNLL file.
@@ -39,11 +40,11 @@ impl DataOptions {
         self.ignored_fields.extend(usage.ignored_fields.iter().filter(is_unnamed).cloned());
         if self.separator.is_none() {
             self.separator.clone_from(&usage.separator);
-            self.recalled.push("--separator");
+            self.recalled.push(SEPARATOR);
         }
         if self.language.is_none() {
             self.language.clone_from(&usage.language);
-            self.recalled.push("--language");
+            self.recalled.push(LANGUAGE);
         }
         self
     }

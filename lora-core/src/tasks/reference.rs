@@ -7,6 +7,7 @@ use crate::error::{Error, Result};
 use crate::model::{LoraOps, freeze_adapters};
 use crate::network::Model;
 use crate::ops;
+use crate::setting::MODEL;
 
 /// The base of whatever model is scored, until a run has made it [hold](Self::hold) the model that it starts from.
 #[derive(Default)]
@@ -35,7 +36,7 @@ impl Reference {
         let mut base = policy.clone();
         base.disable_adapters()?;
         if base.vocab_size() != policy.vocab_size() {
-            let fix = "merge the adapter that added them, and pass the result as --model";
+            let fix = format!("merge the adapter that added them, and pass the result as {MODEL}");
             return Err(Error::invalid(format!(
                 "the base is the reference, but it lacks this adapter's tokens; {fix}"
             )));

@@ -25,6 +25,7 @@ mod target {
     use crate::network::{Loss, Outcome, Verdict};
     use crate::records::values::{self, Refusal};
     use crate::records::{DataFile, DataFiles, Record, numbers};
+    use crate::setting::LABEL_FIELD;
     use crate::tasks::classes::{Census, labels};
     use crate::tasks::labelled_texts::{Names, Target};
     use crate::tasks::prediction::Answer;
@@ -57,7 +58,7 @@ mod target {
             input: &str,
         ) -> Result<Vec<u32>, Refusal> {
             let name = labels::field(record.fields, options);
-            let value = record.need(name, "--label-field", [input, name])?;
+            let value = record.need(name, LABEL_FIELD, [input, name])?;
             let text = value.as_str().unwrap_or_default();
             match values::number(value).or_else(|| numbers::decimal(text, file.expects_decimal_commas())) {
                 Some(number) if number.abs() < LARGEST => Ok(vec![(number as f32).to_bits()]),

@@ -17,6 +17,7 @@ use crate::parallel;
 use crate::records::meaning::Meaning;
 use crate::records::values::{IGNORED, Refusal};
 use crate::records::{Columns, DataFile, DataFiles, EveryColumn, Fields, Place, Record, Warnings};
+use crate::setting::MAX_LEN;
 use crate::terminal::{counted, quoted, with_commas};
 use crate::tokenizer::Tokenizer;
 
@@ -75,12 +76,12 @@ impl<'a> Encoding<'a> {
         let (options, context) = (reading.options, reading.model.context_len().unwrap_or(usize::MAX));
         let max_len = options.token_limit(context);
         if max_len < 2 {
-            return Err(Error::invalid(format!("--max-len must be at least 2, not {max_len}")));
+            return Err(Error::setting(MAX_LEN, format!("must be at least 2, not {max_len}")));
         }
         if options.max_len > Some(context) {
             warnings.add(
                 "",
-                format_args!("--max-len has no effect past the model's context of {}", counted(context, "token")),
+                format_args!("{MAX_LEN} has no effect past the model's context of {}", counted(context, "token")),
             );
         }
         let parse = |date| {
@@ -100,8 +101,11 @@ impl<'a> Encoding<'a> {
 /// How a task on text reads its records.
 pub(super) trait RecordReader: Columns + Sync {
     type Parsed: Sync;
+
     /// What a warning of a cut record ends with.
-    const CUT_ADVICE: &'static str = "";
+    fn cut_advice(&self) -> String {
+        String::new()
+    }
 
     fn parse(&self, record: &Record<'_>, file: &DataFile, place: Place) -> Result<Self::Parsed, Refusal>;
 
@@ -177,7 +181,7 @@ impl Sequences {
                     .to_owned()
             }
             _ if reading.options.max_len == Some(max_len) => {
-                format!("has nothing to supervise in the first {max_len} tokens of any record; raise --max-len")
+                format!("has nothing to supervise in the first {max_len} tokens of any record; raise {MAX_LEN}")
             }
             _ => {
                 format!("has nothing to supervise within the model's context of {max_len} tokens; shorten the prompts")
@@ -220,7 +224,7 @@ impl Sequences {
             let first = self.all.len();
             for (place, examples, mut doubts) in encoded {
                 match examples {
-                    Ok(examples) => doubts.extend(self.add_record(examples, R::CUT_ADVICE)),
+                    Ok(examples) => doubts.extend(self.add_record(examples, &reader.cut_advice())),
                     Err(reason) => {
                         (self.records, self.skipped) = (self.records + 1, self.skipped + 1);
                         doubts = vec![self.lacking.insert(reason).clone()];
@@ -257,13 +261,13 @@ impl Sequences {
             self.lost_to_cut += usize::from(lost > 0);
             return Some(match lost {
                 0 => "skipped, since its answer is blank or missing and there is nothing to learn".to_owned(),
-                _ => format!("skipped, since its answer starts past the limit of {max_len} tokens (--max-len)"),
+                _ => format!("skipped, since its answer starts past the limit of {max_len} tokens ({MAX_LEN})"),
             });
         };
         last.lost = lost;
         examples[0].continues = false;
         self.all.extend(examples);
-        (lost > 0).then(|| format!("cut at the limit of {max_len} tokens (--max-len){advice}"))
+        (lost > 0).then(|| format!("cut at the limit of {max_len} tokens ({MAX_LEN}){advice}"))
     }
 
     pub(super) fn tokenizer(&self) -> Result<Option<Tokenizer>> {

@@ -5,6 +5,7 @@ use candle_core::{DType, Tensor};
 use super::classes::ClassIds;
 use crate::error::{Error, Result};
 use crate::network::Loss;
+use crate::setting::CLASS_WEIGHTS;
 use crate::terminal::quoted;
 
 /// A weight for each of `names`, from `balanced` or from a list such as `spam=5,ham=1`.
@@ -17,7 +18,7 @@ pub(super) fn parse(spec: &str, names: Vec<String>, examples: impl Iterator<Item
     }
     let (mut weights, classes) = (vec![None; names.len()], ClassIds::new(names));
     for entry in spec.split(',') {
-        let refusal = |why: &str| Error::invalid(format!("--class-weights has {}: {why}", quoted(entry)));
+        let refusal = |why: &str| Error::setting(CLASS_WEIGHTS, format!("has {}: {why}", quoted(entry)));
         let (name, weight) = entry.rsplit_once('=').ok_or_else(|| refusal("write balanced, or as in spam=5,ham=1"))?;
         let weight = weight.trim().parse().ok().filter(|weight: &f32| weight.is_normal() && *weight > 0.0);
         let weight = weight.ok_or_else(|| refusal("a weight must be a number above 0"))?;

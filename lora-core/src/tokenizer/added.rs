@@ -4,8 +4,9 @@ use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::{Tokenizer, guarded};
-use crate::checkpoint::{CHAT_TEMPLATE, Checkpoint, TOOL_TEMPLATE, VOCABULARIES};
+use crate::checkpoint::{Checkpoint, TEMPLATE_FILE, TOOL_TEMPLATE, VOCABULARIES};
 use crate::error::{Error, Result};
+use crate::setting::ADD_TOKENS;
 
 /// `checkpoint` with a tokenizer in which each of `tokens` is one token, and their ids.
 ///
@@ -13,9 +14,9 @@ use crate::error::{Error, Result};
 /// the chat template.
 pub(crate) fn with_added_tokens(checkpoint: &Checkpoint, tokens: &[String]) -> Result<(Checkpoint, Vec<u32>)> {
     if tokens.iter().any(|token| token.is_empty() || (token.starts_with(' ') && !token.trim().is_empty())) {
-        return Err(Error::invalid(
-            "a token to add is empty or starts with a space; give them as in --add-tokens '<|user|>,<|end|>'",
-        ));
+        return Err(Error::invalid(format!(
+            "a token to add is empty or starts with a space; give them as in {ADD_TOKENS} '<|user|>,<|end|>'"
+        )));
     }
     let mut tokenizer = Tokenizer::required(checkpoint)?;
     let mut new = Vec::new();
@@ -41,7 +42,7 @@ pub(crate) fn with_added_tokens(checkpoint: &Checkpoint, tokens: &[String]) -> R
     {
         let token = crate::terminal::quoted(token);
         return Err(Error::invalid(format!(
-            "this tokenizer would garble {token} as one token; leave it out of --add-tokens"
+            "this tokenizer would garble {token} as one token; leave it out of {ADD_TOKENS}"
         )));
     }
     let mut seen = std::collections::HashSet::new();
@@ -56,7 +57,7 @@ pub(crate) fn with_added_tokens(checkpoint: &Checkpoint, tokens: &[String]) -> R
     settings.retain(|key, _| !["added_tokens_decoder", "chat_template"].contains(&key.as_str()));
     settings.extend(tokenizer.special.clone());
     settings.entry("tokenizer_class").or_insert(json!("PreTrainedTokenizerFast"));
-    let templates = [(CHAT_TEMPLATE, tokenizer.template), (TOOL_TEMPLATE, tokenizer.tool_template)];
+    let templates = [(TEMPLATE_FILE, tokenizer.template), (TOOL_TEMPLATE, tokenizer.tool_template)];
     let templates = templates.into_iter().filter_map(|(name, template)| Some((name, template?.source)));
     let files = [(VOCABULARIES[0], definition), ("tokenizer_config.json", format!("{:#}\n", Value::Object(settings)))];
     Ok((checkpoint.holding(files.into_iter().chain(templates).map(|(name, text)| (name, text.into_bytes()))), ids))

@@ -2,6 +2,7 @@
 
 use super::Tokenizer;
 use crate::error::{Error, Result};
+use crate::setting::MAX_LEN;
 
 /// A tokenizer takes over 150 bytes for each byte of text, so a longer text goes through it in pieces.
 const PIECE_BYTES: usize = 128 << 10;
@@ -130,7 +131,7 @@ impl Tokenizer {
 }
 
 pub(super) fn room(max_len: usize, special: usize) -> Result<usize> {
-    let too_short = || Error::invalid(format!("--max-len must be more than this model's {special} special tokens"));
+    let too_short = || Error::setting(MAX_LEN, format!("must be more than this model's {special} special tokens"));
     max_len.checked_sub(special).filter(|&room| room > 0).ok_or_else(too_short)
 }
 

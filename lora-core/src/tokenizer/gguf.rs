@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 
 use super::sentencepiece;
 use super::vocabulary::QWEN_WORDS;
-use crate::checkpoint::{CHAT_TEMPLATE, Checkpoint, TOOL_TEMPLATE, VOCABULARIES, read_gguf_tokenizer};
+use crate::checkpoint::{Checkpoint, TEMPLATE_FILE, TOOL_TEMPLATE, VOCABULARIES, read_gguf_tokenizer};
 use crate::error::{Error, Result};
+use crate::setting::QUANTIZE;
 use crate::terminal::quoted;
 
 /// The patterns that split text into words, with llama.cpp's names for each.
@@ -66,7 +67,7 @@ struct Vocabulary {
 pub(super) fn unpacked(checkpoint: &Checkpoint) -> Result<Checkpoint> {
     let Some(path) = checkpoint.gguf_file() else { return Ok(checkpoint.clone()) };
     let Value::Object(mut all) = read_gguf_tokenizer(path)? else { return Ok(checkpoint.clone()) };
-    let templates = [(CHAT_TEMPLATE, "chat_template"), (TOOL_TEMPLATE, "chat_template.tool_use")];
+    let templates = [(TEMPLATE_FILE, "chat_template"), (TOOL_TEMPLATE, "chat_template.tool_use")];
     let templates = templates.map(|(name, key)| Some((name, all.remove(key)?.as_str()?.as_bytes().to_vec())));
     let own = all.into_iter().filter_map(|(key, value)| Some((key.strip_prefix("ggml.")?.to_owned(), value)));
     let mut vocabulary = Vocabulary::deserialize(Value::from_iter(own))
@@ -183,7 +184,7 @@ fn byte_level(name: &str) -> Result<Value, String> {
 
 fn unsupported(name: &str) -> String {
     format!(
-        "its tokenizer {} is not supported; use the model's original files, with --quantize if need be",
+        "its tokenizer {} is not supported; use the model's original files, with {QUANTIZE} if need be",
         quoted(name)
     )
 }

@@ -32,8 +32,9 @@ use self::template::Template;
 pub(crate) use self::tools::wrapped;
 pub(crate) use self::turns::{REASONING_FIELDS, Turn};
 pub(crate) use self::words::word_spans;
-use crate::checkpoint::{CHAT_TEMPLATE, Checkpoint, TOOL_TEMPLATE, VOCABULARIES};
+use crate::checkpoint::{Checkpoint, TEMPLATE_FILE, TOOL_TEMPLATE, VOCABULARIES};
 use crate::error::{Error, Result};
+use crate::setting::CHAT_TEMPLATE;
 use crate::terminal::{printable, quoted};
 use crate::untrusted::contain_panic;
 
@@ -70,7 +71,7 @@ impl LazyTemplate {
         let file = |name| {
             Ok::<_, Error>(checkpoint.origin(name)?.zip(checkpoint.text(name)?).map(|(path, text)| new(path, text)))
         };
-        if let Some(default) = file(CHAT_TEMPLATE)? {
+        if let Some(default) = file(TEMPLATE_FILE)? {
             return Ok([Some(default), file(TOOL_TEMPLATE)?]);
         }
         let (name, templates) = match &settings["chat_template"] {
@@ -189,7 +190,7 @@ impl Tokenizer {
 
     /// The ids of `chat`, up to where the assistant's next answer begins.
     pub(crate) fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        let fix = "use its instruct version, or pass --chat-template FILE";
+        let fix = format!("use its instruct version, or pass {CHAT_TEMPLATE} FILE");
         let none = || {
             Error::invalid(format!("this model has no chat template, which messages and a system prompt need; {fix}"))
         };
@@ -197,7 +198,7 @@ impl Tokenizer {
         let tools = chat.tool_names();
         if let Some(name) = tools.iter().find(|name| !text.contains(*name) && name.is_ascii()) {
             let why = format!("the chat template does not show the tool {} to the model", quoted(name));
-            return Err(Error::invalid(format!("{why}; leave out the tools, or pass another --chat-template")));
+            return Err(Error::invalid(format!("{why}; leave out the tools, or pass another {CHAT_TEMPLATE}")));
         }
         // The template writes the start token itself.
         self.encode(&text, false)

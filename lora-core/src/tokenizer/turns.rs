@@ -8,13 +8,17 @@ use serde_json::Value;
 use super::chat::{Chat, MARK, Message, said};
 use super::chat_template::ChatTemplate;
 use crate::error::{Error, Result};
+use crate::setting::CHAT_TEMPLATE;
 use crate::terminal::quoted;
 
 const THINK: &str = "<think>";
 const END_THINK: &str = "</think>";
 /// What templates call a message's reasoning.
 pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
-const FIX: &str = "pass one that can with --chat-template FILE";
+
+fn fix() -> String {
+    format!("pass one that can with {CHAT_TEMPLATE} FILE")
+}
 
 pub(crate) struct Turn {
     pub(crate) prompt: String,
@@ -71,7 +75,7 @@ impl ChatTemplate {
         let mut doubts = Vec::new();
         let chat = self.adapted(chat, &mut doubts)?;
         for name in chat.variables.keys().filter(|name| !self.template.mentions(name)) {
-            doubts.push(format!("the chat template makes no use of {}; {FIX}", quoted(name)));
+            doubts.push(format!("the chat template makes no use of {}; {}", fix(), quoted(name)));
         }
         let values = chat.messages.iter().map(|message| message.fields.clone()).collect();
         Ok(Turns { template: self, chat, values, done: 0, doubts })
@@ -157,7 +161,7 @@ impl Turns<'_> {
             return Ok(Written { text: text.to_owned(), follows_prompt: true });
         }
         // The two renderings differ, so they are compared from the end of the message before.
-        let lost = || self.error(index, format!("does not show where the answer starts; {FIX}"));
+        let lost = || self.error(index, format!("does not show where the answer starts; {}", fix()));
         messages[index.checked_sub(1).ok_or_else(lost)?]["content"] = MARK.into();
         let after_mark = |messages: &[Value], generation_prompt| {
             Ok::<_, Error>(self.render(messages, generation_prompt)?.rsplit_once(MARK).ok_or_else(lost)?.1.to_owned())
@@ -176,7 +180,7 @@ impl Turns<'_> {
     fn check_shown(&mut self, index: usize, text: &str, count: usize) -> Result<()> {
         let message = &self.chat.messages[index];
         if message.calls().iter().any(|call| !text.contains(call["function"]["name"].as_str().unwrap_or_default())) {
-            return Err(self.error(index, format!("cannot show a tool call; {FIX}")));
+            return Err(self.error(index, format!("cannot show a tool call; {}", fix())));
         }
         // A template may rightly leave earlier reasoning out of a prompt.
         let body = Thought::of(message).filter(|_| message.role() == "assistant").map_or(message.text(), |it| it.body);
@@ -191,14 +195,14 @@ impl Turns<'_> {
             (true, _) if !message.is_supervised => {}
             (true, _) => self.doubts.push("the chat template changes the text of an answer".to_owned()),
             (false, "system" | "developer") => {
-                self.doubts.push(format!("the chat template leaves out the system prompt; {FIX}"))
+                self.doubts.push(format!("the chat template leaves out the system prompt; {}", fix()))
             }
             (false, _) if !message.calls().is_empty() => {
                 return Err(
-                    self.error(index, format!("cannot show text beside a tool call; remove that text, or {FIX}"))
+                    self.error(index, format!("cannot show text beside a tool call; remove that text, or {}", fix()))
                 );
             }
-            (false, role) => return Err(self.error(index, format!("cannot show this text of the {role}; {FIX}"))),
+            (false, role) => return Err(self.error(index, format!("cannot show this text of the {role}; {}", fix()))),
         }
         Ok(())
     }

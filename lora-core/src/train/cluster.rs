@@ -7,6 +7,7 @@ use super::launch::Launch;
 #[cfg(feature = "mpi")]
 use super::mpi::{Element, World};
 use crate::error::{Error, Result};
+use crate::setting::OUT;
 
 /// The processes of a data-parallel run, for [`Trainer::cluster`](super::Trainer::cluster).
 ///
@@ -37,7 +38,7 @@ impl Cluster {
         let (company, launched) = (launch.company(), launch.size().map(|(_, size)| size));
         let refusal = |variable: &str, why: &str, fix: &str| {
             let count = launched.map_or_else(|| "several".to_owned(), |size| size.to_string());
-            let apart = format!("{variable} says so; if each is a run of its own, with its own --out, set PMI_SIZE=1");
+            let apart = format!("{variable} says so; if each is a run of its own, with its own {OUT}, set PMI_SIZE=1");
             Error::invalid(format!("started as one of {count} MPI processes, but {why}; {fix}. {apart}"))
         };
         #[cfg(feature = "mpi")]

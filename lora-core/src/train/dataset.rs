@@ -7,6 +7,7 @@ use super::trainer::Trainer;
 use crate::error::{Error, Result};
 use crate::model::{DEFAULT_ADAPTER, LoraOps};
 use crate::network::Model;
+use crate::setting::{ALPHA, BATCH_SIZE};
 use crate::tasks::{Dataset, Objective, Reference};
 
 impl<'a> Examples<'a, Model> {
@@ -57,11 +58,11 @@ impl Trainer {
         let (least, config) = (dataset.least_batch(), model.adapter_config(DEFAULT_ADAPTER));
         if self.settings.batch_size < least {
             let why = "these records learn from the others in their batch, so a batch of one teaches nothing";
-            return Err(Error::invalid(format!("{why}; --batch-size must be at least {least}")));
+            return Err(Error::invalid(format!("{why}; {BATCH_SIZE} must be at least {least}")));
         }
         if config.is_some_and(|config| config.alpha == 0.0 && config.alpha_pattern.is_empty()) {
             let why = "alpha is 0, which scales the adapter's update to nothing, so it cannot learn";
-            return Err(Error::invalid(format!("{why}; leave out --alpha for twice the rank")));
+            return Err(Error::invalid(format!("{why}; leave out {ALPHA} for twice the rank")));
         }
         Ok(())
     }

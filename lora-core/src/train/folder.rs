@@ -15,6 +15,7 @@ use crate::checkpoint::TOKENIZER_FILES;
 use crate::error::{Error, Result};
 use crate::outputs::run_files::{EVENTS, METRICS, PENDING, PLOT, START, STATE};
 use crate::outputs::{FileClaim, FolderClaim, Handover, Outputs};
+use crate::setting::{ADAPTER, OUT, OVERWRITE, RESUME};
 use crate::terminal::size;
 use crate::{adapter, atomic};
 
@@ -108,7 +109,7 @@ impl Folder {
     /// Finds out now, and not after hours, whether the folder can be written and has room for files of `bytes`.
     pub(super) fn check_room(&self, bytes: u64) -> Result<()> {
         tempfile::tempfile_in(self.path())
-            .map_err(|cause| Error::file(self.path(), format!("cannot be written ({cause}); choose another --out")))?;
+            .map_err(|cause| Error::file(self.path(), format!("cannot be written ({cause}); choose another {OUT}")))?;
         // A file is written beside the one that it replaces.
         let present: u64 = [STATE, adapter::WEIGHTS_FILE]
             .iter()
@@ -120,7 +121,7 @@ impl Folder {
             // Some file systems report no sizes at all.
             Ok(disk) if disk.total_space() > 0 && disk.available_space() < needed => {
                 let [free, needed] = [disk.available_space(), needed].map(|bytes| size(bytes as f64));
-                let fix = "free some space, or choose another --out";
+                let fix = format!("free some space, or choose another {OUT}");
                 Err(Error::file(self.path(), format!("has room for {free}, but this run's files need {needed}; {fix}")))
             }
             _ => Ok(()),
@@ -235,14 +236,15 @@ impl Folder {
         let why = match (result, present.first()) {
             _ if self.if_used == IfUsed::Overwrite => return Ok(()),
             (Some(name), _) if !is_a_run => {
-                let fix = "train it further with --adapter and another --out, or pass --overwrite to start again";
-                format!("{name}, but no {STATE} for --resume; {fix}")
+                let fix =
+                    format!("train it further with {ADAPTER} and another {OUT}, or pass {OVERWRITE} to start again");
+                format!("{name}, but no {STATE} for {RESUME}; {fix}")
             }
             (Some(name), _) if self.if_used == IfUsed::Refuse => {
-                format!("{name}; pass --resume to go on, --overwrite to start again, or another --out")
+                format!("{name}; pass {RESUME} to go on, {OVERWRITE} to start again, or another {OUT}")
             }
             (None, Some(name)) if !is_a_run => {
-                format!("{name}, which the run would replace; pass --overwrite, or choose another --out")
+                format!("{name}, which the run would replace; pass {OVERWRITE}, or choose another {OUT}")
             }
             _ => return Ok(()),
         };

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::generate::sample;
 use crate::layers::mix;
 use crate::network::Model;
+use crate::setting::REWARD;
 use crate::tasks::{Dataset, Group, Reference, group_loss};
 use crate::tokenizer::Tokenizer;
 
@@ -21,9 +22,9 @@ impl<'a> Examples<'a, Model> {
             || Error::invalid("rewards need data that was read with `DataOptions::objective(Objective::Grpo)`");
         let (sampling, members) = prompts.prompts().ok_or_else(no_prompts)?;
         if rewards.is_empty() {
-            return Err(Error::invalid(
-                "GRPO needs a reward; pass --reward equals:FIELD, regex:PATTERN, json or program:COMMAND",
-            ));
+            return Err(Error::invalid(format!(
+                "GRPO needs a reward; pass {REWARD} equals:FIELD, regex:PATTERN, json or program:COMMAND"
+            )));
         }
         for reward in rewards {
             members.iter().try_for_each(|&member| reward.check(&sampling.prompts[member]))?;

@@ -5,6 +5,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::trainer::Trainer;
 use crate::error::{Error, Result};
+use crate::setting::BATCH_SIZE;
 
 /// With no length given, a small data set is repeated until it makes this many steps, but no more often than
 /// [`MOST_DEFAULT_EPOCHS`].
@@ -53,7 +54,8 @@ impl Plan {
 
     pub(super) fn fix_batches(&mut self) -> Result<()> {
         self.is_fixed = true;
-        let alone = "KTO weighs each answer against the others of its batch, so --batch-size must be at least 2";
+        let alone =
+            format!("KTO weighs each answer against the others of its batch, so {BATCH_SIZE} must be at least 2");
         if self.batch_size < 2 { Err(Error::invalid(alone)) } else { Ok(()) }
     }
 

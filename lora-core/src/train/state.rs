@@ -21,6 +21,7 @@ use crate::atomic;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::network::Metrics;
+use crate::setting::{ADAPTER, OUT, OVERWRITE, RESUME};
 
 const MAGIC: [u8; 8] = *b"LORA-RUN";
 const VERSION: u64 = 1;
@@ -156,8 +157,10 @@ impl SavedState {
         let change = checks.settings.changes_from(&saved).or_else(|| checks.further.changes_from(further.as_ref()?));
         let change = change.or_else(|| tensor_change(&tensors, parameters));
         if let Some(change) = change.or_else(|| (progress.step > total).then(too_far)) {
-            let advice = "Go back to what it had, start again with --overwrite in place of --resume, \
-                or start from its adapter with --adapter and another --out";
+            let advice = format!(
+                "Go back to what it had, start again with {OVERWRITE} in place of {RESUME}, \
+                or start from its adapter with {ADAPTER} and another {OUT}"
+            );
             return Err(Error::file(&self.path, format!("the saved run is not this one: {change}. {advice}")));
         }
         let copies = |entry: &Entry| 3 + usize::from(entry.has_best);
@@ -176,7 +179,7 @@ impl SavedState {
         if is_read_otherwise {
             crate::terminal::warn(format_args!(
                 "{}: the data gives other tokens than when an earlier release saved this run, which goes on with the new \
-                 ones. This release corrects how some records are read; if you changed the data, start again with --overwrite",
+                 ones. This release corrects how some records are read; if you changed the data, start again with {OVERWRITE}",
                 self.path.display()
             ));
         }
@@ -196,7 +199,7 @@ fn tensor_change(saved: &[Entry], parameters: &[Parameter]) -> Option<String> {
 }
 
 fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
-    let advice = "Put back a sound copy, or start from the saved adapter with --adapter and another --out";
+    let advice = format!("Put back a sound copy, or start from the saved adapter with {ADAPTER} and another {OUT}");
     Error::file(path, format!("is damaged: {cause}. {advice}"))
 }
 

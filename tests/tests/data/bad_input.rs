@@ -13,7 +13,7 @@ const GOOD: &str = "{\"text\": \"the cat\"}\n";
 #[test]
 fn a_missing_field_suggests_the_flag() {
     let error = llama().refusal("train.jsonl", format!("{GOOD}{}", json!({"prompt": "a", "answer": "b"})));
-    let expected = r#"train.jsonl:2: no "completion" field (found "prompt", "answer"); pass --completion-field answer"#;
+    let expected = r#"train.jsonl:2: no "completion" field (found "prompt", "answer"); pass `completion_field` answer"#;
     assert_eq!(error, expected);
 }
 
@@ -27,7 +27,7 @@ fn a_broken_record_is_named_by_its_line() {
         (r#"{"text": "a"#, "a string is not closed"),
         ("{'text': 'a'}", "not valid JSON"),
         ("```json", r#"not "```json""#),
-        (r#"{"instruction": "a", "reply": "b"}"#, "pass --prompt-field instruction --completion-field reply"),
+        (r#"{"instruction": "a", "reply": "b"}"#, "pass `prompt_field` instruction `completion_field` reply"),
         (r#"{"instruction": null, "output": "b"}"#, r#""instruction" is null"#),
         (r#"{"text": null, "id": 1}"#, r#""text" is null"#),
         ("17", "must be a JSON object"),

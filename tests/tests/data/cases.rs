@@ -43,7 +43,7 @@ fn tool_calls_take_the_templates_form_or_are_refused() {
         format!("{call}^tool\n06:10$\n^assistant\n⟦At 06:10.$⟧\n")
     );
     let refusal = open(&llama(), "records/openai-call.jsonl").unwrap_err();
-    assert_mentions(refusal, &["openai-call.jsonl:1:", "cannot show a tool call", "--chat-template"]);
+    assert_mentions(refusal, &["openai-call.jsonl:1:", "cannot show a tool call", "`chat_template`"]);
 }
 
 #[test]
@@ -152,7 +152,7 @@ fn a_classifiers_files_are_read_or_say_what_is_wrong() {
     assert_eq!(stray.len(), 6);
     assert_warns(&stray, &[&["stray-quotes.tsv:3:", "quote"]]);
     let refusal = classified("files/other-column.tsv", &DataOptions::default()).unwrap_err();
-    assert_mentions(refusal, &["pass --text-field sentence"]);
+    assert_mentions(refusal, &["pass `text_field` sentence"]);
     let doubtful = classified("files/na-label.csv", &DataOptions::default()).unwrap();
     assert_warns(&doubtful, &[&[":2:", "\"NA\"", "missing value"], &["is read as"]]);
 }

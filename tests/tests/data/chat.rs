@@ -150,8 +150,8 @@ fn text_that_a_template_leaves_out_is_refused_or_warned_of() {
         Folder::of("llama").with_template(&template).load()
     };
     let record = chat(&[("system", "Be kind."), ("user", "Why?"), ("assistant", "So.")]).to_string();
-    assert_warns(&without("system").read("a.jsonl", &record), &[&["leaves out the system prompt", "--chat-template"]]);
-    assert_mentions(without("user").refusal("a.jsonl", &record), &["message 2", "text of the user", "--chat-template"]);
+    assert_warns(&without("system").read("a.jsonl", &record), &[&["leaves out the system prompt", "`chat_template`"]]);
+    assert_mentions(without("user").refusal("a.jsonl", &record), &["message 2", "text of the user", "`chat_template`"]);
     assert_mentions(without("assistant").refusal("a.jsonl", &record), &["message 3", "text of the assistant"]);
 }
 
@@ -228,7 +228,7 @@ fn a_whole_rendering_has_one_bound_of_memory_and_stack() {
 #[test]
 fn a_few_slow_steps_end_at_the_limit_of_time() {
     let slow = "{% set s='a '*100000 %}{% for a in range(99999) %}{% if s.split()|sort|unique|list|length %}{% endif %}{% endfor %}";
-    assert_mentions(refusal_by(slow), &["chat_template.jinja", "limit of 5 seconds", "--chat-template"]);
+    assert_mentions(refusal_by(slow), &["chat_template.jinja", "limit of 5 seconds", "`chat_template`"]);
 }
 
 #[test]

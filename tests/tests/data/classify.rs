@@ -70,7 +70,7 @@ fn bad_labels_are_named() {
         (json!({"text": "a", "label": "NaN"}), "missing value"),
         (json!({"text": "a", "label": 3}), r#"no class "3""#),
         (json!({"text": "a", "label": [0, 1]}), "each record has one class"),
-        (json!({"text": "a", "stars": 1}), "pass --label-field stars"),
+        (json!({"text": "a", "stars": 1}), "pass `label_field` stars"),
     ];
     for (record, cause) in cases {
         assert_mentions(loaded.refusal("a.jsonl", record.to_string()), &["a.jsonl:1:", cause]);

@@ -135,7 +135,7 @@ fn windows_1252_may_hold_pairs_that_are_valid_utf8() {
         assert_eq!(read.fingerprint(), loaded.read("a.csv", format!("text\n{text}")).fingerprint());
     }
     let damaged = ["text\né é é é ".as_bytes(), b"\xc3"].concat();
-    assert_warns(&loaded.read("a.csv", &damaged), &[&["a.csv:2: is not UTF-8", "--encoding"]]);
+    assert_warns(&loaded.read("a.csv", &damaged), &[&["a.csv:2: is not UTF-8", "`encoding`"]]);
     let refusal = loaded.read_with("a.csv", damaged, &DataOptions::default().encoding("utf_8")).unwrap_err();
     assert_mentions(refusal, &["a.csv:2: this line is not UTF-8"]);
 }
@@ -200,12 +200,12 @@ fn other_code_pages_are_detected_or_named() {
     for (bytes, text, name) in cases {
         let read = loaded.read("a.csv", [b"text\n", bytes].concat());
         assert_eq!(read.fingerprint(), loaded.read("a.csv", format!("text\n{text}")).fingerprint());
-        assert_warns(&read, &[&["a.csv:2:", name, "--encoding"]]);
+        assert_warns(&read, &[&["a.csv:2:", name, "`encoding`"]]);
     }
     let named = |label| loaded.read_with("a.csv", b"text\na D\xeckuji", &DataOptions::default().encoding(label));
     assert_mentions(&examples(&named("cp1250").unwrap())[0], &["Děkuji"]);
     assert_warns(&named("windows-1250").unwrap(), &[]);
-    assert_mentions(named("klingon").unwrap_err(), &["--encoding \"klingon\" is not known"]);
+    assert_mentions(named("klingon").unwrap_err(), &["`encoding` \"klingon\" is not known"]);
 }
 
 #[test]

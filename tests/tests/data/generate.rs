@@ -102,8 +102,8 @@ fn the_context_bounds_the_prompt_and_the_text() {
 #[test]
 fn wrong_requests_say_the_fix() {
     let (loaded, options) = (mistral("chatml").load(), GenerateOptions::default);
-    assert_mentions(run(&loaded, "a", &options().temperature(-1.0)).unwrap_err(), &["--temperature"]);
-    assert_mentions(run(&loaded, "a", &options().top_p(0.0)).unwrap_err(), &["--top-p"]);
+    assert_mentions(run(&loaded, "a", &options().temperature(-1.0)).unwrap_err(), &["`temperature`"]);
+    assert_mentions(run(&loaded, "a", &options().top_p(0.0)).unwrap_err(), &["`top_p`"]);
     assert_mentions(run(&Folder::of("mistral").load(), "a", &options()).unwrap_err(), &["no tokenizer.json"]);
     assert_mentions(run(&Folder::of("roberta").load(), "a", &options()).unwrap_err(), &["lora predict"]);
     let generator = Generator::new(&loaded.checkpoint).unwrap();

@@ -165,7 +165,7 @@ fn what_gguf_cannot_express_is_refused_with_the_way_round() {
     for (config, cause) in adapters {
         let loaded =
             adapted(Folder::of(if cause == "tied" { "llama" } else { "llama3" }).with_tokenizer("chatml"), config);
-        assert_mentions(Gguf::adapter(&loaded).err().unwrap(), &[cause, "leave out --adapter-only"]);
+        assert_mentions(Gguf::adapter(&loaded).err().unwrap(), &[cause, "leave out `adapter_only`"]);
         assert!(!loaded.folder.path("b.gguf").exists() && Gguf::model(&loaded, GgufType::F16).is_ok());
     }
     let models = [

@@ -49,12 +49,12 @@ fn answers_marked_bad_in_any_usual_way_are_judged() {
     let unclear = table(["yes", "no", "yes"]);
     assert_mentions(
         loaded.refusal("a.csv", &unclear),
-        &["--objective kto --label-field label", "--ignore-field label"],
+        &["`objective` kto `label_field` label", "`ignore_field` label"],
     );
     let chosen = loaded.read_with("a.csv", &unclear, &DataOptions::default().objective(Objective::Kto)).unwrap();
     assert_mentions(chosen.stats(), &["2 marked good"]);
     let classes = "prompt,completion,label\na ,sad,0\nb ,glad,1\nc ,sad,0\n";
-    assert_mentions(loaded.refusal("a.csv", classes), &["a.csv:2:", "--objective kto", "--ignore-field label"]);
+    assert_mentions(loaded.refusal("a.csv", classes), &["a.csv:2:", "`objective` kto", "`ignore_field` label"]);
     assert_eq!(taught(&loaded.read("a.csv", "prompt,completion,label\na ,0,0\nb ,1,1\n")).1, "a ⟦0$⟧¦b ⟦1$⟧");
 }
 
@@ -87,10 +87,10 @@ fn a_pair_is_read_whole_in_each_layout() {
     assert_mentions(loaded.refusal("a.csv", scored([2, 8])), &["a.csv:2:", "swap the two answers"]);
     assert_mentions(
         loaded.refusal("a.csv", "task,chosen,rejected\na,x,y\n"),
-        &["no \"prompt\" field", "--prompt-field NAME"],
+        &["no \"prompt\" field", "`prompt_field` NAME"],
     );
     let unknown = loaded.refusal("a.csv", "q,good_answer,bad_answer\na,x,y\n");
-    assert!(unknown.contains("\"chosen\" and \"rejected\"") && !unknown.contains("--completion-field"), "{unknown}");
+    assert!(unknown.contains("\"chosen\" and \"rejected\"") && !unknown.contains("`completion_field`"), "{unknown}");
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_field_that_cannot_be_used_is_refused_until_it_is_ignored() {
         for loaded in [&decoder, &t5] {
             assert_mentions(
                 loaded.refusal("a.jsonl", &file),
-                &["a.jsonl:2:", cause, &format!("--ignore-field {name}")],
+                &["a.jsonl:2:", cause, &format!("`ignore_field` {name}")],
             );
             let ignored = loaded.read_with("a.jsonl", &file, &DataOptions::default().ignore_fields([name])).unwrap();
             assert_eq!(
@@ -123,8 +123,8 @@ fn a_field_that_cannot_be_used_is_refused_until_it_is_ignored() {
     let refusal = decoder.read_with("a.csv", "q,a,score,image\nx ,y,1,\n", &named).unwrap_err();
     assert_mentions(refusal, &["a.csv:2:", "\"score\" rates this answer"]);
     let hidden = decoder.refusal("a.csv", "context,prompt,completion\nIt is blue.,Its colour? ,blue\n");
-    assert_mentions(hidden, &["would not see the field \"context\"", "--ignore-field context"]);
-    assert_mentions(case(&decoder, "moods.jsonl").unwrap_err(), &["--task classify", "--objective sft"]);
+    assert_mentions(hidden, &["would not see the field \"context\"", "`ignore_field` context"]);
+    assert_mentions(case(&decoder, "moods.jsonl").unwrap_err(), &["`task` classify", "`objective` sft"]);
 
     let path = decoder.folder.write("ask.jsonl", json!({"file_name": "a.png", "prompt": "What is it?"}).to_string());
     assert_mentions(
@@ -149,12 +149,12 @@ fn a_system_prompt_beside_a_prompt_is_used() {
 #[test]
 fn advice_names_only_a_field_that_fits() {
     let loaded = llama();
-    assert_mentions(loaded.refusal("a.csv", "question,completion\na,b\n"), &["pass --prompt-field question"]);
+    assert_mentions(loaded.refusal("a.csv", "question,completion\na,b\n"), &["pass `prompt_field` question"]);
     for file in ["completion,label\nb,x\n", "id,completion\n1,b\n", "answer,completion\na,b\n"] {
-        assert_mentions(loaded.refusal("a.csv", file), &["pass --prompt-field NAME"]);
+        assert_mentions(loaded.refusal("a.csv", file), &["pass `prompt_field` NAME"]);
     }
     let embedder = crate::targets::read("a.csv", "positive,negative\na,b\n", &DataOptions::default());
-    assert_mentions(embedder.unwrap_err(), &["no \"anchor\" field", "pass --text-field NAME"]);
+    assert_mentions(embedder.unwrap_err(), &["no \"anchor\" field", "pass `text_field` NAME"]);
 }
 
 #[test]

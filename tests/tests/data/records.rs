@@ -90,7 +90,7 @@ fn max_len_cuts_records_and_skips_those_that_lose_their_answer() {
     assert_eq!(dataset.stats().to_string(), expected);
     assert!(loaded.loss(&dataset).is_finite());
     let error = loaded.read_with("b.jsonl", records[2].to_string(), &options).unwrap_err();
-    assert_mentions(error, &["b.jsonl", "nothing to supervise", "raise --max-len"]);
+    assert_mentions(error, &["b.jsonl", "nothing to supervise", "raise `max_len`"]);
 }
 
 #[test]

@@ -101,7 +101,7 @@ fn the_table_and_the_folder_must_agree() {
     );
     assert_warns(&dataset, &[&["b.wav", "no record names it"]]);
     assert_mentions(open("file_name,text\na.wav,one\nd.wav,two\n").unwrap_err(), &["metadata.csv:3:", "\"d.wav\""]);
-    assert_mentions(open("file_name,said\na.wav,one\n").unwrap_err(), &["--text-field said"]);
+    assert_mentions(open("file_name,said\na.wav,one\n").unwrap_err(), &["`text_field` said"]);
     assert_mentions(open("path,locale,up_votes\na.wav,en,2\n").unwrap_err(), &["add each clip's transcript"]);
     assert_mentions(open("file_name,text,start\na.wav,one,0\na.wav,two,0.5\n").unwrap_err(), &["csv:3", "heard whole"]);
     let blank = open("file_name,text\na.wav,one\nb.wav, \nmore/c.wav,\n").unwrap();

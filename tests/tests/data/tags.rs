@@ -58,7 +58,7 @@ fn one_of_two_columns_of_entities_is_chosen_by_number_or_heading() {
     let (file, column) = (case("two-layers.tsv"), |name| DataOptions::default().label_field(name));
     assert_mentions(
         tags("a.tsv", &file, &DataOptions::default()).unwrap_err(),
-        &["--label-field 3 or --label-field 4"],
+        &["`label_field` 3 or `label_field` 4"],
     );
     assert_eq!(tags("a.tsv", &file, &column("3")).unwrap(), ["O B-ORG I-ORG O", "O B-LOC O O"]);
     assert_eq!(tags("a.tsv", &file, &column("4")).unwrap(), ["O O B-LOC O", "O O O O"]);

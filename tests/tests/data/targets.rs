@@ -137,7 +137,7 @@ fn each_positive_of_a_query_makes_a_pair_and_no_scored_pair_is_one() {
     let loaded = Folder::of("bert").load_with(&LoadOptions::default().task(TaskName::Embed));
     let named = DataOptions::default().text_field("sentence1").pair_field("sentence2");
     let scored = loaded.open(fixture("cases/records/embed-scored.jsonl"), &named).unwrap_err();
-    assert_mentions(scored, &["\"score\" says how well these texts match", "--task regress"]);
+    assert_mentions(scored, &["\"score\" says how well these texts match", "`task` regress"]);
     let labelled = loaded.refusal("a.csv", "anchor,positive,label\na,b,1\na,c,0\n");
     assert_mentions(labelled, &["a.csv:3:", "keep only the pairs that match"]);
 }

@@ -81,7 +81,7 @@ fn chunks_learn_each_token_of_a_long_text_once() {
         }
         let cut = loaded.read_with("a.jsonl", json!({"text": text}).to_string(), &options).unwrap();
         assert_eq!((cut.len(), cut.stats().lost_tokens()), (1, whole.tokens(0) - 16));
-        assert_warns(&cut, &[&["a.jsonl:1: cut at the limit of 16 tokens", "--chunk"]]);
+        assert_warns(&cut, &[&["a.jsonl:1: cut at the limit of 16 tokens", "`chunk`"]]);
     }
 }
 

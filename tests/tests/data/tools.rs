@@ -110,7 +110,7 @@ fn a_template_that_only_describes_calls_gets_them_as_text() {
 fn a_call_that_would_lose_something_is_refused() {
     let loaded = template(AS_JSON, "{{ m.content }}");
     let with_text = record(&[json!({"role": "assistant", "content": "Let me see.", "tool_calls": [call("i", "a")]})]);
-    assert_mentions(loaded.refusal("a.jsonl", with_text), &["cannot show text beside a tool call", "--chat-template"]);
+    assert_mentions(loaded.refusal("a.jsonl", with_text), &["cannot show text beside a tool call", "`chat_template`"]);
     let broken = record(&[json!({"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{'x': 1}"}]})]);
     assert_mentions(loaded.refusal("a.jsonl", broken), &["a.jsonl:1:", "\"arguments\"", "not JSON"]);
     let unnamed = record(&[json!({"from": "function_call", "value": "f(1)"})]);

@@ -28,7 +28,7 @@ fn an_unused_field_is_warned_of_unless_it_is_bookkeeping() {
 #[test]
 fn a_glued_prompt_is_warned_of_until_a_separator_is_chosen() {
     let (loaded, file) = (llama(), "prompt,completion\nWho?, me\nWhy?,so\nHow?,thus\n");
-    assert_warns(&loaded.read("a.csv", file), &[&["a.csv:3:", "--separator", "2 records"]]);
+    assert_warns(&loaded.read("a.csv", file), &[&["a.csv:3:", "`separator`", "2 records"]]);
     for (separator, expected) in [("\n", "Why?\n⟦so<|im_end|>⟧"), ("", "Why?⟦so<|im_end|>⟧")] {
         let dataset = loaded.read_with("a.csv", file, &DataOptions::default().separator(separator)).unwrap();
         assert_eq!(examples(&dataset)[1], expected);
@@ -42,7 +42,7 @@ fn an_option_with_no_effect_is_warned_of() {
     let dataset = llama().read_with("a.jsonl", r#"{"input_ids": [5, 6]}"#, &options).unwrap();
     assert_warns(
         &dataset,
-        &[&["--max-len has no effect past", "256"], &["--label-field"], &["--separator"], &["--chunk"]],
+        &[&["`max_len` has no effect past", "256"], &["`label_field`"], &["`separator`"], &["`chunk`"]],
     );
 }
 
@@ -55,6 +55,6 @@ fn labels_that_may_not_be_classes_are_warned_of() {
         folder.load_with(&LoadOptions::default().labels(data::labels(&path, &options).unwrap())).open(&path, &options);
     assert_warns(
         &dataset.unwrap(),
-        &[&["a.csv:2:", "fraction", "2 records"], &["a.csv:4:", "several labels"], &["--prompt-field"]],
+        &[&["a.csv:2:", "fraction", "2 records"], &["a.csv:4:", "several labels"], &["`prompt_field`"]],
     );
 }

@@ -93,7 +93,7 @@ fn a_file_of_another_kind_is_named() {
     assert_refused(open_bytes("a.safetensors", LFS_POINTER), &["a.safetensors", "git lfs pull"]);
     assert_refused(open_bytes("a.safetensors", "<!DOCTYPE html><html>"), &["neither"]);
     assert_refused(open_bytes("a.gguf", "GGUF\x03\0\0\0\0\0\0"), &["GGUF"]);
-    assert_refused(Checkpoint::open(peft("llama-regex")), &["is an adapter", "--adapter"]);
+    assert_refused(Checkpoint::open(peft("llama-regex")), &["is an adapter", "`adapter`"]);
     assert_refused(Checkpoint::open(TempDir::new().unwrap().path()), &["no model.safetensors"]);
     assert_refused(Checkpoint::open("./no/such/folder"), &["no/such/folder", "no such file or folder"]);
 }

@@ -33,7 +33,7 @@ fn unsloths_adapter_loads_on_the_original_base() {
         "unsloth_load_in_4bit": true, "loftq_config": {"loftq_bits": 4}, "ensure_weight_tying": true,
     });
     let folder = adapter_with("llama-dora", settings);
-    assert_refused(ModelFiles::open(None, Some(folder.path())), &["bitsandbytes", "original", "--model"]);
+    assert_refused(ModelFiles::open(None, Some(folder.path())), &["bitsandbytes", "original", "`model`"]);
     assert_close(
         &logits(&open(model_folder("llama"), &folder).unwrap()),
         &logits(&adapted("llama", "llama-dora")),

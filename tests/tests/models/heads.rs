@@ -51,7 +51,7 @@ fn a_new_head_follows_the_seed() {
 
 #[test]
 fn no_head_and_no_labels_is_refused() {
-    assert_refused(try_load(model_folder("bert"), LoadOptions::default()), &["no classification head", "--adapter"]);
+    assert_refused(try_load(model_folder("bert"), LoadOptions::default()), &["no classification head", "`adapter`"]);
     assert_refused(try_load(model_folder("bert"), with_labels(&["a", "a"])), &["labels that differ"]);
 }
 

@@ -52,7 +52,7 @@ fn a_folder_that_is_removed_is_made_again_with_all_its_metrics() {
 #[test]
 fn a_folder_that_cannot_take_the_run_is_refused_before_the_first_step() {
     let refusal = Trainer::new().out("/proc/run").train(&mut toy(None), &examples(), |_| panic!("a step was taken"));
-    assert_mentions(&refusal.unwrap_err().to_string(), &["/proc", "cannot be written", "--out"]);
+    assert_mentions(&refusal.unwrap_err().to_string(), &["/proc", "cannot be written", "`out`"]);
 }
 
 #[test]

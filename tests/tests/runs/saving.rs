@@ -103,7 +103,7 @@ fn a_used_folder_needs_overwrite_which_spares_other_files() {
     let before = files(out.path());
 
     let error = trainer().out(&out).train(&mut toy(None), &examples(), |_| ()).unwrap_err();
-    assert_mentions(&error.to_string(), &["--resume", "--overwrite"]);
+    assert_mentions(&error.to_string(), &["`resume`", "`overwrite`"]);
     let overwriting = trainer().steps(2).out(&out).overwrite(true);
     overwriting.train(&mut toy(None), &Examples::new(1, |model, _| loss(model, &[99])), |_| ()).unwrap_err();
     assert!(files(out.path()) == before);
@@ -192,7 +192,7 @@ fn resuming_spares_an_adapter_with_no_state_unless_its_first_save_was_cut_short(
     fs::remove_file(out.path().join("resume.state")).unwrap();
     let (before, resuming) = (files(out.path()), trainer().out(&out).resume(true));
     let error = resuming.train(&mut toy(None), &examples(), |_| ()).unwrap_err();
-    assert_mentions(&error.to_string(), &["no resume.state", "--overwrite"]);
+    assert_mentions(&error.to_string(), &["no resume.state", "`overwrite`"]);
     assert!(files(out.path()) == before);
 
     // A folder in the plot's place fails the save between the adapter and the state.

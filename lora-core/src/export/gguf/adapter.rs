@@ -14,8 +14,12 @@ use crate::error::{Error, Result};
 use crate::layers::{Adapter, Kind, Layer, Part, Role, Slot};
 use crate::model::{Snapshot, layers};
 use crate::network::{GgufLayer, Model};
+use crate::setting::{ADAPTER, ADAPTER_ONLY, DTYPE};
 
-const MERGE_INSTEAD: &str = "export the whole model with the adapter merged in (leave out --adapter-only)";
+fn merge_instead() -> String {
+    format!("export the whole model with the adapter merged in (leave out {ADAPTER_ONLY})")
+}
+
 const ALPHA: &str = "adapter.lora.alpha";
 
 /// Writes the active adapters of a decoder as one adapter for llama.cpp's `--lora`.
@@ -33,7 +37,7 @@ pub(in crate::export) fn write_gguf_adapter(model: &Model, out: &Path, dtype: Gg
         GgufType::F16 => Storage::F16,
         _ => {
             return Err(Error::invalid(format!(
-                "an adapter is too small to gain from {}; pass --dtype f16 or f32",
+                "an adapter is too small to gain from {}; pass {DTYPE} f16 or f32",
                 dtype.name()
             )));
         }
@@ -50,13 +54,14 @@ pub(in crate::export) fn write_gguf_adapter(model: &Model, out: &Path, dtype: Gg
         };
         if let Some(obstacle) = obstacle {
             return Err(Error::invalid(format!(
-                "a GGUF adapter cannot hold this one: {path} {obstacle}; {MERGE_INSTEAD}"
+                "a GGUF adapter cannot hold this one: {path} {obstacle}; {}",
+                merge_instead()
             )));
         }
         updates.extend(Update::of(&named.layer, places)?);
     }
     let Some(alpha) = updates.iter().map(Update::rank).max() else {
-        return Err(Error::invalid("the model has no active adapter to export; pass --adapter"));
+        return Err(Error::invalid(format!("the model has no active adapter to export; pass {ADAPTER}")));
     };
 
     let mut file = GgufFile::new(&layout.architecture, "adapter");

@@ -6,6 +6,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::model::Snapshot;
 use crate::network::Model;
+use crate::setting::OLLAMA;
 use crate::tokenizer::{Chat, Tokenizer};
 
 /// Stand for the texts of a system prompt, a question, an answer and a second question.
@@ -66,7 +67,9 @@ fn chat_template(tokenizer: &Tokenizer, usual_system: Option<&str>) -> Result<St
         let mut parts = vec![text.strip_prefix(&start).unwrap_or(&text)];
         for (_, mark) in turns.iter().filter(|(_, text)| MARKS.contains(text)) {
             let split = parts.pop().and_then(|rest| rest.split_once(mark));
-            let why = "the chat template does not write each message once and in order, so Ollama cannot be given it; leave out --ollama";
+            let why = format!(
+                "the chat template does not write each message once and in order, so Ollama cannot be given it; leave out {OLLAMA}"
+            );
             parts.extend(<[&str; 2]>::from(split.ok_or_else(|| Error::invalid(why))?));
         }
         Ok(parts.into_iter().map(literal).collect())

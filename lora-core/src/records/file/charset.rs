@@ -9,6 +9,7 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use super::{FORMATS, Lines};
 use crate::error::{Error, Result};
 use crate::records::Warnings;
+use crate::setting::ENCODING;
 use crate::terminal::quoted;
 
 /// The text with `\n` line ends and no byte-order mark, and the name of its encoding unless that is UTF-8.
@@ -44,7 +45,7 @@ pub(super) fn decode(
             let line_at = |offset: Option<usize>| Lines::new(text.as_bytes()).at(offset.unwrap_or(0));
             if is_damaged && (stated.is_some() || !text.contains('\0')) {
                 let message =
-                    format!("this line is not {name}; save the file as UTF-8, or name its encoding with --encoding");
+                    format!("this line is not {name}; save the file as UTF-8, or name its encoding with {ENCODING}");
                 return Err(Error::at_line(path, line_at(text.find('\u{fffd}')), message));
             }
             if stated.is_none() {
@@ -53,7 +54,7 @@ pub(super) fn decode(
                 let word = sample.split(' ').position(|word| !word.is_ascii()).unwrap_or(0);
                 let sample = quoted(sample.splitn(word + 1, ' ').last().unwrap_or_default());
                 let doubt = format!(
-                    "is not UTF-8, so the file is read as {name}, which gives {sample}; if that is wrong, pass --encoding"
+                    "is not UTF-8, so the file is read as {name}, which gives {sample}; if that is wrong, pass {ENCODING}"
                 );
                 warnings.add(format_args!("{}:{line}", path.display()), doubt);
             }
@@ -79,7 +80,7 @@ fn by_label(label: &str) -> Result<&'static Encoding> {
     let spellings = [label.to_owned(), label.replace('_', "-"), label.replace(['-', '_'], "").replace("sig", "")];
     spellings.iter().find_map(|label| Encoding::for_label_no_replacement(label.as_bytes())).ok_or_else(|| {
         Error::invalid(format!(
-            "--encoding {} is not known; try utf-8, windows-1250, latin1, shift_jis or gbk",
+            "{ENCODING} {} is not known; try utf-8, windows-1250, latin1, shift_jis or gbk",
             quoted(label)
         ))
     })

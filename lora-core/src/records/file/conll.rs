@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{Columns, Fields, Place, Visit, check_record_size};
 use crate::error::{Error, Result};
 use crate::records::Warnings;
+use crate::setting::LABEL_FIELD;
 use crate::terminal::quoted;
 
 /// How much of a file shows what its lines are like.
@@ -76,7 +77,7 @@ impl Layout {
             let column = name.parse::<usize>().ok().and_then(|number| number.checked_sub(1)).or_else(by_heading);
             let (name, first) = (quoted(name), candidates.start + 1);
             let why =
-                format!("has no column {name} of tags; give --label-field a number from {first} to {}", self.columns);
+                format!("has no column {name} of tags; give {LABEL_FIELD} a number from {first} to {}", self.columns);
             return column.filter(|column| candidates.contains(column)).ok_or_else(|| Error::file(path, why));
         }
         if candidates.len() < 2 {
@@ -94,7 +95,7 @@ impl Layout {
         };
         if let Some(rival) = candidates.into_iter().find(is_rival).filter(|_| !self.is_universal()) {
             let (rival, usual) = (rival + 1, usual + 1);
-            let fix = format!("pass --label-field {rival} or --label-field {usual}");
+            let fix = format!("pass {LABEL_FIELD} {rival} or {LABEL_FIELD} {usual}");
             return Err(Error::file(path, format!("has tags in the columns {rival} and {usual}; {fix}")));
         }
         let doubt = format!("has {} columns, of which the tags are read from column {}", self.columns, usual + 1);

@@ -26,6 +26,7 @@ use super::Warnings;
 use super::locations::{self, CONLL_ENDINGS, DataFiles, Entry, MAX_FILE_BYTES, PROSE_ENDINGS};
 use super::values::Fields;
 use crate::error::{Error, Result};
+use crate::setting::ENCODING;
 
 const MAX_RECORD_BYTES: usize = 16 << 20;
 const FORMATS: &str = "save it as JSON Lines, JSON, CSV, TSV, .xlsx or Parquet";
@@ -172,7 +173,7 @@ impl DataFile {
             }
         };
         if encoding.is_some() && !matches!(content, Content::Text(_)) {
-            warnings.add(path.display(), "--encoding has no effect on this format");
+            warnings.add(path.display(), format!("{ENCODING} has no effect on this format"));
         }
         Ok(Self { path: path.clone(), encoding: name, content, delimiter: OnceLock::new() })
     }

@@ -10,6 +10,7 @@ use super::normalised;
 use crate::config::TaskName;
 use crate::error::Result;
 use crate::records::{Columns, DataFile, DataFiles, Place, Record, Warnings, meaning, numbers, values};
+use crate::setting::TASK;
 use crate::tasks::DataOptions;
 use crate::terminal::quoted;
 
@@ -141,7 +142,7 @@ impl Census {
             && self.count(|label| is_list(label) && label.matches(',').count() > 1) == 0;
         if let Some(label) = self.first(is_list).filter(|_| !has_decimal_commas && own != Some(TaskName::Regress)) {
             return Err(format!(
-                "{label} may be a number or several labels; pass --task regress or --task multi-label"
+                "{label} may be a number or several labels; pass {TASK} regress or {TASK} multi-label"
             ));
         }
         let has_fraction = |label: &str| numbers::looks_like_one(label) && label.parse::<i64>().is_err();
@@ -153,12 +154,12 @@ impl Census {
             return Ok(TaskName::Regress);
         }
         if let Some(label) = self.first(has_fraction) {
-            return Err(format!("{label} is the only one that is no whole number; correct it, or pass --task regress"));
+            return Err(format!("{label} is the only one that is no whole number; correct it, or pass {TASK} regress"));
         }
         let is_word = |label: &str| !numbers::looks_like_one(label) && !may_be_missing(label);
         match self.first(is_word).filter(|_| self.count(is_word) == 1) {
             Some(label) => {
-                Err(format!("{label} is the only one that is no number; correct it, or pass --task classify"))
+                Err(format!("{label} is the only one that is no number; correct it, or pass {TASK} classify"))
             }
             None => Ok(TaskName::Classify),
         }
@@ -170,13 +171,13 @@ impl Census {
         let again = parts.map(str::trim).find(|part| !seen.insert(*part));
         if let Some(label) = again.and_then(|again| self.first(|it| it.contains(JOINERS) && it.contains(again))) {
             return Err(format!(
-                "{label} may be several labels or one class; pass --task multi-label or --task classify"
+                "{label} may be several labels or one class; pass {TASK} multi-label or {TASK} classify"
             ));
         }
         // "none" is as often a class.
         match self.first(|label| may_be_missing(label) && !is_missing(label) && !label.eq_ignore_ascii_case("none")) {
             Some(label) => Err(format!(
-                "{label} may be a class or a missing value; empty it to skip its record, or pass --task classify"
+                "{label} may be a class or a missing value; empty it to skip its record, or pass {TASK} classify"
             )),
             None => Ok(TaskName::Classify),
         }

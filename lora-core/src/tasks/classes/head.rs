@@ -13,6 +13,7 @@ use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::model::{Conventions, heads};
 use crate::registry::Loader;
+use crate::setting::{ADAPTER, TASK};
 use crate::terminal::listed;
 
 /// The standard deviation with which transformers starts a new layer.
@@ -40,7 +41,7 @@ impl Loader {
             None => self.stored_labels(&weight)?,
             Some(other) if self.options.labels.is_none() && !self.options.may_lack_head => {
                 let fix = "`lora train` gives it a new head";
-                return Err(self.checkpoint().error(format!("its head is for {other}, not for --task {task}; {fix}")));
+                return Err(self.checkpoint().error(format!("its head is for {other}, not for {TASK} {task}; {fix}")));
             }
             Some(_) => None,
         };
@@ -145,7 +146,8 @@ impl Loader {
     fn new_linear(&mut self, inputs: usize, outputs: usize) -> Result<Linear> {
         let LoadOptions { device, dtype, labels, may_lack_head, .. } = &self.options;
         if labels.is_none() && !may_lack_head {
-            let message = "has no classification head; train one with `lora train`, and pass the result as --adapter";
+            let message =
+                format!("has no classification head; train one with `lora train`, and pass the result as {ADAPTER}");
             return Err(self.checkpoint().error(message));
         }
         let count = inputs.checked_mul(outputs).filter(|&count| count <= MAX_NEW_WEIGHTS).ok_or_else(|| {

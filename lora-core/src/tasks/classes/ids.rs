@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::setting::CLASS_NAMES;
 use crate::terminal::{listed, quoted};
 
 /// pandas and spreadsheets write 1 as 1.0 or 1E+00, and each program has its own spelling of true.
@@ -73,7 +74,7 @@ impl ClassIds {
         let by_number = || name.parse().ok().filter(|&id| self.numbers_are_ids && (id as usize) < self.names.len());
         self.named(name).or_else(by_number).ok_or_else(|| {
             let fix = match self.names == unnamed(self.names.len()) {
-                true => "name its classes in their order with --class-names",
+                true => &format!("name its classes in their order with {CLASS_NAMES}"),
                 false => "correct the label, or train a head that has it",
             };
             format!("the model has no class {} (it has {}); {fix}", quoted(name), listed(&self.names))

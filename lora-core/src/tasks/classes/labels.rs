@@ -3,6 +3,7 @@
 use super::{ClassIds, normalised};
 use crate::records::values::{self, Refusal, present};
 use crate::records::{DataFile, Fields, Record};
+use crate::setting::{LABEL_FIELD, TASK};
 use crate::tasks::{DataOptions, pairs};
 use crate::terminal::quoted;
 
@@ -32,9 +33,9 @@ pub(super) fn may_be_missing(label: &str) -> bool {
 /// `input` is the field that the label belongs to.
 fn read(record: &Record<'_>, options: &DataOptions, input: &str, classes: &ClassIds) -> Result<String, Refusal> {
     let name = field(record.fields, options);
-    let value = record.need(name, "--label-field", [input, name])?;
+    let value = record.need(name, LABEL_FIELD, [input, name])?;
     let label = values::text(name, value)
-        .map_err(|why| format!("{why}; each record has one class, unless you pass --task multi-label"))?;
+        .map_err(|why| format!("{why}; each record has one class, unless you pass {TASK} multi-label"))?;
     let label = normalised(&label);
     if label.is_empty() {
         return Err(format!("{} is empty; fill it in or remove the record", quoted(name)));
@@ -49,12 +50,12 @@ fn read(record: &Record<'_>, options: &DataOptions, input: &str, classes: &Class
         ));
     } else if label.parse::<f64>().is_ok_and(|number| number.is_finite() && number.fract() != 0.0) {
         record.doubt(
-            "the label is a number with a fraction, yet each value is taken for a class; --task regress learns the number",
+            format!("the label is a number with a fraction, yet each value is taken for a class; {TASK} regress learns the number"),
         );
     } else if label.contains(JOINERS) {
-        record.doubt(
-            "the label looks like several labels joined, yet it is taken for one class; --task multi-label parts them",
-        );
+        record.doubt(format!(
+            "the label looks like several labels joined, yet it is taken for one class; {TASK} multi-label parts them"
+        ));
     }
     Ok(label)
 }

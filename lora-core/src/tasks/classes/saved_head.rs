@@ -10,6 +10,7 @@ use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::model::{NamedLayer, layers};
 use crate::network::Model;
+use crate::setting::MODEL;
 
 /// An adapter saves only the layers that it came with, so any other that is new would stay random.
 pub(crate) fn check_saved_head(checkpoint: &Checkpoint, adapter: &Path, model: &Model) -> Result<()> {
@@ -34,7 +35,7 @@ pub(crate) fn check_saved_head(checkpoint: &Checkpoint, adapter: &Path, model: &
         shapes.into_iter().any(|shape| shape == named.layer.base_dims())
     };
     if let Some(NamedLayer { path, .. }) = heads.iter().find(|named| !is_supplied(named) && !is_stored(named)) {
-        let fix = "pass the --model that the adapter was trained on";
+        let fix = format!("pass the {MODEL} that the adapter was trained on");
         return Err(Error::file(
             adapter,
             format!("neither this adapter nor its base has the weights of {path}; {fix}"),

@@ -15,6 +15,7 @@ use crate::hash::Fnv;
 use crate::network::{Loss, Model, Outcome, Verdict};
 use crate::ops;
 use crate::records::{DataFiles, Fields, Warnings};
+use crate::setting::{ENCODING, MAX_LEN, PAIR_FIELD, TEXT_FIELD};
 use crate::tasks::kind::{Examples, Origin, Reading, Size};
 use crate::tasks::prediction::rows;
 use crate::tasks::sequences::Sequences;
@@ -42,7 +43,7 @@ impl Matches {
         let options = &DataOptions { max_len: reading.options.max_len.or(own_limit), ..reading.options.clone() };
         let sequences =
             Sequences::read(files, Reading { options, ..reading }, &Schema::new(options, &recipe), warnings)?;
-        options.warn_of_idle(&["--max-len", "--encoding", "--text-field", "--pair-field"], warnings);
+        options.warn_of_idle(&[MAX_LEN, ENCODING, TEXT_FIELD, PAIR_FIELD], warnings);
         let [of_anchor, of_passage] = recipe.prompts_by_role()?.map(|prompt| recipe.skipped(&tokenizer, prompt));
         let DataOptions { text_field, pair_field, .. } = options.clone();
         let usage = Usage { text_field, pair_field, task: Some(TaskName::Embed), ..Usage::default() };

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::checkpoint::{Checkpoint, SENTENCE_FILES};
 use crate::error::{Error, Result};
+use crate::setting::PROMPT_NAME;
 use crate::terminal::{listed, quoted};
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
@@ -124,7 +125,7 @@ impl Recipe {
             (
                 is_bare,
                 format!(
-                    "no prompt is put before the texts, though the model has {}; --prompt-name picks one",
+                    "no prompt is put before the texts, though the model has {}; {PROMPT_NAME} picks one",
                     listed(named)
                 ),
             ),

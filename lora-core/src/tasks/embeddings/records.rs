@@ -10,6 +10,7 @@ use crate::hash::Fnv;
 use crate::records::meaning::{self, Meaning};
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{Columns, DataFile, Fields, Place, Record};
+use crate::setting::{PAIR_FIELD, TASK, TEXT_FIELD};
 use crate::tasks::DataOptions;
 use crate::tasks::sequences::{Encoding, RecordReader, Sequence, check_vocabulary};
 use crate::terminal::with_commas;
@@ -73,8 +74,8 @@ impl RecordReader for Schema<'_> {
             return Err("is plain text, but an embedder needs records with an \"anchor\" and a \"positive\"".to_owned());
         }
         let names = self.names(|name| values::find(record.fields, name).is_some());
-        let anchor = values::text(names[0], record.need(names[0], "--text-field", names)?)?;
-        let positives = passages(names[1], record.need(names[1], "--pair-field", names)?)?;
+        let anchor = values::text(names[0], record.need(names[0], TEXT_FIELD, names)?)?;
+        let positives = passages(names[1], record.need(names[1], PAIR_FIELD, names)?)?;
         if positives.is_empty() {
             record.lacks(names[1]);
         }
@@ -91,7 +92,7 @@ impl RecordReader for Schema<'_> {
 
     fn objection(&self, _: &Texts, meaning: Meaning, name: &str) -> Option<String> {
         let learn = |task| {
-            let fix = format!("keep only the pairs that match, or learn the field with --task {task}");
+            let fix = format!("keep only the pairs that match, or learn the field with {TASK} {task}");
             Some(format!("says how well these texts match, but an embedder takes every pair for a match; {fix}"))
         };
         match meaning {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Result};
 use crate::images::ImageFile;
 use crate::records::{DataFiles, Entry, ImageFolder, Warnings, holds_data_files};
+use crate::setting::{LABEL_FIELD, RANDOM_CROP, RANDOM_FLIP};
 use crate::tasks::DataOptions;
 use crate::tasks::classes::ClassIds;
 use crate::terminal::counted;
@@ -43,7 +44,7 @@ pub(super) fn labelled(
         return Err(no_images(folder));
     }
     let entries = rest.entries(warnings)?;
-    let flags = ["--random-crop", "--random-flip", "--label-field"];
+    let flags = [RANDOM_CROP, RANDOM_FLIP, LABEL_FIELD];
     options.warn_of_idle(if entries.is_empty() { &flags[..2] } else { &flags }, warnings);
     for entry in entries {
         if !embedded(&entry, classes, options, warnings, &mut images)? {

@@ -14,6 +14,7 @@ use crate::hash::Fnv;
 use crate::network::{Loss, Model, Outcome, Pass, TextClassifier, Verdict};
 use crate::records::values::Refusal;
 use crate::records::{Columns, DataFile, DataFiles, Fields, Place, Record, Warnings};
+use crate::setting::{ENCODING, LABEL_FIELD, MAX_LEN, PAIR_FIELD, TEXT_FIELD};
 use crate::tasks::classes::ClassIds;
 use crate::tasks::kind::{Examples, Input, Origin, Reading, Size};
 use crate::tasks::prediction::rows;
@@ -24,7 +25,7 @@ use crate::tokenizer::Tokenizer;
 /// What a task has the model give to a text. Each target is a list of numbers that is not empty, in its own coding.
 pub(in crate::tasks) trait Target: Head + Debug + Send + UnwindSafe + RefUnwindSafe + Sized {
     /// The flags that only it heeds.
-    const FLAGS: &'static [&'static str] = &[];
+    const FLAGS: &'static [crate::Setting] = &[];
 
     /// Whether a label can be for no other task.
     fn recognises(_label: &Value) -> bool {
@@ -112,7 +113,7 @@ impl<T: Target> Texts<T> {
         let (options, target) = (reading.options, T::new(reading.model.labels(), Some(files), reading.options)?);
         let reader = Reader { names: Names::new(options), options, target: &target };
         let sequences = Sequences::read(files, reading, &reader, warnings)?;
-        let flags = ["--max-len", "--encoding", "--text-field", "--pair-field", "--label-field"];
+        let flags = [MAX_LEN, ENCODING, TEXT_FIELD, PAIR_FIELD, LABEL_FIELD];
         options.warn_of_idle(&[&flags, T::FLAGS].concat(), warnings);
         let DataOptions { text_field, label_field, pair_field, .. } = options.clone();
         let has_pairs = sequences.all.iter().all(|sequence| !sequence.extra.is_empty());

@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::network::Model;
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{Columns, DataFiles, Record};
+use crate::setting::{PAIR_FIELD, TEXT_FIELD};
 use crate::tasks::pairs::{self, GLUE_LABELS, GLUE_PAIRS};
 use crate::tasks::sequences::{Sequence, check_vocabulary};
 use crate::tasks::{DataOptions, Inputs};
@@ -58,10 +59,10 @@ impl<'a> Names<'a> {
             record.take(name);
         }
         let [first, second] = of_glue.unwrap_or([self.text, self.pair]);
-        let text = values::text(first, record.need(first, "--text-field", [first, self.label()])?)?;
+        let text = values::text(first, record.need(first, TEXT_FIELD, [first, self.label()])?)?;
         let is_pair = of_glue.is_some() || self.options.pair_field.is_some();
         if is_pair && values::find(record.fields, second).is_none() {
-            return Err(record.missing(second, "--pair-field", [first, self.label()]));
+            return Err(record.missing(second, PAIR_FIELD, [first, self.label()]));
         }
         let pair = if is_pair || !same_name(first, second) { record.take_text(second)? } else { None };
         if is_pair && pair.is_none() {

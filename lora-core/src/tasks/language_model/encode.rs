@@ -3,6 +3,7 @@
 use super::records::{Kind, ROUND_BREAK};
 use crate::error::{Error, Result};
 use crate::records::values::IGNORED;
+use crate::setting::CHAT_TEMPLATE;
 use crate::tasks::sequences::{Encoding, Sequence, check_vocabulary};
 use crate::tokenizer::{Chat, Tokenizer, Turn};
 
@@ -121,7 +122,7 @@ impl Encoding<'_> {
         let tokenizer = self.tokenizer()?;
         let template = tokenizer.template_for(chat)?.ok_or_else(|| {
             Error::invalid(format!(
-                "this record is a chat, but {} has no chat template; use its instruct version, pass --chat-template \
+                "this record is a chat, but {} has no chat template; use its instruct version, pass {CHAT_TEMPLATE} \
                  chat_template.jinja, or write \"prompt\" and \"completion\" records",
                 self.reading.checkpoint.name()
             ))

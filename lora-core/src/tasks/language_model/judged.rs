@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::records::meaning::Meaning;
 use crate::records::values::Refusal;
 use crate::records::{Columns, DataFile, DataFiles, Place, Record};
+use crate::setting::{LABEL_FIELD, OBJECTIVE};
 use crate::tasks::objective::Objective;
 use crate::tasks::options::DataOptions;
 use crate::tasks::sequences::{Encoding, RecordReader, Sequence};
@@ -55,9 +56,11 @@ impl RecordReader for Reader<'_> {
     fn objection(&self, _: &Judged, meaning: Meaning, _: &str) -> Option<String> {
         let why = match (meaning, self.objective) {
             (Meaning::Rejected, Objective::Kto) => {
-                "holds a rejected answer, which KTO does not use; pass --objective dpo"
+                &format!("holds a rejected answer, which KTO does not use; pass {OBJECTIVE} dpo")
             }
-            (Meaning::Label, Objective::Kto) => "judges this answer too; --label-field names the field to go by",
+            (Meaning::Label, Objective::Kto) => {
+                &format!("judges this answer too; {LABEL_FIELD} names the field to go by")
+            }
             // Such a field often says which of the two answers won.
             (Meaning::Label, _) => "labels this pair, but DPO always prefers \"chosen\"; put the better answer there",
             _ => return None,

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::records::Schema;
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{DataFiles, Fields, Record, how_to_ignore, meaning};
+use crate::setting::LABEL_FIELD;
 use crate::terminal::quoted;
 
 /// Each may say whether an answer is good.
@@ -57,8 +58,9 @@ impl<'a> Schema<'a> {
     /// Whether the answer is good, for KTO.
     pub(super) fn mark(&self, record: &Record<'_>) -> Result<bool, Refusal> {
         let names = self.mark_fields(record.fields);
-        let missing =
-            "has no \"label\" by which KTO tells good answers from bad ones; --label-field names another field";
+        let missing = format!(
+            "has no \"label\" by which KTO tells good answers from bad ones; {LABEL_FIELD} names another field"
+        );
         let first = names.first().ok_or(missing)?;
         let verdict = |(name, label): (&str, &Value)| {
             meaning::verdict(label).ok_or_else(|| {

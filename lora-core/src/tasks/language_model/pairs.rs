@@ -6,6 +6,7 @@ use super::messages::{chat, messages};
 use super::records::{Kind, Schema, is_chat};
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{Fields, Record, meaning};
+use crate::setting::PROMPT_FIELD;
 use crate::terminal::quoted;
 use crate::tokenizer::Message;
 
@@ -136,7 +137,7 @@ impl Schema<'_> {
                 Ok([chosen, rejected]
                     .map(|text| Kind::Pair { prompt: text[..start].to_owned(), completion: text[start..].to_owned() }))
             }
-            _ => Err(record.missing(self.prompt, "--prompt-field", names)),
+            _ => Err(record.missing(self.prompt, PROMPT_FIELD, names)),
         }
     }
 

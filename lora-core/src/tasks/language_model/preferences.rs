@@ -11,6 +11,7 @@ use crate::hash::Fnv;
 use crate::network::{ACCURACY, Loss, Model, Outcome, Verdict};
 use crate::ops;
 use crate::records::{DataFiles, Fields, Warnings};
+use crate::setting::BETA;
 use crate::tasks::kind::{Examples, Origin, Reading, Size};
 use crate::tasks::next_token::LogProbs;
 use crate::tasks::sequences::{Sequence, Sequences};
@@ -41,11 +42,11 @@ impl Preferences {
     ) -> Result<Self> {
         let beta = reading.options.beta.unwrap_or(USUAL_BETA);
         if !(beta > 0.0 && beta.is_finite()) {
-            return Err(Error::invalid(format!("--beta must be above 0 for {objective}, such as 0.1, not {beta}")));
+            return Err(Error::setting(BETA, format!("must be above 0 for {objective}, such as 0.1, not {beta}")));
         }
         let reader = Reader { schema: Schema::new(reading.options), objective };
         let (sequences, schema) = (Sequences::read(files, reading, &reader, warnings)?, &reader.schema);
-        reading.options.warn_of_idle(&[schema.flags_in_effect(), vec!["--beta"]].concat(), warnings);
+        reading.options.warn_of_idle(&[schema.flags_in_effect(), vec![BETA]].concat(), warnings);
         Ok(Self { origin: schema.origin(sequences.tells_date), sequences, objective, beta, usage: schema.usage() })
     }
 

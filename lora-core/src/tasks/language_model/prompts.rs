@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::network::{Loss, Model};
 use crate::records::{DataFiles, Fields, Warnings, values};
+use crate::setting::{BETA, ENCODING, GENERATIONS, MAX_LEN, MAX_TOKENS, PROMPT_FIELD, SEPARATOR};
 use crate::tasks::kind::{Examples, Origin, Reading, Size};
 use crate::tasks::prompt::Content;
 use crate::tasks::sampling::{SampledPrompt, Sampling};
@@ -38,10 +39,10 @@ fn checked_settings(options: &DataOptions) -> Result<(usize, usize, f64)> {
     );
     Err(Error::invalid(match settings {
         (count, ..) if !(2..=MOST_GENERATIONS).contains(&count) => {
-            format!("--generations must be from 2 to {MOST_GENERATIONS}, since answers are compared, not {count}")
+            format!("{GENERATIONS} must be from 2 to {MOST_GENERATIONS}, since answers are compared, not {count}")
         }
-        (_, 0, _) => "--max-tokens must be at least 1".to_owned(),
-        (.., beta) if !(beta >= 0.0 && beta.is_finite()) => format!("--beta must be 0 or more, not {beta}"),
+        (_, 0, _) => format!("{MAX_TOKENS} must be at least 1"),
+        (.., beta) if !(beta >= 0.0 && beta.is_finite()) => format!("{BETA} must be 0 or more, not {beta}"),
         _ => return Ok(settings),
     }))
 }
@@ -67,7 +68,7 @@ impl Prompts {
                 let limit = with_commas(encoding.max_len);
                 warnings.count(
                     || place,
-                    &format!("skipped, since its prompt is blank or fills the limit of {limit} tokens (--max-len)"),
+                    &format!("skipped, since its prompt is blank or fills the limit of {limit} tokens ({MAX_LEN})"),
                 );
                 skipped += 1;
                 continue;
@@ -96,15 +97,12 @@ impl Prompts {
         if prompts.is_empty() {
             return Err(Error::file(
                 &files.name,
-                "has no prompt that leaves room for an answer; raise --max-len, or shorten them",
+                format!("has no prompt that leaves room for an answer; raise {MAX_LEN}, or shorten them"),
             ));
         }
         let has_chats = prompts.iter().any(|prompt| prompt.is_chat);
-        let separator = if prompts.iter().all(|prompt| prompt.is_chat) { "" } else { "--separator" };
-        options.warn_of_idle(
-            &["--max-len", "--encoding", "--prompt-field", "--beta", "--generations", "--max-tokens", separator],
-            warnings,
-        );
+        let separator = if prompts.iter().all(|prompt| prompt.is_chat) { MAX_LEN } else { SEPARATOR };
+        options.warn_of_idle(&[MAX_LEN, ENCODING, PROMPT_FIELD, BETA, GENERATIONS, MAX_TOKENS, separator], warnings);
         Ok(Self {
             sampling: Sampling { prompts, generations, beta, checkpoint: reading.checkpoint.clone() },
             max_tokens,

@@ -9,6 +9,7 @@ use super::records::{Kind, Schema, instruction_request, is_chat};
 use crate::error::Result;
 use crate::records::values::{self, Refusal};
 use crate::records::{Columns, DataFiles, Record};
+use crate::setting::{PROMPT_FIELD, SEPARATOR};
 use crate::tasks::inputs::{Inputs, Question};
 use crate::tasks::options::DataOptions;
 use crate::tasks::prompt::Content;
@@ -22,7 +23,7 @@ struct Reader<'a> {
 
 pub(in crate::tasks) fn read(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Question>> {
     let mut options = options.clone();
-    let separator = options.separator.take().filter(|_| !options.recalled.contains(&"--separator"));
+    let separator = options.separator.take().filter(|_| !options.recalled.contains(&SEPARATOR));
     let reader = Reader { schema: Schema::new(&options), separator };
     let columns = (&reader as &dyn Columns, reader.schema.prompt);
     Inputs::read(files, options.encoding.as_deref(), columns, |whole| {
@@ -52,7 +53,7 @@ impl Reader<'_> {
                 return self.unanswered(record, value);
             }
             if self.schema.names_pair() {
-                return Err(record.missing(prompt, "--prompt-field", [prompt, completion]));
+                return Err(record.missing(prompt, PROMPT_FIELD, [prompt, completion]));
             }
             if let Some(instruction) = record.take_text("instruction")?.filter(|_| !has("output") && !has("response")) {
                 return self.unanswered(record, &instruction_request(record, instruction)?.into());

@@ -13,6 +13,10 @@ use crate::error::Result;
 use crate::records::meaning::Meaning;
 use crate::records::values::{self, Refusal, find, same_name};
 use crate::records::{Columns, DataFile, Fields, Place, Record, how_to_ignore};
+use crate::setting::{
+    CHUNK, COMPLETION_FIELD, ENCODING, IGNORE_FIELD, LABEL_FIELD, MAX_LEN, OBJECTIVE, PROMPT_FIELD, SEPARATOR, Setting,
+    TASK, TEXT_FIELD,
+};
 use crate::tasks::kind::Origin;
 use crate::tasks::sequences::{Encoding, RecordReader, Sequence};
 use crate::tasks::{DataOptions, Objective};
@@ -113,11 +117,11 @@ impl<'a> Schema<'a> {
     }
 
     /// The flags that have made a difference to the records read so far.
-    pub(super) fn flags_in_effect(&self) -> Vec<&'static str> {
-        let mut flags = vec!["--max-len", "--encoding", "--prompt-field", "--completion-field"];
-        flags.extend(self.has_marks.load(Relaxed).then_some("--label-field"));
-        flags.extend(self.has_pairs.load(Relaxed).then_some("--separator"));
-        flags.extend(["--text-field", "--chunk"].into_iter().filter(|_| self.has_texts.load(Relaxed)));
+    pub(super) fn flags_in_effect(&self) -> Vec<Setting> {
+        let mut flags = vec![MAX_LEN, ENCODING, PROMPT_FIELD, COMPLETION_FIELD];
+        flags.extend(self.has_marks.load(Relaxed).then_some(LABEL_FIELD));
+        flags.extend(self.has_pairs.load(Relaxed).then_some(SEPARATOR));
+        flags.extend([TEXT_FIELD, CHUNK].into_iter().filter(|_| self.has_texts.load(Relaxed)));
         flags
     }
 
@@ -146,24 +150,24 @@ impl<'a> Schema<'a> {
         self.options.prompt_field.is_some() || self.options.completion_field.is_some()
     }
 
-    pub(super) fn require<'r>(&self, record: &Record<'r>, name: &str, flag: &str) -> Result<&'r Value, Refusal> {
-        record.require(name, flag, [self.prompt, self.completion])
+    pub(super) fn require<'r>(&self, record: &Record<'r>, name: &str, setting: Setting) -> Result<&'r Value, Refusal> {
+        record.require(name, setting, [self.prompt, self.completion])
     }
 
     /// Supervised training on these would teach the bad answers, or lose the good ones.
     fn refuse_preferences(&self, record: &Record<'_>) -> Result<(), Refusal> {
         if let Some(rejected) = rejected_field(record.fields).filter(|_| self.is_preference(record)) {
             let alone = match chosen_field(record.fields) {
-                Some(chosen) => format!("--completion-field {chosen}"),
-                None => format!("--ignore-field {rejected}"),
+                Some(chosen) => format!("{COMPLETION_FIELD} {chosen}"),
+                None => format!("{IGNORE_FIELD} {rejected}"),
             };
             let fix =
-                format!("train all records as such with --objective dpo, or only the chosen answers with {alone}");
+                format!("train all records as such with {OBJECTIVE} dpo, or only the chosen answers with {alone}");
             return Err(format!("this is a preference pair, with a chosen and a rejected answer; {fix}"));
         }
         self.bad_mark(record).map_or(Ok(()), |name| {
             let (field, choice) = (quoted(name), how_to_ignore(&[name]));
-            Err(format!("{field} marks this answer as bad; mark every record and pass --objective kto. {choice}"))
+            Err(format!("{field} marks this answer as bad; mark every record and pass {OBJECTIVE} kto. {choice}"))
         })
     }
 
@@ -179,12 +183,12 @@ impl<'a> Schema<'a> {
 
     fn pair(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
         let names = [self.prompt, self.completion];
-        let prompt = record.need(self.prompt, "--prompt-field", names)?;
+        let prompt = record.need(self.prompt, PROMPT_FIELD, names)?;
         // To say nothing is an answer that can be judged, so only null is no answer at all.
         if find(record.fields, self.completion).is_some_and(Value::is_null) {
             record.lacks(self.completion);
         }
-        let completion = self.require(record, self.completion, "--completion-field")?;
+        let completion = self.require(record, self.completion, COMPLETION_FIELD)?;
         self.answered(record, (self.prompt, prompt), (self.completion, completion))
     }
 
@@ -226,13 +230,13 @@ impl<'a> Schema<'a> {
         let is_glued = prompt.ends_with(|last: char| !last.is_whitespace() && !matches!(last, '>' | ']'))
             && completion.starts_with(|first: char| !first.is_whitespace());
         if is_glued && self.options.separator.is_none() {
-            record.doubt("the prompt runs into its completion with no space; pass --separator '\\n', or --separator '' to keep that");
+            record.doubt(format!("the prompt runs into its completion with no space; pass {SEPARATOR} '\\n', or {SEPARATOR} '' to keep that"));
         }
         Ok(Kind::Pair { prompt: prompt + self.options.separator.as_deref().unwrap_or_default(), completion })
     }
 
     fn text(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
-        let text = values::text(self.text, self.require(record, self.text, "--text-field")?)?;
+        let text = values::text(self.text, self.require(record, self.text, TEXT_FIELD)?)?;
         Ok(Kind::Text { text, is_chunked: self.options.chunk })
     }
 
@@ -244,7 +248,7 @@ impl<'a> Schema<'a> {
     }
 
     pub(super) fn instruction(&self, record: &Record<'_>, answer: &str) -> Result<Kind, Refusal> {
-        let text = |name| values::text(name, self.require(record, name, "")?);
+        let text = |name| values::text(name, self.require(record, name, COMPLETION_FIELD)?);
         let mut turns = Vec::new();
         for round in record
             .take("history")
@@ -303,11 +307,11 @@ impl<'a> Schema<'a> {
             Some(_) if !has_half_of_pair => self.text(record),
             _ if find(fields, self.prompt).or(find(fields, self.completion)).is_some() => self.pair(record),
             _ if find(fields, "instruction").or(find(fields, "output")).is_some() => {
-                let (name, flag) = match has("instruction") {
-                    true => ("output", "--prompt-field instruction --completion-field"),
-                    false => ("instruction", "--completion-field output --prompt-field"),
+                let (name, start, setting) = match has("instruction") {
+                    true => ("output", format!("{PROMPT_FIELD} instruction "), COMPLETION_FIELD),
+                    false => ("instruction", format!("{COMPLETION_FIELD} output "), PROMPT_FIELD),
                 };
-                Err(record.missing(name, flag, [self.prompt, self.completion]))
+                Err(record.missing_beside(name, (&start, setting), [self.prompt, self.completion]))
             }
             _ if fields.iter().any(|(name, value)| Meaning::of(name, value) == Some(Meaning::Rejected)) => {
                 Err(format!(
@@ -317,7 +321,7 @@ impl<'a> Schema<'a> {
             }
             _ => Err(format!(
                 "no known fields (found {}); records need \"prompt\" and \"completion\", \"text\", \"messages\" or \
-                 \"input_ids\"; name others with --prompt-field and --completion-field, or --text-field",
+                 \"input_ids\"; name others with {PROMPT_FIELD} and {COMPLETION_FIELD}, or {TEXT_FIELD}",
                 listed(fields.keys())
             )),
         }
@@ -346,7 +350,9 @@ pub(super) fn instruction_request(record: &Record<'_>, instruction: String) -> R
 impl RecordReader for Schema<'_> {
     type Parsed = Kind;
 
-    const CUT_ADVICE: &'static str = "; if it is a \"text\" record, --chunk trains it whole";
+    fn cut_advice(&self) -> String {
+        format!("; if it is a \"text\" record, {CHUNK} trains it whole")
+    }
 
     fn parse(&self, record: &Record<'_>, _: &DataFile, place: Place) -> Result<Kind, Refusal> {
         match (place, self.names_pair()) {
@@ -370,7 +376,7 @@ impl RecordReader for Schema<'_> {
     fn objection(&self, kind: &Kind, meaning: Meaning, name: &str) -> Option<String> {
         let (is_text, name) = (matches!(kind, Kind::Text { .. } | Kind::Tokens { .. }), shell_word(name));
         let learn = |task| {
-            let learn = format!("pass --task {task} --label-field {name} to learn it, or --objective sft for the text");
+            let learn = format!("pass {TASK} {task} {LABEL_FIELD} {name} to learn it, or {OBJECTIVE} sft for the text");
             (self.options.objective != Some(Objective::Sft)).then(|| format!("would be left out; {learn}"))
         };
         match meaning {
@@ -378,14 +384,14 @@ impl RecordReader for Schema<'_> {
             Meaning::Score if is_text => learn("regress"),
             Meaning::Label => Some(format!(
                 "labels this answer, which would be learnt as a right one; if it tells good answers from bad ones, \
-                 pass --objective kto --label-field {name}"
+                 pass {OBJECTIVE} kto {LABEL_FIELD} {name}"
             )),
             Meaning::Score => Some(
                 "rates this answer, but all would be learnt alike; add a \"label\" of good or bad, or keep only the good ones"
                     .to_owned(),
             ),
             Meaning::Rejected => {
-                Some("holds an answer to learn against; call it \"rejected\", and pass --objective dpo".to_owned())
+                Some(format!("holds an answer to learn against; call it \"rejected\", and pass {OBJECTIVE} dpo"))
             }
             _ => None,
         }

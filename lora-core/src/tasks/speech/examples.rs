@@ -14,6 +14,7 @@ use crate::hash::Fnv;
 use crate::network::{Loss, Model};
 use crate::parallel;
 use crate::records::{DataFiles, Fields, Warnings};
+use crate::setting::{COMPLETION_FIELD, ENCODING, LANGUAGE, TEXT_FIELD};
 use crate::tasks::kind::{Examples, Origin, Reading, Size};
 use crate::tasks::next_token::{after_start, next_token_loss};
 use crate::tasks::sequences::{Sequence, check_vocabulary};
@@ -51,7 +52,7 @@ impl Clips {
         warnings: &mut Warnings,
     ) -> Result<Self> {
         let (mut listed, skipped) = records::read(files, options, true, warnings)?;
-        options.warn_of_idle(&["--encoding", "--text-field", "--completion-field", "--language"], warnings);
+        options.warn_of_idle(&[ENCODING, TEXT_FIELD, COMPLETION_FIELD, LANGUAGE], warnings);
         let (features, tokenizer) = (Features::from_checkpoint(checkpoint)?, Tokenizer::required(checkpoint)?);
         let preamble = Preamble::read(checkpoint, &tokenizer)?;
         let checked = parallel::try_map(&listed, 16, |clip| features.check(&clip.path))?;
@@ -68,7 +69,7 @@ impl Clips {
             let code = listening::detect_language(model, &features, &preamble, &sample)?;
             warnings.add(
                 "",
-                format_args!("the model takes the language of the clips for {}; --language states it", quoted(&code)),
+                format_args!("the model takes the language of the clips for {}; {LANGUAGE} states it", quoted(&code)),
             );
             usual = Some(code);
         }

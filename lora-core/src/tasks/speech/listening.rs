@@ -10,6 +10,7 @@ use crate::audio::Features;
 use crate::error::{Error, Result};
 use crate::network::{EncoderDecoder, Model, Pass};
 use crate::ops::{self, Packing};
+use crate::setting::{DATA, LANGUAGE};
 use crate::tasks::opening::{Asking, Opening, likeliest};
 use crate::tasks::prompt::Content;
 
@@ -48,10 +49,10 @@ pub(super) fn detect_language(
     let logits = sum.map(|sum| sum.to_vec1::<f32>()).transpose()?.unwrap_or_default();
     let best = likeliest(&Vec::from_iter(preamble.languages.values().copied()), &logits);
     let code = preamble.languages.iter().find(|(_, token)| Some(**token) == best).map(|(code, _)| code.clone());
-    let code = code.ok_or_else(|| Error::invalid("the language could not be detected; pass --language"))?;
+    let code = code.ok_or_else(|| Error::invalid(format!("the language could not be detected; pass {LANGUAGE}")))?;
     match sure.into_iter().find(|(_, own)| **own != code) {
         Some((clip, own)) => {
-            let fix = "give each record a \"language\", or pass --language if all have one";
+            let fix = format!("give each record a \"language\", or pass {LANGUAGE} if all have one");
             Err(Error::file(clip, format!("sounds like the language {own:?}, and other clips like {code:?}; {fix}")))
         }
         None => Ok(code),
@@ -66,9 +67,9 @@ fn sure_language<'a>(preamble: &'a Preamble, logits: &[f32]) -> Option<&'a Strin
 
 pub(super) fn opening(Asking { content, checkpoint, tokenizer, usage, .. }: Asking<'_>) -> Result<Opening> {
     let Content::Audio(path, language) = content else {
-        return Err(Error::invalid(
-            "this model transcribes speech and takes no text; pass --data CLIP.wav to `lora generate`",
-        ));
+        return Err(Error::invalid(format!(
+            "this model transcribes speech and takes no text; pass {DATA} CLIP.wav to `lora generate`"
+        )));
     };
     let (features, preamble) = (Features::from_checkpoint(checkpoint)?, Preamble::read(checkpoint, tokenizer)?);
     features.check(path)?;

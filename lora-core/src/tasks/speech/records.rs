@@ -12,6 +12,7 @@ use crate::records::{
     AnyOf, DataFile, DataFiles, EveryColumn, Fields, Place, Record, Warnings, files_below, has_audio_ending,
     holds_data_files,
 };
+use crate::setting::TEXT_FIELD;
 use crate::tasks::{DataOptions, Inputs, Prompt, Question};
 use crate::terminal::{counted, listed, printable, quoted, shell_word};
 
@@ -150,8 +151,8 @@ fn no_transcript(fields: &Fields, wanted: &str, clip_field: &str) -> Refusal {
     let is_text = |value: &Value| value.is_string() && values::number(value).is_none();
     let fix = match Vec::from_iter(fields.iter().filter(|(name, value)| !is_known(name) && is_text(value)))[..] {
         [] => "add each clip's transcript".to_owned(),
-        [(only, _)] => format!("add it, or pass --text-field {}", shell_word(&*printable(only))),
-        _ => "name the transcript's with --text-field".to_owned(),
+        [(only, _)] => format!("add it, or pass {TEXT_FIELD} {}", shell_word(&*printable(only))),
+        _ => format!("name the transcript's with {TEXT_FIELD}"),
     };
     format!("no {} field (found {}); {fix}", quoted(wanted), listed(fields.keys()))
 }

@@ -12,6 +12,7 @@ use crate::network::{Loss, Model, Outcome, Verdict};
 use crate::ops;
 use crate::records::values::IGNORED;
 use crate::records::{DataFiles, Fields, Warnings};
+use crate::setting::{CLASS_NAMES, ENCODING, LABEL_FIELD, MAX_LEN, TEXT_FIELD};
 use crate::tasks::classes::ClassIds;
 use crate::tasks::kind::{Examples, Origin, Reading, Size};
 use crate::tasks::sequences::{Sequence, Sequences, pack};
@@ -29,10 +30,11 @@ impl Sentences {
     pub(super) fn read(files: &DataFiles, reading: Reading<'_>, warnings: &mut Warnings) -> Result<Self> {
         let schema = Schema::new(reading.options, reading.model.labels());
         let sequences = Sequences::read(files, reading, &schema, warnings)?;
-        reading.options.warn_of_idle(&["--max-len", "--encoding", "--text-field", "--label-field"], warnings);
+        reading.options.warn_of_idle(&[MAX_LEN, ENCODING, TEXT_FIELD, LABEL_FIELD], warnings);
         if schema.tags.are_unnamed() {
-            let doubt =
-                "the tags are numbers, so only words are scored; --class-names O,B-PER,... names them for entities";
+            let doubt = format!(
+                "the tags are numbers, so only words are scored; {CLASS_NAMES} O,B-PER,... names them for entities"
+            );
             warnings.add(files.name.display(), doubt);
         }
         let DataOptions { text_field, label_field, .. } = reading.options.clone();

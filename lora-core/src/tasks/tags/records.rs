@@ -6,6 +6,7 @@ use super::spans::{self, Span};
 use crate::error::Result;
 use crate::records::values::{self, IGNORED, Refusal, present, same_name};
 use crate::records::{AnyOf, Columns, DataFile, DataFiles, Fields, Place, Record, meaning};
+use crate::setting::{LABEL_FIELD, TEXT_FIELD};
 use crate::tasks::classes::{Census, ClassIds, labels, normalised};
 use crate::tasks::sequences::{Encoding, RecordReader, Sequence, check_vocabulary};
 use crate::tasks::{DataOptions, Inputs};
@@ -78,13 +79,13 @@ impl<'a> Schema<'a> {
     /// Each word with its tag, and the field of the tags.
     fn tagged(&self, record: &Record<'_>) -> Result<(Vec<(String, String)>, &'a str), Refusal> {
         if let Some(names @ [text, name]) = self.span_fields(record.fields) {
-            let text = values::text(text, record.need(text, "--text-field", names)?)?;
-            let spans = Span::all(name, record.need(name, "--label-field", names)?)?;
+            let text = values::text(text, record.need(text, TEXT_FIELD, names)?)?;
+            let spans = Span::all(name, record.need(name, LABEL_FIELD, names)?)?;
             return Ok((spans::tagged_words(&text, spans)?, name));
         }
         let names = [self.words, self.tag_field(record.fields)];
-        let words = entries(names[0], record.need(names[0], "--text-field", names)?)?;
-        let tags = entries(names[1], record.need(names[1], "--label-field", names)?)?;
+        let words = entries(names[0], record.need(names[0], TEXT_FIELD, names)?)?;
+        let tags = entries(names[1], record.need(names[1], LABEL_FIELD, names)?)?;
         if words.len() != tags.len() {
             let [of_words, of_tags] = names.map(quoted);
             return Err(format!(
@@ -189,7 +190,7 @@ pub(super) fn inputs(files: &DataFiles, options: &DataOptions) -> Result<Inputs<
     let text = options.text_field.as_deref().unwrap_or("text");
     Inputs::read(files, options.encoding.as_deref(), (&AnyOf(&[text, WORDS]), text), |record| {
         let name = if record.peek(text).is_none() && record.peek(WORDS).is_some() { WORDS } else { text };
-        match record.require(name, "--text-field", [name, "tags"])? {
+        match record.require(name, TEXT_FIELD, [name, "tags"])? {
             words if words.is_array() || name == WORDS => Ok(entries(name, words)?.join(" ")),
             text => values::text(name, text),
         }

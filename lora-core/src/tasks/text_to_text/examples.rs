@@ -12,6 +12,7 @@ use crate::ops::Packing;
 use crate::records::meaning::Meaning;
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{Columns, DataFile, DataFiles, Fields, Place, Record, Warnings};
+use crate::setting::{COMPLETION_FIELD, ENCODING, MAX_LEN, PROMPT_FIELD, SEPARATOR};
 use crate::tasks::kind::{Examples, Origin, Reading, Size};
 use crate::tasks::next_token::{after_start, next_token_loss};
 use crate::tasks::opening::{Asking, Opening, Rules};
@@ -50,7 +51,7 @@ impl RecordReader for Schema<'_> {
         }
         let text =
             |place: usize, flag| values::text(self.names[place], record.need(self.names[place], flag, self.names)?);
-        Ok([text(0, "--prompt-field")? + self.separator, text(1, "--completion-field")?])
+        Ok([text(0, PROMPT_FIELD)? + self.separator, text(1, COMPLETION_FIELD)?])
     }
 
     fn objection(&self, _: &Self::Parsed, meaning: Meaning, _: &str) -> Option<String> {
@@ -104,7 +105,7 @@ pub(super) struct Rewritings {
 impl Rewritings {
     pub(super) fn read(files: &DataFiles, reading: Reading<'_>, warnings: &mut Warnings) -> Result<Self> {
         let sequences = Sequences::read(files, reading, &Schema::new(reading.options), warnings)?;
-        let flags = ["--max-len", "--encoding", "--prompt-field", "--completion-field", "--separator"];
+        let flags = [MAX_LEN, ENCODING, PROMPT_FIELD, COMPLETION_FIELD, SEPARATOR];
         reading.options.warn_of_idle(&flags, warnings);
         let DataOptions { prompt_field, completion_field, separator, .. } = reading.options.clone();
         Ok(Self { sequences, usage: Usage { prompt_field, completion_field, separator, ..Usage::default() } })

@@ -1,5 +1,6 @@
 //! What compiling a template, or rendering one chat, may take.
 
+use crate::setting::CHAT_TEMPLATE;
 use std::fmt;
 
 /// Of processor time, so that a busy or suspended machine fails no template.
@@ -33,6 +34,6 @@ impl fmt::Display for Failure {
             Self::Overrun(Limit::Stack) => format!("it nests past the limit of {} MiB of stack", STACK_BYTES >> 20),
             Self::Overrun(Limit::Text) => format!("its text grew past the limit of {} MiB", TEXT_BYTES >> 20),
         };
-        write!(formatter, "{passed}; pass another with --chat-template FILE")
+        write!(formatter, "{passed}; pass another with {CHAT_TEMPLATE} FILE")
     }
 }

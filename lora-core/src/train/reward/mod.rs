@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use crate::error::{Error, Result};
 use crate::generate::Generation;
 use crate::records::values;
+use crate::setting::REWARD;
 use crate::tasks::SampledPrompt;
 use crate::terminal::quoted;
 
@@ -76,7 +77,7 @@ impl<'a> Reward<'a> {
     /// One of `equals:FIELD`, `regex:PATTERN`, `json` and `program:COMMAND`, or the path of a program, as `--reward`
     /// takes them. The first three give 1 or 0, and ignore white space around the answer.
     pub fn parse(spec: &str) -> Result<Self> {
-        let refused = |why: &dyn fmt::Display| Error::invalid(format!("--reward {}: {why}", quoted(spec)));
+        let refused = |why: &dyn fmt::Display| Error::invalid(format!("{REWARD} {}: {why}", quoted(spec)));
         let running = |words: Vec<String>| Self::timed(move |answers, timeout| program::run(&words, answers, timeout));
         let reward = match spec.split_once(':').unwrap_or((spec, "")) {
             ("json", "") => {

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::Answer;
 use super::group::ProcessGroup;
 use crate::error::{Error, Result};
+use crate::setting::REWARD_TIMEOUT;
 use crate::terminal::quoted;
 
 const MOST_OUTPUT_BYTES: u64 = 64 << 20;
@@ -48,7 +49,7 @@ fn wait(child: &mut Child, group: &ProcessGroup, output: &File, timeout: Duratio
             Some(status) if status.success() => return Ok(()),
             Some(status) => return Err(io::Error::other(format!("it ended with {status}"))),
             None if start.elapsed() > timeout => {
-                break format!("it did not end within {timeout:?}; --reward-timeout allows more");
+                break format!("it did not end within {timeout:?}; {REWARD_TIMEOUT} allows more");
             }
             None if output.metadata()?.len() > MOST_OUTPUT_BYTES => break "it wrote over 64 MiB".to_owned(),
             None => std::thread::sleep(POLL),

@@ -3,6 +3,7 @@
 use super::Run;
 use crate::error::{Error, Result};
 use crate::model::{LoraModel, LoraOps};
+use crate::setting::{DTYPE, LR, RESUME};
 use crate::terminal::warn;
 use crate::train::parameter::all_finite;
 use crate::train::score;
@@ -15,7 +16,7 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         if self.is_sound && has_unsaved_steps && cluster.agree(all_finite(&self.parameters)).unwrap_or(false) {
             match self.save() {
                 Ok(()) => {
-                    warn(format_args!("the run is saved after step {done}; mend the error below, and add --resume"))
+                    warn(format_args!("the run is saved after step {done}; mend the error below, and add {RESUME}"))
                 }
                 Err(cause) => warn(format_args!("the run could not be saved after step {done}: {cause}")),
             }
@@ -75,8 +76,8 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
             (None, ..) => String::new(),
         };
         let advice = match self.progress.step {
-            0 => "Nothing had been trained yet, so check the weights, the data and --dtype",
-            _ => "Try a lower --lr",
+            0 => format!("Nothing had been trained yet, so check the weights, the data and {DTYPE}"),
+            _ => format!("Try a lower {LR}"),
         };
         Error::invalid(format!("{subject} not finite (NaN or infinite) at step {step}.{kept} {advice}"))
     }

@@ -19,6 +19,7 @@ use super::schedule::Schedule;
 use crate::error::{Error, Result};
 #[cfg(feature = "cli")]
 use crate::ops::Precision;
+use crate::setting::{EPOCHS, LR, STEPS, WARMUP};
 
 /// Trains a model's adapter with AdamW (betas 0.9 and 0.999, epsilon 1e-8), step for step as torch does.
 ///
@@ -146,11 +147,11 @@ impl Trainer {
     pub(crate) fn warnings(&self, total: usize) -> Vec<String> {
         let settings = &self.settings;
         let doubts = [
-            (settings.epochs.is_some() && settings.steps.is_some(), "--epochs has no effect beside --steps".to_owned()),
-            (settings.lr == 0.0, "--lr is 0, so nothing will be learnt".to_owned()),
+            (settings.epochs.is_some() && settings.steps.is_some(), format!("{EPOCHS} has no effect beside {STEPS}")),
+            (settings.lr == 0.0, format!("{LR} is 0, so nothing will be learnt")),
             (
                 total > 0 && settings.warmup.out_of(total) >= total,
-                format!("--warmup lasts all {total} steps, so the rate never reaches --lr"),
+                format!("{WARMUP} lasts all {total} steps, so the rate never reaches {LR}"),
             ),
         ];
         doubts.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()

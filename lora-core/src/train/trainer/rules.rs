@@ -2,6 +2,7 @@
 
 use super::amount::Amount;
 use crate::error::{Error, Result};
+use crate::setting::{EVAL_DATA, EVAL_SPLIT};
 use crate::train::schedule::Schedule;
 
 /// With no rule, a setting must be the same when a run is resumed. It is recorded unless it has its default, so adding
@@ -47,7 +48,7 @@ impl Setting {
                 Some(format!("is {value}; it must be a whole number of steps, or a share below 1"))
             }
             Rule::NeedsHeldOut if !has_held_out => {
-                let fix = "pass --eval-data or --eval-split (in Rust, call `train_with_eval`)";
+                let fix = format!("pass {EVAL_DATA} or {EVAL_SPLIT} (in Rust, call `train_with_eval`)");
                 Some(format!("needs held-out examples; {fix}"))
             }
             Rule::NeedsFolder if !has_folder => Some("needs a folder; set `out`".to_owned()),

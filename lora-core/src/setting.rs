@@ -1,0 +1,108 @@
+//! The name of a setting, as messages give it.
+
+use std::fmt;
+use std::sync::OnceLock;
+
+type Spelling = fn(&str) -> String;
+
+static SPELLING: OnceLock<Spelling> = OnceLock::new();
+
+/// A setting that a message names. It prints as the method that sets it, such as `max_len`, and in the command as its flag.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Setting(&'static str);
+
+impl Setting {
+    /// The setting with this key in `run.toml`, such as `max-len`.
+    pub const fn new(name: &'static str) -> Self {
+        Self(name)
+    }
+
+    /// Its key in `run.toml`.
+    pub const fn name(self) -> &'static str {
+        self.0
+    }
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match SPELLING.get() {
+            Some(spell) => formatter.write_str(&spell(self.0)),
+            None => write!(formatter, "`{}`", self.0.replace('-', "_")),
+        }
+    }
+}
+
+/// For a program whose users know the settings by another spelling. It holds for every message of the process.
+pub(crate) fn spell_with(spelling: Spelling) {
+    SPELLING.get_or_init(|| spelling);
+}
+
+macro_rules! named_in_messages {
+    ($($constant:ident = $name:literal,)*) => {
+        $(pub(crate) const $constant: Setting = Setting($name);)*
+
+        #[cfg(all(test, feature = "cli"))]
+        pub(crate) const NAMED_IN_MESSAGES: &[Setting] = &[$($constant),*];
+    };
+}
+
+named_in_messages! {
+    ADAPTER = "adapter",
+    ADAPTER_ONLY = "adapter-only",
+    ADD_TOKENS = "add-tokens",
+    ALPHA = "alpha",
+    API_KEY = "api-key",
+    BATCH_SIZE = "batch-size",
+    BETA = "beta",
+    CACHE_MB = "cache-mb",
+    CHAT_TEMPLATE = "chat-template",
+    CHUNK = "chunk",
+    CLASS_NAMES = "class-names",
+    CLASS_WEIGHTS = "class-weights",
+    COMPLETION_FIELD = "completion-field",
+    DATA = "data",
+    DEVICE = "device",
+    DTYPE = "dtype",
+    ENCODING = "encoding",
+    EPOCHS = "epochs",
+    EVAL_DATA = "eval-data",
+    EVAL_SPLIT = "eval-split",
+    GENERATE = "generate",
+    GENERATIONS = "generations",
+    HOST = "host",
+    IGNORE_FIELD = "ignore-field",
+    LABEL_FIELD = "label-field",
+    LANGUAGE = "language",
+    LR = "lr",
+    MAX_LEN = "max-len",
+    MAX_TOKENS = "max-tokens",
+    MODEL = "model",
+    OBJECTIVE = "objective",
+    OLLAMA = "ollama",
+    OUT = "out",
+    OVERWRITE = "overwrite",
+    PAIR = "pair",
+    PAIR_FIELD = "pair-field",
+    PORT = "port",
+    PROMPT = "prompt",
+    PROMPT_FIELD = "prompt-field",
+    PROMPT_NAME = "prompt-name",
+    QUANTIZE = "quantize",
+    RANDOM_CROP = "random-crop",
+    RANDOM_FLIP = "random-flip",
+    RAW = "raw",
+    REPETITION_PENALTY = "repetition-penalty",
+    RESUME = "resume",
+    REWARD = "reward",
+    REWARD_TIMEOUT = "reward-timeout",
+    SEPARATOR = "separator",
+    STEPS = "steps",
+    STOP = "stop",
+    SYSTEM = "system",
+    TASK = "task",
+    TEMPERATURE = "temperature",
+    TEXT_FIELD = "text-field",
+    THRESHOLD = "threshold",
+    TOP_P = "top-p",
+    WARMUP = "warmup",
+}
