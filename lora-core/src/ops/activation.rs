@@ -5,6 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::Activation;
 
+use super::backend::Backend;
 use super::cpu::math::{decay, exp};
 use super::cpu::pool::Values;
 use super::cpu::{self, Fma, pool};
@@ -14,7 +15,7 @@ use super::tape::Fused;
 
 /// `activation(x)`. SiLU, ReLU and both GELUs are fused.
 pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
-    let Some(curve) = Curve::of(activation).filter(|_| cpu::fusable(&[x])) else {
+    let Some(curve) = Curve::of(activation).filter(|_| Backend::of(&[x]) == Backend::Cpu) else {
         return replayed("activation", [x], move |x| plain_activate(&x[0], activation));
     };
     let forward = move |x: &Operand| curve.map([x], |[_], value, _| [value]).map(|[output]| output);
@@ -29,7 +30,7 @@ pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
 
 /// `activation(gate) · up`, as in SwiGLU, without keeping the activated gate.
 pub fn gated(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
-    let Some(curve) = Curve::of(activation).filter(|_| cpu::fusable(&[gate, up]) && gate.shape() == up.shape()) else {
+    let Some(curve) = Curve::of(activation).filter(|_| Backend::of(&[gate, up]) == Backend::Cpu && gate.shape() == up.shape()) else {
         return replayed("gated-activation", [gate, up], move |both| plain_gated(&both[0], &both[1], activation));
     };
     let forward =

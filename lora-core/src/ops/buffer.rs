@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use candle_core::{DType, Result, Tensor, Var};
 
+use super::backend::Backend;
 use super::cpu::{self, math, pool, vectorized};
 
 /// A copy of a variable, its gradient or a moment of that.
@@ -18,7 +19,7 @@ pub(crate) enum Buffer {
 impl Buffer {
     pub(crate) fn copy_of(tensor: &Tensor) -> Result<Self> {
         let flat = tensor.detach().to_dtype(DType::F32)?.flatten_all()?;
-        if cpu::fusable(&[&flat]) {
+        if Backend::of(&[&flat]) == Backend::Cpu {
             flat.to_vec1().map(Self::Floats)
         } else {
             flat.force_contiguous().map(Self::Tensor)
@@ -28,7 +29,7 @@ impl Buffer {
     /// `values`, beside `var`.
     pub(crate) fn beside(var: &Var, values: Vec<f32>) -> Result<Self> {
         let len = values.len();
-        if cpu::fusable(&[var]) {
+        if Backend::of(&[var]) == Backend::Cpu {
             Ok(Self::Floats(values))
         } else {
             Tensor::from_vec(values, len, var.device()).map(Self::Tensor)

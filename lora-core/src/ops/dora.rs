@@ -2,10 +2,11 @@
 
 use candle_core::{Result, Tensor};
 
+use super::backend::Backend;
 use super::add::add;
 use super::cpu::{self, Floats, pool, vectorized};
 use super::dropout::remade_dropout;
-use super::linear::{LowRank, is_fusable, lora_linear_in, remade_lora_linear};
+use super::linear::{LowRank, lora_linear_in, remade_lora_linear};
 use super::precision::Precision;
 use super::tape::{Fused, keep};
 
@@ -19,7 +20,7 @@ pub(crate) fn dora_linear(
     update: &LowRank<'_>,
     factor: &Tensor,
 ) -> Result<Option<Tensor>> {
-    if !is_fusable(x, weight) || !cpu::fusable(&[factor]) {
+    if Backend::beside(weight, &[x, factor]) != Backend::Cpu {
         return Ok(None);
     }
     // Both forms leave the result exactly as it is for a factor of one.

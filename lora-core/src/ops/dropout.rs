@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::cpu::{self, Floats, pool, vectorized};
+use super::backend::Backend;
+use super::cpu::{Floats, pool, vectorized};
 use super::lean::{Resident, resident};
 use super::tape::{Fused, keep};
 
@@ -104,7 +105,7 @@ fn scramble(bits: u32) -> u32 {
 
 /// Zeroes the elements that `mask` drops, and scales the rest to keep the mean.
 pub fn dropout(x: &Tensor, mask: Dropout) -> Result<Tensor> {
-    if !cpu::fusable(&[x]) {
+    if Backend::of(&[x]) != Backend::Cpu {
         let op = Fused::of_tensor("dropout", [x], mask.check().and_then(|()| mask.applied_to(&x.detach()))?);
         return op.record(move |[x], grad| Ok([x.tensor(|| mask.applied_to(grad))?]));
     }

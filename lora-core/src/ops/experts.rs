@@ -2,8 +2,9 @@
 
 use candle_core::{Result, Tensor, bail};
 
+use super::backend::Backend;
 use super::cpu::{self, Floats, Left, Right, WeightView, math, product};
-use super::linear::{LowRank, is_fusable, linear, outer_products};
+use super::linear::{LowRank, linear, outer_products};
 use super::precision::Precision;
 use super::tape::{Fused, keep};
 use super::weight::Weight;
@@ -19,7 +20,8 @@ pub(crate) fn expert_linear(
     updates: &[LowRank<'_>],
 ) -> Result<Tensor> {
     let routes = Routes::new(x, choices, weight, experts)?;
-    if !is_fusable(x, weight) || !weight.is_contiguous() || !updates.iter().all(|it| cpu::fusable(&[it.a, it.b])) {
+    let operands = Vec::from_iter(updates.iter().flat_map(|it| [it.a, it.b]).chain([x]));
+    if Backend::beside(weight, &operands) != Backend::Cpu || !weight.is_contiguous() {
         return routes.plain(x, weight, updates);
     }
     let none = cpu::tensor(Vec::new(), (0, 0))?;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{Result, Shape, Tensor, bail};
 
-use super::cpu::{self, Block, Floats, Left, Right, Start, WeightView, math, multiply, product};
+use super::backend::Backend;
+use super::cpu::{Block, Floats, Left, Right, Start, WeightView, math, multiply, product};
 use super::dropout::{Dropout, plain_dropout};
 use super::graph::Gradients;
 use super::lean;
@@ -48,7 +49,8 @@ pub(crate) fn linear_in(precision: Precision, x: &Tensor, weight: &Tensor, bias:
     if x.elem_count() == 0 || outputs == 0 {
         return plain_linear(x, weight, bias);
     }
-    if !is_fusable(x, weight) || (weight.track_op() && !cpu::fusable(&[weight])) {
+    let backend = if weight.track_op() { Backend::of(&[x, weight]) } else { Backend::beside(weight, &[x]) };
+    if backend != Backend::Cpu {
         return add_trained(lean::linear(x, (weight, bias.filter(|bias| !bias.track_op())), shape.dims())?, bias);
     }
     let output = {
@@ -116,7 +118,7 @@ fn fused_lora_linear(
         bail!("factors of {:?} and {:?} do not fit a weight of [{outputs}, {inputs}]", a.dims(), b.dims());
     }
     dropout.map(Dropout::check).transpose()?;
-    if !is_fusable(x, weight) || !cpu::fusable(&[a, b]) {
+    if Backend::beside(weight, &[x, a, b]) != Backend::Cpu {
         let base = (weight, bias.filter(|bias| !bias.track_op()));
         return add_trained(lean::lora_linear(x, base, ([a, b], scale, dropout), shape.dims())?, bias);
     }
@@ -195,10 +197,6 @@ pub(super) fn outer_products(left: &[f32], left_width: usize, right: &[f32], rig
         row.iter_mut().zip(transposed.chunks_exact(left_width)).for_each(|(out, column)| *out = column[index]);
     }
     output
-}
-
-pub(super) fn is_fusable(x: &Tensor, weight: &Tensor) -> bool {
-    cpu::fusable(&[x]) && WeightView::takes(weight)
 }
 
 /// The layer's outputs and inputs, and the shape of its result.

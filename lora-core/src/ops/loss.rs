@@ -2,11 +2,12 @@
 
 use candle_core::{D, DType, Result, Tensor, bail};
 
+use super::backend::Backend;
 use super::cpu::{self, Floats, WeightView, math, pool, vectorized_with};
 use super::dropout::dropout;
 use super::graph::{Apply, Node};
 use super::head::{Head, Rows};
-use super::linear::{LowRank, frozen, is_fusable, linear, plain_linear, sizes};
+use super::linear::{LowRank, frozen, linear, plain_linear, sizes};
 use super::norm::wide_dtype;
 use super::precision::Precision;
 use super::recompute::recompute;
@@ -69,10 +70,10 @@ pub(crate) fn score_head(
     targets: &Tensor,
 ) -> Result<Option<Tensor>> {
     let is_frozen = !weight.track_op() && !bias.is_some_and(Tensor::track_op);
-    let factors_fit = update.is_none_or(|update| cpu::fusable(&[update.a, update.b]));
+    let operands = Vec::from_iter(update.iter().flat_map(|update| [update.a, update.b]).chain([hidden]));
     // The gradient of `B` is summed over the rows before their weights are known.
     let sums_early = scoring == Scoring::LogProbs && update.is_some_and(|update| update.b.track_op());
-    if sums_early || !(is_fusable(hidden, weight) && weight.is_contiguous() && is_frozen && factors_fit) {
+    if sums_early || Backend::beside(weight, &operands) != Backend::Cpu || !weight.is_contiguous() || !is_frozen {
         return Ok(None);
     }
     let ((classes, width, _), (rows, _)) = (sizes(hidden, weight, bias)?, hidden.dims2()?);
@@ -173,7 +174,7 @@ fn score(logits: &mut [f32], classes: usize, targets: &[u32]) -> Vec<f64> {
 
 impl Scoring {
     pub(crate) fn of_logits(self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        if !cpu::fusable(&[logits]) {
+        if Backend::of(&[logits]) != Backend::Cpu {
             let losses = lean_losses(logits, targets)?;
             return if self == Self::MeanLoss { losses.mean_all() } else { losses.neg() };
         }

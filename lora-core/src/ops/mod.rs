@@ -20,6 +20,7 @@ mod activation;
 mod adamw;
 mod add;
 mod attention;
+mod backend;
 mod blocks;
 mod buffer;
 mod cache;
@@ -58,6 +59,7 @@ pub(crate) use attention::PositionBias;
 #[cfg(feature = "cli")]
 pub(crate) use attention::QUERIES_AT_ONCE;
 pub use attention::{Attention, KvCache, Packing, Rope};
+pub(crate) use backend::Backend;
 pub(crate) use buffer::Buffer;
 pub(crate) use cache::Append;
 pub use cache::keep_cache_gradients;
@@ -66,8 +68,6 @@ pub use check::{OpCheck, check_ops, instructions};
 pub(crate) use conv::{conv_transpose1d, conv_transpose2d};
 pub use conv::{conv1d, conv2d};
 pub(crate) use conv::{conv1d_in, conv2d_in};
-#[cfg(feature = "cli")]
-pub(crate) use cpu::is_enabled as has_kernels;
 pub(crate) use cpu::{Method, keep_freed_memory};
 pub(crate) use delta::DeltaState;
 pub use delta::GatedDelta;

@@ -2,7 +2,8 @@
 
 use candle_core::{D, DType, Result, Tensor, bail};
 
-use super::cpu::{self, Floats, math, pool, vectorized};
+use super::backend::Backend;
+use super::cpu::{Floats, math, pool, vectorized};
 use super::tape::Fused;
 
 /// `x / √(mean(x²) + eps) · weight`. It stands in for `candle_nn::ops::rms_norm`, which drops the gradient.
@@ -80,7 +81,7 @@ impl Norm {
         if parameters().any(Tensor::track_op) {
             return self.plain(x, weight, bias);
         }
-        if !cpu::fusable(&[x]) {
+        if Backend::of(&[x]) != Backend::Cpu {
             return self.lean(x, weight, bias);
         }
         let output = {

@@ -4,7 +4,8 @@
 
 use candle_core::{D, Result, Tensor, bail};
 
-use super::cpu::{self, Floats, pool, vectorized};
+use super::backend::Backend;
+use super::cpu::{Floats, pool, vectorized};
 use super::tape::Fused;
 
 /// Rotates element `i` with element `i + dim / 2` of `x`, which is `[batch, heads, length, dim]`.
@@ -93,7 +94,7 @@ impl Layout {
         if cos.track_op() || sin.track_op() || cos.dims() != sin.dims() {
             return self.plain(x, cos, sin);
         }
-        if !cpu::fusable(&[x]) {
+        if Backend::of(&[x]) != Backend::Cpu {
             let (op, cos, sin) =
                 (Fused::of_tensor("rope", [x], self.plain(&x.detach(), cos, sin)?), cos.clone(), sin.clone());
             return op.record(move |[x], grad| Ok([x.tensor(|| self.plain(grad, &cos, &sin.neg()?))?]));

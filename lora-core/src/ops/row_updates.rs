@@ -2,8 +2,9 @@
 
 use candle_core::{Result, Tensor};
 
+use super::backend::Backend;
 use super::cpu::{self, Block, Floats, Left, Method, Right, Start, WeightView, math, pool, product};
-use super::linear::{LowRank, frozen, is_fusable, sizes};
+use super::linear::{LowRank, frozen, sizes};
 use super::precision::Precision;
 
 /// Runs of up to this many rows are too small to share out, so each is one thread's task.
@@ -18,9 +19,9 @@ pub(crate) fn linear_with_row_updates(
     runs: &[(usize, Option<LowRank<'_>>)],
 ) -> Result<Option<Tensor>> {
     let updates = || runs.iter().filter_map(|(_, update)| update.as_ref());
-    let factors: Vec<&Tensor> = updates().flat_map(|update| [update.a, update.b]).collect();
-    let is_tracked = factors.iter().copied().chain([x, weight]).chain(bias).any(Tensor::track_op);
-    if is_tracked || !is_fusable(x, weight) || !cpu::fusable(&factors) {
+    let operands: Vec<&Tensor> = updates().flat_map(|update| [update.a, update.b]).chain([x]).collect();
+    let is_tracked = operands.iter().copied().chain([weight]).chain(bias).any(Tensor::track_op);
+    if is_tracked || Backend::beside(weight, &operands) != Backend::Cpu {
         return Ok(None);
     }
     let (outputs, inputs, shape) = sizes(x, weight, bias)?;
@@ -29,7 +30,7 @@ pub(crate) fn linear_with_row_updates(
     let matrix = weight.matrix()?.in_integers(precision.is_integer());
     let mut y = product(&[(Left::new(x.as_slice(), inputs), matrix.t())], bias.as_ref().map(Floats::as_slice));
 
-    let factors = factors.into_iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
+    let factors = updates().flat_map(|update| [update.a, update.b]).map(Floats::of).collect::<Result<Vec<_>>>()?;
     let (mut pairs, mut x_left, mut y_left) = (factors.chunks(2), x.as_slice(), &mut y[..]);
     let mut tasks = Vec::new();
     for (length, update) in runs {

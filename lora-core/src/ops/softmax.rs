@@ -2,13 +2,14 @@
 
 use candle_core::{D, Result, Tensor, bail};
 
-use super::cpu::{self, Floats, math, pool, vectorized, vectorized_with};
+use super::backend::Backend;
+use super::cpu::{Floats, math, pool, vectorized, vectorized_with};
 use super::norm::wide_dtype;
 use super::tape::Fused;
 
 /// Softmax over the last dimension. It stands in for `candle_nn::ops::softmax_last_dim`, which drops the gradient.
 pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
-    if !cpu::fusable(&[x]) {
+    if Backend::of(&[x]) != Backend::Cpu {
         let op = Fused::of_tensor("softmax", [x], plain_softmax_last_dim(&x.detach())?);
         return op.record_keeping_result(|[x], probabilities, grad| {
             Ok([x.tensor(|| softmax_gradient(probabilities, grad))?])

@@ -14,7 +14,8 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use candle_core::{DType, Result, Shape, Tensor, TensorId, bail};
 
-use super::cpu::{self, tensor};
+use super::backend::Backend;
+use super::cpu::{Floats, pool, tensor};
 use super::graph::{Apply, Gradients, Node, Output};
 
 /// The link of each live result.
@@ -97,7 +98,7 @@ impl Inbox {
     fn deliver(&self, gradient: Tensor) -> Result<Tensor> {
         let (mut contents, one) = (lock(&self.0), Tensor::ones((), DType::F32, gradient.device()));
         *contents = Some(match contents.take() {
-            Some((sum, count)) => (cpu::sum(&sum, &gradient)?, count + 1.0),
+            Some((sum, count)) => (sum_of(&sum, &gradient)?, count + 1.0),
             None => (gradient, 1.0),
         });
         one
@@ -114,6 +115,16 @@ impl Inbox {
             _ => bail!("a backward pass through this graph failed or is still running; run the forward pass again"),
         }
     }
+}
+
+/// `left + right`, outside the graph and on this crate's threads.
+fn sum_of(left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    if Backend::of(&[left, right]) != Backend::Cpu || left.shape() != right.shape() {
+        return left + right;
+    }
+    let (shape, left, right) = (left.shape(), Floats::of(left)?, Floats::of(right)?);
+    let [sum] = pool::map_elements([left.as_slice(), right.as_slice()], |_, [left, right]| [left + right]);
+    tensor(sum, shape)
 }
 
 /// What a backward function knows of an input. To have its value, it must [`keep`] it.

@@ -2,13 +2,14 @@
 
 use candle_core::{Result, Tensor};
 
-use super::cpu::{self, Floats, LANES, pool};
+use super::backend::Backend;
+use super::cpu::{Floats, LANES, pool};
 use super::tape::Fused;
 
 /// `x.transpose(1, 2)?.contiguous()`, for `x` of three dimensions.
 pub(super) fn transposed(x: &Tensor) -> Result<Tensor> {
     let (batch, rows, columns) = x.dims3()?;
-    if !cpu::fusable(&[x]) || !x.is_contiguous() {
+    if Backend::of(&[x]) != Backend::Cpu || !x.is_contiguous() {
         return x.transpose(1, 2)?.contiguous();
     }
     let output = transpose_each(Floats::of(x)?.as_slice(), rows, columns);

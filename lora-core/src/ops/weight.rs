@@ -3,7 +3,7 @@
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::cpu::is_enabled;
+use super::backend::Backend;
 use super::formats::Quantization;
 use super::lean::decode;
 
@@ -57,7 +57,7 @@ pub fn quantize(weight: &Tensor, format: Quantization) -> Result<Tensor> {
 pub fn dense(weight: &Tensor, dtype: DType) -> Result<Tensor> {
     let stored @ Weight::Quantized(blocks, format) = Weight::of(weight) else { return weight.to_dtype(dtype) };
     let (outputs, inputs) = stored.dims()?;
-    if !(is_enabled() && weight.device().is_cpu()) {
+    if Backend::on(weight.device(), DType::F32) != Backend::Cpu {
         return decode(&blocks.flatten_to(1)?, format)?.reshape((outputs, inputs))?.to_dtype(dtype);
     }
     let mut values = vec![0.0; outputs * inputs];

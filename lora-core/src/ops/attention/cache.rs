@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 
+use crate::ops::backend::Backend;
 use super::pages::{PAGE_KEYS, Pages};
 use super::{Attention, Packing, forward, plain};
 use crate::ops::cpu::{self, Floats, pool};
@@ -96,7 +97,7 @@ impl Attention {
             bail!("attention: keys of {:?} and values of {:?} do not fit the tokens and heads", k.dims(), v.dims());
         }
         for cache in caches.iter_mut() {
-            self.prepare(cache, cpu::fusable(&[k, v]))?;
+            self.prepare(cache, Backend::of(&[k, v]) == Backend::Cpu)?;
         }
         let longest = packing.ranges().zip(caches.iter()).map(|(rows, cache)| cache.len + rows.len()).max();
         let (angles, mut paged) = (self.angles(longest.unwrap_or(0)), Vec::new());

@@ -26,7 +26,8 @@ pub use plain::plain_attention;
 use rotary::Angles;
 pub use rotary::Rope;
 
-use super::cpu::{self, Floats};
+use super::backend::Backend;
+use super::cpu::{Floats};
 use super::dropout::Dropout;
 use super::tape::{Fused, Input, keep};
 
@@ -114,12 +115,12 @@ impl Attention {
             bail!("attention needs one sequence of keys, which is not empty, for each sequence of queries");
         }
         // Only the reference implementation gives a position bias its gradient.
-        match cpu::fusable(&[q, k, v]) {
+        match Backend::of(&[q, k, v]) {
             _ if self.bias.as_ref().is_some_and(|bias| bias.table.track_op()) => {
                 plain::across(self, [q, k, v], queries, keys)
             }
-            true => self.fused([q, k, v], queries, keys),
-            false => chunked::across(self, [q, k, v], queries, keys),
+            Backend::Cpu => self.fused([q, k, v], queries, keys),
+            Backend::Candle => chunked::across(self, [q, k, v], queries, keys),
         }
     }
 

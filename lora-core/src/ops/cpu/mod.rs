@@ -30,4 +30,4 @@ pub(super) use pack::{Packed, Panels};
 pub(crate) use simd::is_enabled;
 pub(super) use simd::{LANES, isa_in_use, nibbles, prefetch, vectorized, vectorized_with};
 pub(super) use tile::{Start, sweep};
-pub(super) use view::{Floats, WeightView, fusable, sum, tensor};
+pub(super) use view::{Floats, WeightView, tensor};

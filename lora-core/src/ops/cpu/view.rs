@@ -5,28 +5,12 @@ use std::ops::{Deref, Range};
 use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, bail};
 
 use super::matrix::{Elements, Right};
-use super::pool;
-use super::simd::is_enabled;
 use crate::ops::weight::Weight;
-
-/// Whether the fused kernels take these tensors.
-pub(in crate::ops) fn fusable(tensors: &[&Tensor]) -> bool {
-    is_enabled() && tensors.iter().all(|x| x.device().is_cpu() && x.dtype() == DType::F32 && x.elem_count() > 0)
-}
 
 pub(in crate::ops) fn tensor(values: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
     Tensor::from_vec(values, shape.into(), &Device::Cpu)
 }
 
-/// `left + right`, outside the graph and on this crate's threads.
-pub(in crate::ops) fn sum(left: &Tensor, right: &Tensor) -> Result<Tensor> {
-    if !fusable(&[left, right]) || left.shape() != right.shape() {
-        return left + right;
-    }
-    let (shape, left, right) = (left.shape(), Floats::of(left)?, Floats::of(right)?);
-    let [sum] = pool::map_elements([left.as_slice(), right.as_slice()], |_, [left, right]| [left + right]);
-    tensor(sum, shape)
-}
 
 /// candle does not export the type of its read guard.
 type Guard<'a> = Box<dyn Deref<Target = Storage> + 'a>;

@@ -8,6 +8,7 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor, bail};
 
 use self::kernel::Lane;
+use super::backend::Backend;
 use super::attention::Packing;
 use super::cpu::{self, Floats, pool};
 use super::tape::{Fused, keep};
@@ -79,7 +80,7 @@ impl GatedDelta {
     /// before their softplus and sigmoid.
     pub fn forward(&self, qkv: &Tensor, steps: &Tensor, strengths: &Tensor, packing: &Packing) -> Result<Tensor> {
         let inputs = [qkv, steps, strengths];
-        if !cpu::fusable(&inputs) {
+        if Backend::of(&inputs) != Backend::Cpu {
             return plain::run(self, inputs, packing, &mut []);
         }
         let (output, shape) =
@@ -99,11 +100,11 @@ impl GatedDelta {
         packing: &Packing,
         states: &mut [&mut Option<DeltaState>],
     ) -> Result<Tensor> {
-        match cpu::fusable(&inputs) {
-            true => {
+        match Backend::of(&inputs) {
+            Backend::Cpu => {
                 cpu::tensor(self.fused(inputs, packing, states)?, (packing.tokens(), self.value_heads * self.value_dim))
             }
-            false => plain::run(self, inputs.map(Tensor::detach).each_ref(), packing, states),
+            Backend::Candle => plain::run(self, inputs.map(Tensor::detach).each_ref(), packing, states),
         }
     }
 

@@ -5,7 +5,6 @@ mod system;
 
 use std::collections::BTreeSet;
 
-use candle_core::DType;
 
 use self::activations::{Batch, Outline};
 pub(crate) use self::system::available;
@@ -67,7 +66,7 @@ impl Estimate {
         let data =
             examples.map(|it| BYTES_PER_TOKEN * it.tokens() as f64 + BYTES_PER_EXAMPLE * it.examples() as f64).sum();
 
-        let is_fused = ops::has_kernels() && model.device().is_cpu() && model.dtype() == DType::F32;
+        let is_fused = ops::Backend::on(model.device(), model.dtype()) == ops::Backend::Cpu;
         let (outline, batches) = (
             Outline::new(&layers, model.facts().experts_per_token, is_fused, model.dtype().size_in_bytes()),
             large_batches(trainer, model, checkpoint, dataset)?,
