@@ -202,7 +202,7 @@ mod tests {
             let fused = expert_linear(Precision::Exact, (x, &choices), (&weight, experts), updates)?;
             let plain = Routes::new(x, &choices, &weight, experts)?.plain(x, &weight, updates)?;
             let gap = |left: &Tensor, right: &Tensor| (left - right)?.abs()?.max_all()?.to_scalar::<f32>();
-            assert!(gap(&fused, &plain)? < 1e-5);
+            assert!(gap(&fused, &plain)? < 1e-5, "case {case}: {}", gap(&fused, &plain)?);
             let (fused, plain) = (fused.sin()?.sum_all()?.backward()?, plain.sin()?.sum_all()?.backward()?);
             for var in &vars[..if updates.is_empty() { 1 } else { 3 }] {
                 assert!(gap(fused.get(var).unwrap(), plain.get(var).unwrap())? < 1e-4);

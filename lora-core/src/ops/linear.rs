@@ -49,8 +49,8 @@ pub(crate) fn linear_in(precision: Precision, x: &Tensor, weight: &Tensor, bias:
     if x.elem_count() == 0 || outputs == 0 {
         return plain_linear(x, weight, bias);
     }
-    let backend = if weight.track_op() { Backend::of(&[x, weight]) } else { Backend::beside(weight, &[x]) };
-    if backend != Backend::Cpu {
+    // A weight that trains must be f32 too.
+    if Backend::beside(weight, &[x, if weight.track_op() { weight } else { x }]) != Backend::Cpu {
         return add_trained(lean::linear(x, (weight, bias.filter(|bias| !bias.track_op())), shape.dims())?, bias);
     }
     let output = {
