@@ -17,9 +17,11 @@ LEVELS = [
     "layers config",
     "model network manual",
     "records tokenizer images audio adapter checkpoint registry",
+    "heads",
     "tasks",
     "train generate serve export annotate open results",
-    "cli data prelude private",
+    "runs",
+    "cli data declare prelude private",
 ]
 LEVEL = {module: level for level, modules in enumerate(LEVELS) for module in modules.split()}
 

@@ -1,11 +1,10 @@
 //! Reads data sets as people save them, checks them whole, and scores them in packed batches.
 //!
-//! Text needs the `text` feature, images `image` and speech `audio`. `parquet`, `xlsx` and `compressed` add those files.
-#![cfg(any(feature = "text", feature = "image"))]
+//! It needs the `text` feature. `image`, `audio`, `parquet`, `xlsx` and `compressed` add those files.
+#![cfg(feature = "text")]
 
-pub use crate::records::DataFiles;
-pub use crate::tasks::{DataOptions, Dataset, Entity, Objective, Prediction, Stats, labels, predict, predict_pairs};
-#[cfg(feature = "text")]
+pub use crate::records::{DataFiles, write_records};
+pub use crate::tasks::{
+    DataOptions, Dataset, Entity, Inputs, Objective, Prediction, Question, Stats, labels, predict, predict_pairs,
+};
 pub use crate::tokenizer::Tokenizer;
-#[cfg(feature = "text")]
-pub use crate::{records::write_records, tasks::Inputs, tasks::Question};

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use crate::error::{Error, Result};
 
-pub(crate) struct Fnv(pub(crate) u64);
+/// A hash that is the same in every build and on every machine.
+#[derive(Debug)]
+pub struct Fnv(pub(crate) u64);
 
 impl Fnv {
     pub(crate) fn new() -> Self {
@@ -21,7 +23,8 @@ impl Fnv {
         bytes.iter().for_each(|&byte| self.mix(byte.into()));
     }
 
-    pub(crate) fn add(&mut self, word: u64) {
+    /// Adds one number.
+    pub fn add(&mut self, word: u64) {
         self.add_bytes(&word.to_le_bytes());
     }
 

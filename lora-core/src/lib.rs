@@ -48,6 +48,7 @@
 //! | train | [`train::Trainer`], or any of candle's optimisers |
 //! | write a faster forward pass | [`ops`], [`checkpointed`] |
 //! | load a checkpoint, or add an architecture | [`ModelFiles`], [`ArchRegistry`], [`architecture`] |
+//! | add a task or an objective | [`declare`] |
 //! | remember a constructor's arguments, or check them | [`capture`], [`shapes`](macro@shapes) |
 //! | convert layers without macros | [`Lora`] |
 //!
@@ -73,10 +74,13 @@ pub mod checkpoint;
 pub mod cli;
 mod config;
 pub mod data;
+pub mod declare;
 mod error;
 pub mod export;
 pub mod generate;
 mod hash;
+#[cfg_attr(not(feature = "text"), allow(unreachable_pub, reason = "`declare` exports these"))]
+mod heads;
 #[cfg(feature = "image")]
 mod images;
 mod layers;
@@ -88,7 +92,7 @@ pub mod ops;
 mod outputs;
 mod parallel;
 pub mod prelude;
-#[cfg_attr(not(any(feature = "text", feature = "image")), allow(unreachable_pub, reason = "`data` exports these"))]
+#[cfg(feature = "text")]
 mod records;
 mod registry;
 mod results;
@@ -96,7 +100,7 @@ mod results;
 pub mod serve;
 mod setting;
 pub mod shapes;
-#[cfg_attr(not(any(feature = "text", feature = "image")), allow(unreachable_pub, reason = "`data` exports these"))]
+#[cfg(feature = "text")]
 mod tasks;
 mod terminal;
 #[cfg(feature = "text")]

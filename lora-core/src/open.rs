@@ -11,10 +11,10 @@ use crate::adapter::{AdapterFiles, SavedAdapter};
 use crate::checkpoint::{Checkpoint, LoadOptions, Purpose};
 use crate::config::{TaskName, Usage};
 use crate::error::{Error, Result};
+use crate::heads;
 use crate::network::Model;
 use crate::registry::ArchRegistry;
 use crate::setting::{ADAPTER, MODEL, TASK};
-use crate::tasks;
 use crate::terminal::{listed, quoted};
 
 /// A checkpoint and perhaps an adapter, of which only the headers have been read. The command opens every model so.
@@ -113,13 +113,16 @@ impl ModelFiles {
     /// With no adapter, it has those of [`LoadOptions::labels`].
     pub fn load(&self, registry: &ArchRegistry, options: LoadOptions) -> Result<Model> {
         let Some((path, saved)) = &self.adapter else { return self.load_base(registry, options) };
+        if let Some(Err(unknown)) = saved.usage.task.as_deref().map(str::parse::<TaskName>) {
+            return Err(Error::file(path, format!("{unknown}; use the program that trained it")));
+        }
         let likely = options.task_of_data.clone().ok().flatten().filter(|&task| task == TaskName::MultiLabel);
         let own =
-            tasks::task_of_adapter(saved, likely.or(options.task).or(tasks::task_of_checkpoint(&self.checkpoint)?));
+            heads::task_of_adapter(saved, likely.or(options.task).or(heads::task_of_checkpoint(&self.checkpoint)?));
         if let Some((asked, own)) = options.task.zip(own).filter(|(asked, own)| asked != own) {
             return Err(Error::file(path, format!("was trained for {TASK} {own}, and not for {TASK} {asked}")));
         }
-        let labels = tasks::classes_of_saved_head(saved, &self.checkpoint, options.class_names.as_deref());
+        let labels = heads::classes_of_saved_head(saved, &self.checkpoint, options.class_names.as_deref());
         if let Some((own, given)) =
             labels.as_ref().zip(options.class_names.as_ref()).filter(|(own, given)| own != given)
         {
@@ -132,7 +135,7 @@ impl ModelFiles {
         let mut model = self.load_base(registry, options)?;
         model.load_adapter(path)?;
         if !model.labels().is_empty() {
-            tasks::check_saved_head(&self.checkpoint, path, &model)?;
+            heads::check_saved_head(&self.checkpoint, path, &model)?;
         }
         Ok(model)
     }

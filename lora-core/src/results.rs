@@ -14,7 +14,7 @@ use crate::open::ModelFiles;
 use crate::outputs::{FileClaim, Journal, Outputs};
 use crate::records::{DataFiles, RecordsFormat, Row};
 use crate::setting::{PAIR, PAIR_FIELD};
-use crate::tasks::{self, DataOptions};
+use crate::tasks::{self, DataOptions, Input};
 
 /// Results are kept after this many batches. Each round reads the tokenizer again.
 const BATCHES_A_ROUND: usize = 64;
@@ -86,25 +86,26 @@ pub(crate) struct Predicted {
     pub(crate) is_cut: bool,
 }
 
-/// Gives each of `count` inputs its [`Predicted`], with only one round of them in memory. `on_progress` is told how
+/// Gives each of `inputs` its [`Predicted`], with only one round of them in memory. `on_progress` is told how
 /// many an earlier run did, and then how many more each round has done.
-pub(crate) fn predict_all<'a>(
+pub(crate) fn predict_all(
     (model, files): (&Model, &ModelFiles),
-    (count, input): (usize, impl Fn(usize) -> (&'a str, Option<&'a str>) + Copy),
+    inputs: &[Input],
     (options, batch_size): (&DataOptions, usize),
     file: Option<&ResultsFile>,
     mut on_progress: impl FnMut(usize),
 ) -> Result<Journal> {
-    if let Some(single) = (0..count).find(|&index| input(index).1.is_none()).filter(|_| files.usage().has_pairs) {
+    let count = inputs.len();
+    if let Some(single) = inputs.iter().position(|input| input.pair().is_none()).filter(|_| files.usage().has_pairs) {
         let why = format!("the adapter was trained on pairs of texts, but input {} is a single one", single + 1);
         return Err(Error::invalid(format!("{why}; give the second text with {PAIR} or {PAIR_FIELD}")));
     }
     let mut journal = match file {
         Some(file) => {
-            let mut inputs = Fnv::new();
-            (0..count).for_each(|index| inputs.add_debug(&input(index)));
-            let images = if matches!(model.task(), Task::ImageClassifier(_)) { count } else { 0 };
-            file.journal(&(options, batch_size), (count, inputs), (0..images).map(move |it| Path::new(input(it).0)))?
+            let mut hash = Fnv::new();
+            inputs.iter().for_each(|input| hash.add_debug(input));
+            let images = if matches!(model.task(), Task::ImageClassifier(_)) { inputs } else { &[] };
+            file.journal(&(options, batch_size), (count, hash), images.iter().map(|it| Path::new(it.text())))?
         }
         None => Journal::in_memory(count),
     };
@@ -117,8 +118,7 @@ pub(crate) fn predict_all<'a>(
         if missing.is_empty() {
             continue;
         }
-        let predictions =
-            tasks::predict_pairs(model, &files.checkpoint, &Vec::from_iter(round.map(input)), options, batch_size)?;
+        let predictions = tasks::predict_inputs(model, &files.checkpoint, &inputs[round], options, batch_size)?;
         for &index in &missing {
             let prediction = &predictions[index - start];
             let fields = Row::new(prediction.to_json(&classes).as_object().into_iter().flatten())?;

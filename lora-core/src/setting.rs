@@ -25,11 +25,13 @@ impl Setting {
 
 impl fmt::Display for Setting {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match SPELLING.get() {
-            Some(spell) => formatter.write_str(&spell(self.0)),
-            None => write!(formatter, "`{}`", self.0.replace('-', "_")),
-        }
+        formatter.write_str(&spelled(self.0))
     }
+}
+
+/// The setting with this key, as messages give it.
+pub(crate) fn spelled(name: &str) -> String {
+    SPELLING.get().map_or_else(|| format!("`{}`", name.replace('-', "_")), |spell| spell(name))
 }
 
 /// For a program whose users know the settings by another spelling. It holds for every message of the process.
@@ -39,7 +41,11 @@ pub(crate) fn spell_with(spelling: Spelling) {
 
 macro_rules! named_in_messages {
     ($($constant:ident = $name:literal,)*) => {
-        $(pub(crate) const $constant: Setting = Setting($name);)*
+        $(
+            #[doc = concat!("The setting `", $name, "`.")]
+            #[allow(unreachable_pub, reason = "`declare` exports some")]
+            pub const $constant: Setting = Setting($name);
+        )*
 
         #[cfg(all(test, feature = "cli"))]
         pub(crate) const NAMED_IN_MESSAGES: &[Setting] = &[$($constant),*];

@@ -2,9 +2,9 @@
 //!
 //! Each macro parses, validates and expands. What runs is all in `lora-core`.
 
-mod architecture;
 mod attr;
 mod capture;
+mod declaration;
 mod errors;
 mod model;
 mod replace;
@@ -14,6 +14,8 @@ mod syntax;
 mod tests;
 
 use proc_macro::TokenStream;
+
+use crate::declaration::Kind;
 
 /// Makes a model's layers adaptable and its forward pass differentiable.
 ///
@@ -80,7 +82,24 @@ pub fn capture(arguments: TokenStream, item: TokenStream) -> TokenStream {
 /// direct dependency.
 #[proc_macro_attribute]
 pub fn architecture(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    architecture::expand(arguments.into(), item.into()).into()
+    Kind::Architecture.expand(arguments.into(), item.into()).into()
+}
+
+/// Registers an `impl TrainingTask` at link time, for `RunSpec` and the command's `--task`.
+///
+/// `#[task(id = "qa", before = ["embed"])]` gives the task its id, and has it win over the tasks that would also recognise
+/// its records. `crate = path` says where `lora-core` is, if it is not a direct dependency.
+#[proc_macro_attribute]
+pub fn task(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    Kind::Task.expand(arguments.into(), item.into()).into()
+}
+
+/// Registers an `impl TrainingObjective` at link time, for `RunSpec` and the command's `--objective`.
+///
+/// `#[objective(id = "simpo")]` gives it its id. `crate = path` says where `lora-core` is, if it is not a direct dependency.
+#[proc_macro_attribute]
+pub fn objective(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    Kind::Objective.expand(arguments.into(), item.into()).into()
 }
 
 /// Checks the shapes of a function's arguments, and returns an error before the body runs if one is wrong.

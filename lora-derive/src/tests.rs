@@ -5,7 +5,8 @@ use std::path::Path;
 use proc_macro2::TokenStream;
 use quote::quote;
 
-use crate::{architecture, capture, model, replace, shapes};
+use crate::declaration::Kind;
+use crate::{capture, model, replace, shapes};
 
 #[track_caller]
 fn assert_snapshot(name: &str, expanded: TokenStream) {
@@ -94,7 +95,17 @@ fn snapshot_of_capture() {
 #[test]
 fn snapshot_of_architecture() {
     let arguments = quote!(id = "qwen2", before = ["llama"]);
-    assert_snapshot("architecture", architecture::expand(arguments, quote!(impl Architecture for Qwen2 {})));
+    assert_snapshot("architecture", Kind::Architecture.expand(arguments, quote!(impl Architecture for Qwen2 {})));
+}
+
+#[test]
+fn snapshots_of_task_and_objective() {
+    let arguments = quote!(id = "qa", before = ["embed"]);
+    assert_snapshot("task", Kind::Task.expand(arguments, quote!(impl TrainingTask for Qa {})));
+    assert_snapshot(
+        "objective",
+        Kind::Objective.expand(quote!(id = "simpo"), quote!(impl TrainingObjective for Simpo {})),
+    );
 }
 
 #[test]
@@ -132,8 +143,11 @@ fn no_input_makes_a_macro_panic_or_vanish() {
 }
 
 fn expand_all(arguments: &TokenStream, item: &TokenStream) {
-    for expand in [replace::expand, capture::expand, architecture::expand, shapes::expand] {
+    for expand in [replace::expand, capture::expand, shapes::expand] {
         assert!(!expand(arguments.clone(), item.clone()).is_empty(), "#[..({arguments})] {item}");
+    }
+    for kind in [Kind::Architecture, Kind::Task, Kind::Objective] {
+        assert!(!kind.expand(arguments.clone(), item.clone()).is_empty(), "#[..({arguments})] {item}");
     }
 }
 

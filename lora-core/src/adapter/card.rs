@@ -68,6 +68,7 @@ fn front_matter(config: &LoraConfig) -> String {
         Some("CAUSAL_LM" | "SEQ_2_SEQ_LM") => Some("text-generation"),
         Some("SEQ_CLS") => Some("text-classification"),
         Some("TOKEN_CLS") => Some("token-classification"),
+        Some("QUESTION_ANS") => Some("question-answering"),
         Some("FEATURE_EXTRACTION") => Some("feature-extraction"),
         _ => None,
     };
@@ -119,9 +120,10 @@ fn body(config: &LoraConfig, parameters: usize) -> String {
 /// PEFT's config has no place for the classes, and transformers needs them to build the head.
 fn classifier_usage(config: &LoraConfig) -> String {
     let task = match config.task_type.as_deref() {
-        Some("SEQ_CLS") => "Sequence",
-        Some("TOKEN_CLS") => "Token",
-        _ => "Image",
+        Some("SEQ_CLS") => "SequenceClassification",
+        Some("TOKEN_CLS") => "TokenClassification",
+        Some("QUESTION_ANS") => "QuestionAnswering",
+        _ => "ImageClassification",
     };
     format!(
         r#"
@@ -131,11 +133,11 @@ The base needs this adapter's classes first, which are in its weights file:
 import json
 from peft import PeftConfig, PeftModel
 from safetensors import safe_open
-from transformers import AutoModelFor{task}Classification
+from transformers import AutoModelFor{task}
 
 config = PeftConfig.from_pretrained(folder)
 labels = json.loads(safe_open(f"{{folder}}/adapter_model.safetensors", "pt").metadata()["labels"])
-base = AutoModelFor{task}Classification.from_pretrained(
+base = AutoModelFor{task}.from_pretrained(
     config.base_model_name_or_path,
     revision=config.revision or "main",
     id2label=dict(enumerate(labels)),

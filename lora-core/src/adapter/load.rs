@@ -12,7 +12,7 @@ use crate::config::{LoraConfig, Names};
 use crate::error::{Error, Result};
 use crate::layers::{Adapter, Kind, Part, Role, Slot};
 use crate::model::heads::{CLASSIFIER_HEADS, PRE_CLASSIFIER};
-use crate::model::{NamedLayer, Snapshot, link_tied, nearest, roles};
+use crate::model::{DEFAULT_ADAPTER, LoraModel, NamedLayer, Snapshot, link_tied, nearest, roles};
 use crate::shapes::{Dim, Sizes, Spec, Value};
 use crate::terminal::{counted, warn};
 
@@ -46,8 +46,19 @@ pub(super) fn attach(snapshot: &mut Snapshot, name: &str, saved: &SavedAdapter) 
     attach_renewed(snapshot, name, saved, None)
 }
 
+impl Renewal<'_> {
+    /// Loads `saved` as the model's default adapter, and switches to it.
+    pub(crate) fn load<M: LoraModel + ?Sized>(&self, model: &mut M, saved: &SavedAdapter) -> Result<()> {
+        let mut snapshot = Snapshot::of(model)?;
+        snapshot.remove(DEFAULT_ADAPTER)?;
+        attach_renewed(&mut snapshot, DEFAULT_ADAPTER, saved, Some(self))?;
+        snapshot.activate(&[(DEFAULT_ADAPTER, 1.0)])?;
+        snapshot.commit(model)
+    }
+}
+
 /// The same with the parts of `renewal` made afresh.
-pub(super) fn attach_renewed(
+fn attach_renewed(
     snapshot: &mut Snapshot,
     name: &str,
     saved: &SavedAdapter,

@@ -1,11 +1,9 @@
 //! Training on from a saved adapter, with some parts made afresh.
 
-use super::{SavedAdapter, load};
 use crate::config::{LoraConfig, TokenPlace, names_module};
-use crate::error::Result;
 use crate::layers::Slot;
 use crate::model::heads::is_in_head;
-use crate::model::{DEFAULT_ADAPTER, LoraModel, NamedLayer, Snapshot};
+use crate::model::{NamedLayer, Snapshot};
 
 /// What is made afresh.
 #[derive(Default)]
@@ -28,15 +26,6 @@ pub(super) fn is_of_old_head(path: &str, layer: Option<&NamedLayer>) -> bool {
 }
 
 impl Renewal<'_> {
-    /// Loads `saved` as the model's default adapter, and switches to it.
-    pub(crate) fn load<M: LoraModel + ?Sized>(&self, model: &mut M, saved: &SavedAdapter) -> Result<()> {
-        let mut snapshot = Snapshot::of(model)?;
-        snapshot.remove(DEFAULT_ADAPTER)?;
-        load::attach_renewed(&mut snapshot, DEFAULT_ADAPTER, saved, Some(self))?;
-        snapshot.activate(&[(DEFAULT_ADAPTER, 1.0)])?;
-        snapshot.commit(model)
-    }
-
     pub(super) fn makes(&self, path: &str, slot: Slot) -> bool {
         if slot == Slot::Tokens { !self.tokens.is_empty() } else { self.head && is_outside_blocks(path) }
     }

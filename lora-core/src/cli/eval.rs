@@ -13,16 +13,15 @@ use super::generate_flags::GenerateFlags;
 use super::load::load_by;
 use super::objective_flags::{self, ObjectiveFlags, examples};
 use super::output::Output;
-use super::progress::{Bar, describe_score};
+use super::progress::Bar;
 use super::results::OutFlags;
 use crate::checkpoint::Checkpoint;
-use crate::data::{DataFiles, DataOptions, Dataset};
+use crate::data::{DataFiles, DataOptions, Dataset, Objective};
 use crate::error::{Error, Result};
 use crate::generate::{Generator, writes_no_text};
 use crate::model::LoraOps;
-use crate::network::{Confusion, Model};
+use crate::network::{Confusion, Model, Task};
 use crate::outputs::Outputs;
-use crate::tasks;
 use crate::terminal::counted;
 use crate::train::{self, Reward};
 
@@ -80,7 +79,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let model = load_by(&files, load_options, output, |registry, options| {
         files.load_for_scoring(registry, options, &data, &data_options)
     })?;
-    if flags.generate && tasks::of(&model).decoder(&model).is_none() {
+    if flags.generate && model.task().decoder().is_none() {
         return Err(Error::invalid(format!("{}; leave out --generate", writes_no_text(&model))));
     }
     let dataset = Dataset::from_files(&data, &model, &files.checkpoint, &data_options)?;
@@ -149,20 +148,20 @@ fn score(
         ));
     }
     let mut json = json!({ "loss": score.loss, "tokens": score.count });
-    score.metrics.iter().for_each(|(name, &value)| json[name] = value.into());
-    let task = tasks::of(model);
-    let of_task = || (task.describe_loss(score.loss), task.wording().target);
-    let (besides, target) = dataset.objective().counted().map_or_else(of_task, |target| (String::new(), target));
-    let mut text =
-        format!("{}{besides} over {}", describe_score(task, score.loss, &score.metrics), counted(score.count, target));
+    score.scores.metrics.iter().for_each(|(name, &value)| json[name] = value.into());
+    let mut text = dataset.in_words(score.loss, &score.scores.metrics);
+    if dataset.objective() == Objective::Sft && matches!(model.task(), Task::CausalLm(_) | Task::TextToText(_)) {
+        text += &format!(", perplexity {:.2}", score.loss.exp());
+    }
+    text += &format!(" over {}", counted(score.count, dataset.unit()));
     if score.confusion != Confusion::default() {
         class_report::add_json(&mut json, &score.confusion, &model.labels());
         text += &format!("\n\n{}", class_report::text(&score.confusion, &model.labels()));
     }
-    if !score.verdict.classes.is_empty() {
-        class_report::add_scores(&mut json, &score.verdict.classes);
-        score.verdict.confusion.into_iter().for_each(|confusion| json["confusion"] = confusion);
-        text += &format!("\n\n{}", class_report::scores(&score.verdict.classes));
+    if !score.scores.classes.is_empty() {
+        class_report::add_scores(&mut json, &score.scores.classes);
+        score.scores.confusion.into_iter().for_each(|confusion| json["confusion"] = confusion);
+        text += &format!("\n\n{}", class_report::scores(&score.scores.classes));
     }
     if let Some(exam) = exam {
         text += &format!("\n{}", exam.score(model, &mut json, output)?);

@@ -12,7 +12,7 @@ use crate::generate::{Answered, GenerateOptions, Generator, TextScores, referenc
 use crate::network::Model;
 use crate::records::Row;
 use crate::results::ResultsFile;
-use crate::tasks::{self, Content};
+use crate::tasks::Content;
 use crate::terminal::counted;
 
 /// Of the answers of the model, and of those of its base.
@@ -57,7 +57,7 @@ impl Exam {
         (json["exact_match"], json["rouge_l"], json["bleu"]) = (exact_match.into(), rouge_l.into(), bleu.into());
         let count = counted(answers.len(), "answer");
         let mut wer = String::new();
-        if tasks::of(model).transcribes() {
+        if model.task().transcribes() {
             let rate = word_error_rate(answers.iter().map(String::as_str).zip(references(&self.questions)?));
             (json["wer"], wer) = (rate.into(), format!("word error rate {:.1}%, ", 100.0 * rate));
         }
@@ -79,14 +79,15 @@ impl Exam {
         let mut text = String::new();
         for (index, question) in self.questions.inputs().iter().enumerate().take(SHOWN_ANSWERS) {
             let prompt = match &question.prompt().content {
-                Content::Text(text) | Content::Plain(text) => text,
-                Content::Audio(path, _) => path.to_str().unwrap_or_default(),
-                Content::Chat(chat) => chat.messages.last().map_or("", |last| last.text()),
+                Content::Text(text) | Content::Plain(text) => text.clone(),
+                Content::Audio(path, _) => path.display().to_string(),
+                Content::Chat(chat) => chat.messages.last().map(|last| last.text()).unwrap_or_default(),
             };
             let answers = ["answer", "base"].into_iter().zip(self.answers.iter().map(|answers| &*answers[index]));
             text.push('\n');
-            for (name, said) in
-                [("prompt", prompt), ("reference", question.reference().unwrap_or_default())].into_iter().chain(answers)
+            for (name, said) in [("prompt", &*prompt), ("reference", question.reference().unwrap_or_default())]
+                .into_iter()
+                .chain(answers)
             {
                 let start: String = one_line(said.trim()).chars().take(SHOWN_CHARACTERS).collect();
                 text += &format!("\n{name:<10} {start}{}", if start.len() < said.trim().len() { "..." } else { "" });

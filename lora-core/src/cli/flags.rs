@@ -164,7 +164,7 @@ pub(super) struct DataFlags {
     #[arg(long)]
     pub(super) dry_run: bool,
     /// What the model is for [default: what the adapter, the data or the model says]
-    #[arg(long, value_parser = one_of(TaskName::ALL, TaskName::name))]
+    #[arg(long, value_parser = task_names())]
     pub(super) task: Option<TaskName>,
     /// With several labels a text, the probability above which one is given [default: 0.5]
     #[arg(long, value_name = "PROBABILITY")]
@@ -209,6 +209,13 @@ pub(super) struct DataFlags {
     pub(super) chat_template: Option<PathBuf>,
 }
 
+pub(super) fn task_names() -> impl clap::builder::TypedValueParser<Value = TaskName> {
+    clap::builder::TypedValueParser::try_map(
+        clap::builder::PossibleValuesParser::new(crate::heads::task_names()),
+        |id| id.parse(),
+    )
+}
+
 /// A line break is hard to type in a shell.
 pub(super) fn unescaped(text: &str) -> Result<String, std::convert::Infallible> {
     let parts = text.split(r"\\").map(|part| part.replace(r"\n", "\n").replace(r"\t", "\t"));
@@ -238,7 +245,7 @@ impl DataFlags {
         for warning in datasets.clone().into_iter().flat_map(Dataset::warnings) {
             warnings.extend((!warnings.contains(warning)).then(|| warning.clone()));
         }
-        if self.chat_template.is_some() && !datasets.into_iter().any(|dataset| dataset.origin().has_chats) {
+        if self.chat_template.is_some() && !datasets.into_iter().any(|dataset| dataset.has_chats()) {
             warnings.push("--chat-template has no effect on these records, none of which is a chat".to_owned());
         }
         warnings

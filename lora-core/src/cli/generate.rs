@@ -18,7 +18,7 @@ use crate::network::Model;
 use crate::outputs::{Journal, Outputs};
 use crate::records::Row;
 use crate::results::ResultsFile;
-use crate::tasks::{self, Content};
+use crate::tasks::Content;
 
 /// The field that a record gains.
 pub(super) const FIELD: &str = "generated";
@@ -107,7 +107,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         .with(flags.language.as_ref(), DataOptions::language)
         .ignore_fields(&flags.ignore_field);
     let (model, generator) = load()?;
-    if flags.language.is_some() && !tasks::of(&model).transcribes() {
+    if flags.language.is_some() && !model.task().transcribes() {
         output.warning("--language has no effect with a model that hears no speech");
     }
     let questions = data.questions_for(&model, &reading.recalling(&usage, &data))?;

@@ -8,7 +8,6 @@ use crate::data::Dataset;
 use crate::error::Result;
 use crate::model::LoraOps;
 use crate::network::Model;
-use crate::tasks;
 use crate::terminal::{counted, with_commas};
 use crate::train::{Ending, Report, Reward, Trainer};
 
@@ -37,7 +36,7 @@ impl Job {
     }
 
     pub(super) fn train(&mut self, checkpointing: bool, output: &Output) -> Result<Report> {
-        let mut progress = TrainingProgress::new(tasks::of(&self.model), output);
+        let mut progress = TrainingProgress::new(&self.model, &self.dataset, output);
         let held_out = self.held_out.as_ref().map(|held_out| examples(held_out, &self.rewards, false)).transpose()?;
         let examples = examples(&self.dataset, &self.rewards, checkpointing)?;
         let report = self.trainer.run(&mut self.model, &examples, held_out.as_ref(), &mut progress)?;

@@ -9,7 +9,6 @@ use super::output::Output;
 use crate::data::{DataOptions, Dataset, Objective};
 use crate::error::{Error, Result};
 use crate::network::Model;
-use crate::terminal::one_of;
 use crate::train::{Examples, Reward};
 
 #[derive(Debug, Args)]
@@ -17,7 +16,7 @@ use crate::train::{Examples, Reward};
 pub(super) struct ObjectiveFlags {
     /// Learn from right answers (sft), from pairs (dpo), from answers marked good or bad (kto), or from rewards (grpo)
     /// [default: grpo with a --reward, or else what the records' fields say]
-    #[arg(long, value_parser = one_of(Objective::ALL, Objective::name))]
+    #[arg(long, value_parser = clap::builder::TypedValueParser::try_map(clap::builder::PossibleValuesParser::new(Objective::ids()), |id| id.parse::<Objective>()))]
     objective: Option<Objective>,
     /// How firmly the model is held to its reference [default: 0.1; for grpo, 0]
     #[arg(long)]
@@ -76,7 +75,7 @@ pub(super) fn examples<'a>(
 /// Says what the data was taken for, unless that is supervised training.
 pub(super) fn note(dataset: &Dataset, output: &Output) {
     if let [(_, objective), settings @ ..] = &dataset.settings()[..] {
-        let settings = String::from_iter(settings.iter().map(|(name, value)| format!(", --{name} {value}")));
+        let settings = String::from_iter(settings.iter().map(|(name, value)| format!(", {name} {value}")));
         output.note("Objective", format!("{objective}{settings}"));
     }
 }

@@ -15,8 +15,8 @@ use crate::error::{Error, Result};
 use crate::outputs::Outputs;
 use crate::records::{Row, has_data_ending};
 use crate::results::{Predicted, predict_all};
-use crate::tasks;
-use crate::terminal::{counted, one_of, quoted, shell_word};
+use crate::tasks::{self, Input};
+use crate::terminal::{counted, quoted, shell_word};
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
@@ -35,7 +35,7 @@ pub(super) struct Flags {
     #[arg(long, value_name = "NAME", conflicts_with = "inputs")]
     pair_field: Option<String>,
     /// What the model is for [default: what the adapter or the model says]
-    #[arg(long, value_parser = one_of(TaskName::ALL, TaskName::name))]
+    #[arg(long, value_parser = super::flags::task_names())]
     task: Option<TaskName>,
     /// With several labels a text, the probability above which one is given [default: 0.5]
     #[arg(long, value_name = "PROBABILITY")]
@@ -92,9 +92,9 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         .with(flags.threshold, DataOptions::threshold);
     let (texts, pairs) = (&flags.common.inputs, &flags.pair);
     let typed = match (texts.len(), pairs.len()) {
-        (_, 0) => texts.iter().map(|text| (&**text, None)).collect(),
+        (_, 0) => texts.iter().map(|text| Input::new(text, None)).collect(),
         (count, of_pairs) if count == 1 || count == of_pairs => {
-            texts.iter().cycle().zip(pairs).map(|(text, pair)| (&**text, Some(&**pair))).collect()
+            texts.iter().cycle().zip(pairs).map(|(text, pair)| Input::new(text, Some(pair))).collect()
         }
         (count, of_pairs) => {
             return Err(Error::invalid(format!("{count} inputs need as many of --pair, not {of_pairs}")));
@@ -106,7 +106,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
 
 pub(super) fn embed(flags: &EmbedFlags, output: &Output) -> Result<()> {
     let options = DataOptions::default().with(flags.prompt_name.as_ref(), DataOptions::prompt_name);
-    let typed = flags.common.inputs.iter().map(|text| (&**text, None)).collect();
+    let typed = flags.common.inputs.iter().map(|text| Input::new(text, None)).collect();
     let loading = flags.common.device.load_options()?.task(TaskName::Embed);
     flags.common.answer(typed, loading, options, Some("embedding"), output)
 }
@@ -115,7 +115,7 @@ impl CommonFlags {
     /// Reports each record, or `typed` input, with what the model makes of it. Standard output may show `only` one field.
     fn answer(
         &self,
-        typed: Vec<(&str, Option<&str>)>,
+        typed: Vec<Input>,
         loading: LoadOptions,
         options: DataOptions,
         only: Option<&str>,
@@ -136,15 +136,14 @@ impl CommonFlags {
             .with(self.max_len, DataOptions::max_len)
             .with(self.text_field.as_ref(), DataOptions::text_field)
             .with(self.encoding.as_ref(), DataOptions::encoding);
-        let read = data.map(|data| data.inputs(&model, &options.clone().as_trained(&model, &data)?)).transpose()?;
+        let read = data.map(|data| data.inputs_for(&model, &options.clone().as_trained(&model, &data)?)).transpose()?;
         let doubts = tasks::doubts_of_predicting(&model, &files.checkpoint, &options)?;
         read.iter().flat_map(|read| read.warnings()).chain(&doubts).for_each(|warning| output.warning(warning));
-        let count = read.as_ref().map_or(typed.len(), |read| read.inputs().len());
-        let input =
-            |index: usize| read.as_ref().map_or_else(|| typed[index], |it| (&*it.inputs()[index], it.pair(index)));
+        let inputs = read.as_ref().map_or(&typed[..], |read| read.inputs());
+        let count = inputs.len();
 
         let (reading, progress) = ((&options, self.batch_size), results::progress("Reading", count, output));
-        let journal = predict_all((&model, &files), (count, input), reading, file.as_ref(), progress)?;
+        let journal = predict_all((&model, &files), inputs, reading, file.as_ref(), progress)?;
         let predicted = |index| journal.get::<Predicted>(index);
         if let cut @ 1.. = (0..count).map(|index| Ok(usize::from(predicted(index)?.is_cut))).sum::<Result<_>>()? {
             let texts = counted(cut, "text");
@@ -153,9 +152,10 @@ impl CommonFlags {
 
         let record = |index| read.as_ref().map_or(Ok(Row::default()), |read| read.row(index));
         let row = |index| Ok(record(index)?.joined(predicted(index)?.fields));
-        let line = |index| {
-            let ((text, pair), cells) = (input(index), predicted(index)?.cells);
-            let shown = [text].into_iter().chain(pair).filter(|_| model.task_name() != Some(TaskName::Embed));
+        let line = |index: usize| {
+            let (input, cells) = (&inputs[index], predicted(index)?.cells);
+            let shown =
+                [input.text()].into_iter().chain(input.pair()).filter(|_| model.task_name() != Some(TaskName::Embed));
             output
                 .piece(&(Vec::from_iter(cells.iter().map(String::as_str).chain(shown).map(one_line)).join("\t") + "\n"))
         };

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::output::{Output, duration};
-use crate::network::Metrics;
-use crate::tasks::TaskKind;
+use crate::network::{Metrics, Model, Task};
+use crate::tasks::Dataset;
 use crate::terminal::counted;
 use crate::train::{Evaluation, Observer, Step};
 
@@ -47,7 +47,9 @@ impl Drop for Bar {
 
 pub(super) struct TrainingProgress {
     output: Output,
-    task: &'static dyn TaskKind,
+    dataset: Dataset,
+    /// What its speed is counted in.
+    unit: &'static str,
     bar: Option<Bar>,
     first_step: usize,
     start: Instant,
@@ -64,11 +66,16 @@ pub(super) struct TrainingProgress {
 }
 
 impl TrainingProgress {
-    pub(super) fn new(task: &'static dyn TaskKind, output: &Output) -> Self {
+    pub(super) fn new(model: &Model, dataset: &Dataset, output: &Output) -> Self {
         let (bar, first_step, last_line, tokens, steps_per_epoch, fading, seconds) = Default::default();
         Self {
             output: *output,
-            task,
+            dataset: dataset.clone(),
+            unit: match model.task() {
+                Task::ImageClassifier(_) => "images",
+                Task::SpeechToText(_) => "clips",
+                _ => "tokens",
+            },
             bar,
             first_step,
             start: Instant::now(),
@@ -89,7 +96,7 @@ impl TrainingProgress {
 
     fn speed(&self) -> String {
         let speed = self.tokens as f64 / self.seconds;
-        format!("{speed:.*} {}/s", usize::from(speed < 10.0), self.task.wording().tokens)
+        format!("{speed:.*} {}/s", usize::from(speed < 10.0), self.unit)
     }
 
     fn note(&self, heading: &str, text: String) {
@@ -124,7 +131,7 @@ impl Observer for TrainingProgress {
 
     fn scored_before_training(&mut self, score: &Evaluation) {
         self.show(String::new());
-        self.note("Held out", format!("{} before training", describe_score(self.task, score.loss, &score.metrics)));
+        self.note("Held out", format!("{} before training", self.dataset.in_words(score.loss, &score.scores.metrics)));
         self.start = Instant::now();
     }
 
@@ -140,7 +147,7 @@ impl Observer for TrainingProgress {
             *sum = SMOOTHING * *sum + value;
         }
         let means = self.fading_metrics.iter().map(|(name, sum)| (name.clone(), sum / self.fading[1]));
-        let score = describe_score(self.task, loss, &means.collect());
+        let score = self.dataset.in_words(loss, &means.collect());
         let status = format!("{score}  lr {:.1e}  epoch {epoch:.2}  {}  {left} left", step.lr(), self.speed());
         self.bar.iter().for_each(|bar| bar.advance(1));
         self.show(status.clone());
@@ -161,12 +168,8 @@ impl Observer for TrainingProgress {
         if let Some(loss) = step.eval_loss() {
             self.note(
                 "Held out",
-                format!("{} after step {}", describe_score(self.task, loss, &step.eval_metrics()), step.number()),
+                format!("{} after step {}", self.dataset.in_words(loss, &step.eval_metrics()), step.number()),
             );
         }
     }
-}
-
-pub(super) fn describe_score(task: &dyn TaskKind, loss: f64, metrics: &Metrics) -> String {
-    format!("loss {loss:.4}{}", task.describe_metrics(metrics))
 }

@@ -17,7 +17,6 @@ use super::train_flags::Flags;
 use super::{INTERRUPTED, conclude, eval, memory, program_name};
 use crate::adapter::{SavedAdapter, public_name};
 use crate::checkpoint::Checkpoint;
-use crate::config::TaskName;
 use crate::data::{DataFiles, DataOptions, Dataset, Objective};
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
@@ -25,10 +24,10 @@ use crate::model::{DEFAULT_ADAPTER, LoraOps, has_dropout};
 use crate::network::Model;
 use crate::ops::Precision;
 use crate::outputs::{Outputs, run_files};
-use crate::tasks;
 use crate::terminal::{listed, shell_word};
 use crate::train::memory::Estimate;
 use crate::train::{Cluster, Ending, Trainer};
+use crate::{heads, tasks};
 
 /// The time that chat templates are told. A resumed run keeps that of its start.
 const DATE: &str = "the date";
@@ -77,7 +76,7 @@ fn run_in(cluster: &Cluster, given: &ArgMatches, output: &Output) -> Result<Exit
             output.note("Saved", format!("{}; {how} to go on", out.display()));
         }
         _ => {
-            let [command, input] = tasks::of(&job.model).wording().usage;
+            let (command, input) = tasks::way_to_ask(&job.model, job.dataset.usage().has_pairs);
             output.note("Saved", out.display());
             output
                 .note("Try", format!("{} {command} --adapter {} {input}", shell_word(program_name()), shell_word(out)));
@@ -114,10 +113,12 @@ fn prepare(
     }
     let data_options = flags.reading.options().date(date).random_crop(flags.random_crop).random_flip(flags.random_flip);
     let data_options = flags.objective.added_to(data_options).with(flags.max_tokens, DataOptions::max_tokens);
+    let mut data_options = data_options;
+    data_options.keeps_records = evaluation.save_eval_split.is_some();
     let rewards = flags.objective.rewards()?;
     // A run goes on with its task and its classes, whatever its data would be taken for now.
     let resumed = resumed_adapter(flags, &trainer);
-    let task = flags.reading.task.or_else(|| tasks::task_of_adapter(resumed.as_ref()?, None));
+    let task = flags.reading.task.or_else(|| heads::task_of_adapter(resumed.as_ref()?, None));
     let saved_classes = resumed.as_ref().map(|saved| saved.config.labels.clone()).filter(|labels| labels.len() > 1);
     let load_options = (flags.device.load_options()?.precision(precision).seed(seed).task(task))
         .class_names(flags.reading.classes.names().or(saved_classes))
@@ -161,7 +162,8 @@ fn prepare(
     let trainer = flags.settings.applied_to(trainer.defaults_for(objective));
     let read = |data: &DataFiles| Dataset::from_files(data, &model, &files.checkpoint, &data_options);
     let data_hash = format!("{:016x}", whole.fingerprint());
-    if let ([only], false) = (&model.labels()[..], model.task_name() == Some(TaskName::Regress)) {
+    if let ([only], false) = (&model.labels()[..], model.task_name().is_some_and(|task| task.head().outputs.is_some()))
+    {
         let message = format!("has only the class {only:?}; a classifier needs examples of at least 2");
         return Err(Error::file(&data.name, message));
     }
@@ -188,17 +190,17 @@ fn prepare(
     let trainer = match evaluation.save_eval_split.as_ref().zip(held_out.as_ref()) {
         Some((path, held_out)) => {
             files.protect(&mut outputs);
-            if tasks::of(&model).transcribes() {
+            if model.task().transcribes() {
                 outputs.protect(data.questions_for(&model, &data_options)?.clips(), "a file of the data");
             }
-            trainer.saving_split(path, (&held_out.records(&data, &data_options)?, &data), outputs)?
+            trainer.saving_split(path, (&held_out.records()?, &data), outputs)?
         }
         None => trainer,
     };
-    let is_dated = std::iter::once(&dataset).chain(&held_out).any(|data| data.origin().is_dated);
+    let is_dated = std::iter::once(&dataset).chain(&held_out).any(|data| data.is_dated());
     let companions = |out| files.tokenizer_for(out, flags.reading.chat_template.is_some());
     let mut in_effect = in_effect(flags, &trainer, &model, dataset.len())?;
-    in_effect.extend(dataset.settings().into_iter().map(|(name, value)| (name.to_owned(), value)));
+    in_effect.extend(dataset.settings().into_iter().map(|(name, value)| (name.name().to_owned(), value)));
     in_effect.insert("precision".to_owned(), precision.to_string());
     let settings = run.text(&in_effect, &data_hash, is_dated.then_some(date));
     let names =

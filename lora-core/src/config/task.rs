@@ -1,43 +1,27 @@
-//! The tasks that one and the same checkpoint can be trained for.
+//! The name of a task that one and the same checkpoint can be trained for.
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+/// What a model that is not to write text is trained for. It parses from the id of any task that is linked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TaskName(pub(crate) &'static str);
 
-/// What a model that is not to write text is trained for. `--task` names it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum TaskName {
-    /// One class for each text, pair of texts or image.
-    Classify,
-    /// Any number of labels for each text.
-    MultiLabel,
-    /// A number for each text or pair of texts, as a reranker gives.
-    Regress,
-    /// A tag for each word.
-    Tag,
-    /// A vector for each text.
-    Embed,
-}
-
+#[allow(non_upper_case_globals, reason = "they read, and match, as an enum's variants")]
 impl TaskName {
-    pub(crate) const ALL: &[Self] = &[Self::Classify, Self::MultiLabel, Self::Regress, Self::Tag, Self::Embed];
-
-    /// As the flag and saved files spell it.
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Classify => "classify",
-            Self::MultiLabel => "multi-label",
-            Self::Regress => "regress",
-            Self::Tag => "tag",
-            Self::Embed => "embed",
-        }
-    }
+    /// One class for each text, pair of texts or image.
+    pub const Classify: Self = Self("classify");
+    /// Any number of labels for each text.
+    pub const MultiLabel: Self = Self("multi-label");
+    /// A number for each text or pair of texts, as a reranker gives.
+    pub const Regress: Self = Self("regress");
+    /// A tag for each word.
+    pub const Tag: Self = Self("tag");
+    /// A vector for each text.
+    pub const Embed: Self = Self("embed");
 }
 
 impl fmt::Display for TaskName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.name())
+        formatter.write_str(self.0)
     }
 }

@@ -1,8 +1,8 @@
 //! How an adapter was asked in training.
 
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
-use super::task::TaskName;
+use serde::{Deserialize, Serialize};
 
 /// What the records that an adapter trained on had in common. It is saved as JSON, so its names must not change.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -36,7 +36,10 @@ pub(crate) struct Usage {
     pub(crate) has_pairs: bool,
     /// Absent for one class an input, and for a model that writes text.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) task: Option<TaskName>,
+    pub(crate) task: Option<String>,
+    /// Those of the task's own settings that were not left at their defaults.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) settings: BTreeMap<String, f64>,
     /// The code of the one language that was spoken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) language: Option<String>,
@@ -76,7 +79,7 @@ impl Usage {
         });
         let ending = Some(self.ended("")).filter(|ending| !ending.is_empty());
         let facts = [
-            ("Task", self.task.map(|task| task.to_string())),
+            ("Task", self.task.clone()),
             ("Language", self.language.clone()),
             ("Input", self.has_pairs.then(|| "pairs of texts".to_owned())),
             ("Format", format.map(str::to_owned)),

@@ -10,12 +10,12 @@ use super::rounding::{Updates, check_fits};
 use crate::atomic;
 use crate::checkpoint::{Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TOKENIZER_FILES, stream_tensors};
 use crate::error::{Error, Result};
+use crate::heads;
 use crate::layers::{Kind, Layer};
-use crate::model::{NamedLayer, layers};
-use crate::network::Model;
+use crate::model::{NamedLayer, Snapshot, layers};
+use crate::network::{Model, Task};
 use crate::outputs::{FolderClaim, Handover, Outputs};
 use crate::setting::{MODEL, OUT, OVERWRITE};
-use crate::tasks;
 
 /// Stands in the folder while its files are replaced, so that an interrupted merge can be told from a user's files.
 const UNFINISHED: &str = ".merge.partial";
@@ -102,14 +102,16 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
     }
 
     let layers = layers(model)?;
-    let (untied, task) = (untied_layers(model, &layers), tasks::of(model));
+    let untied = untied_layers(model, &layers);
+    // In T5, the setting that unties a head also changes its scale.
+    let can_untie = !matches!(model.task(), Task::TextToText(_));
     let stay_tied = |one: &Layer, other: &Layer| one.stays_tied_to(other) || other.stays_tied_to(one);
     let shares_weight = |named: &NamedLayer| {
         layers
             .iter()
             .any(|it| it.path != named.path && it.layer.is_tied_to(&named.layer) && !stay_tied(&it.layer, &named.layer))
     };
-    if let Some(named) = layers.iter().find(|it| !task.can_untie() && it.layer.is_changed() && shares_weight(it)) {
+    if let Some(named) = layers.iter().find(|it| !can_untie && it.layer.is_changed() && shares_weight(it)) {
         let why = "shares its weight with another layer, which this architecture cannot part";
         return Err(Error::invalid(format!("the adapter changes {}, which {why}; use it unmerged", named.path)));
     }
@@ -130,7 +132,7 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
         }
     }
     let config = merged_config(model, &checkpoint, float_type, !untied.is_empty());
-    let further = task.further_files(&checkpoint)?;
+    let further = heads::further_files(model, &checkpoint)?;
     let copies = TOKENIZER_FILES.into_iter().chain(MODEL_SETTINGS).chain(further.iter().map(String::as_str));
     let copies: Vec<_> = copies.map(|name| Ok((name, checkpoint.bytes(name)?))).collect::<Result<_>>()?;
 
@@ -162,8 +164,7 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
 /// The settings under which transformers generates as this crate does, unless the checkpoint's own do that.
 #[cfg(feature = "text")]
 fn generation_config(model: &Model, checkpoint: &Checkpoint) -> Result<Option<Value>> {
-    let task = tasks::of(model);
-    if task.decoder(model).is_none() {
+    if model.task().decoder().is_none() {
         return Ok(None);
     }
     let of_config = || {
@@ -172,10 +173,10 @@ fn generation_config(model: &Model, checkpoint: &Checkpoint) -> Result<Option<Va
         keys.into_iter().filter_map(setting).collect()
     };
     let mut settings = checkpoint.json("generation_config.json")?.filter(Value::is_object).unwrap_or_else(of_config);
-    if task.has_encoder() {
+    if model.task().has_encoder() {
         // transformers refuses a language for a model of English alone.
         let is_multilingual = settings["is_multilingual"] != false;
-        let language = crate::model::Snapshot::of(model)?.usage().language;
+        let language = Snapshot::of(model)?.usage().language;
         let is_choice = |code: &String| is_multilingual && (code != "en" || settings["lang_to_id"].is_object());
         let Some(language) = language.filter(is_choice) else { return Ok(None) };
         (settings["language"], settings["task"]) = (json!(language), json!("transcribe"));
@@ -322,6 +323,6 @@ fn merged_config(model: &Model, checkpoint: &Checkpoint, dtype: DType, untied: b
         alike.for_each(|(_, size)| *size = json!(vocab_size));
     }
     config.extend(text.map(|text| ("text_config".to_owned(), Value::Object(text))));
-    tasks::of(model).record_head(model, &mut config);
+    heads::record_in_config(model, &Snapshot::of(model).map(|it| it.usage()).unwrap_or_default(), &mut config);
     Value::Object(config)
 }

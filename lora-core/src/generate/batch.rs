@@ -61,10 +61,8 @@ struct Row<'a, T> {
 }
 
 pub(super) fn decoder(model: &Model) -> Result<&dyn CausalLm> {
-    let decoder = tasks::of(model).decoder(model);
-    decoder.ok_or_else(|| {
-        Error::invalid(format!("{}; use `lora {}`", writes_no_text(model), tasks::of(model).wording().usage[0]))
-    })
+    let refusal = || format!("{}; use `lora {}`", writes_no_text(model), tasks::way_to_ask(model, false).0);
+    model.task().decoder().ok_or_else(|| Error::invalid(refusal()))
 }
 
 pub(crate) fn writes_no_text(model: &Model) -> String {
@@ -74,7 +72,7 @@ pub(crate) fn writes_no_text(model: &Model) -> String {
 
 /// A history of one token, which tells how much memory any other takes.
 pub(crate) fn probe(model: &Model) -> Result<History> {
-    if tasks::of(model).has_encoder() {
+    if model.task().has_encoder() {
         return Err(Error::invalid(format!("a model with an encoder cannot be served; use `lora generate {DATA}`")));
     }
     let history = History::default();
@@ -173,7 +171,7 @@ impl<'a, T: Clone> Batch<'a, T> {
     }
 
     fn has_encoder(&self) -> bool {
-        tasks::of(&self.model).has_encoder()
+        self.model.task().has_encoder()
     }
 
     fn prompt_pieces(&mut self) -> Vec<(usize, Vec<u32>)> {

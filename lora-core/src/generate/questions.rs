@@ -11,7 +11,7 @@ use crate::network::Model;
 use crate::outputs::Journal;
 use crate::results::ResultsFile;
 use crate::setting::{GENERATE, LANGUAGE, MAX_TOKENS, RAW, SYSTEM};
-use crate::tasks::{self, Content, Inputs, Question};
+use crate::tasks::{Content, Inputs, Question};
 use crate::terminal::counted;
 
 /// One answer, as a journal keeps it.
@@ -57,8 +57,7 @@ impl Generator {
         let requests = missing.into_iter().map(|index| Ok((index, request(index)?)));
         self.run_all(model, requests, options.batch_size, |index, answer| {
             // A transcript's first word comes with the space before it.
-            let text =
-                if tasks::of(model).transcribes() { answer.text().trim().to_owned() } else { answer.with_calls() };
+            let text = if model.task().transcribes() { answer.text().trim().to_owned() } else { answer.with_calls() };
             journal.add(index, &Answered { text, is_cut: answer.is_cut() }).map(|()| on_progress(1))
         })?;
         Ok(journal)

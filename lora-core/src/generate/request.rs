@@ -36,7 +36,7 @@ impl Request {
             content => content.clone(),
         };
         let (mut ids, chat, encode, rules) =
-            match tasks::of(model).opening(Asking { content, model, checkpoint, tokenizer, usage })? {
+            match tasks::opening(Asking { content, model, checkpoint, tokenizer, usage })? {
                 Some(_) if options.system.as_ref().is_some_and(|system| !system.is_empty()) => {
                     return Err(Error::invalid(format!(
                         "a system prompt needs a chat, but this model takes none; leave out {SYSTEM}"
@@ -98,7 +98,7 @@ fn phrased(content: &Content, usage: &Usage, options: &GenerateOptions, has_temp
         }
         Content::Chat(chat) => match &chat.messages[..] {
             [only] if usage.is_plain() && only.role() == "user" && !chat.uses_tools() => {
-                return as_trained(only.text());
+                return as_trained(&only.text());
             }
             _ => chat.clone(),
         },

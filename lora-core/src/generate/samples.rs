@@ -28,7 +28,7 @@ pub(crate) fn sample(
                         .temperature(1.0)
                         .max_tokens(prompt.room)
                         .seed(mix(seed, place as u64)),
-                    stop_tokens: tokenizer.stop_tokens(prompt.is_chat)?,
+                    stop_tokens: tokenizer.stop_tokens(prompt.is_chat())?,
                     tools: Vec::new(),
                     encode: None,
                     rules: Rules::default(),

@@ -2,24 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::Tensor;
+use candle_core::{DType, Result, Tensor};
 use serde_json::Value;
 
 use super::confusion::ClassScore;
 
 /// Numbers beside the loss, by name.
-pub(crate) type Metrics = BTreeMap<String, f64>;
+pub type Metrics = BTreeMap<String, f64>;
 
 pub(crate) const ACCURACY: &str = "accuracy";
 pub(crate) const F1: &str = "f1";
+pub(crate) const MARGIN: &str = "margin";
 
-/// What a model made of one example, in its task's own coding. It serves metrics that are no sum over batches.
-pub(crate) type Outcome = Vec<u32>;
-
-/// What a task concludes from all outcomes.
+/// How a model does on a whole set of examples, beside its loss.
 #[derive(Debug, Default)]
-pub(crate) struct Verdict {
-    pub(crate) metrics: Metrics,
+pub struct Scores {
+    /// Each reaches `eval` and `metrics.jsonl` under its name.
+    pub metrics: Metrics,
     /// How well each label, or each type of entity, is found.
     pub(crate) classes: Vec<(String, ClassScore)>,
     pub(crate) confusion: Option<Value>,
@@ -41,12 +40,12 @@ pub struct Loss {
     pub(crate) mean: Tensor,
     pub(crate) count: Option<usize>,
     pub(crate) tokens: Option<usize>,
-    /// Each as its sum over the counted things.
-    pub(crate) metrics: Metrics,
+    /// Each as a sum, and the number of its terms unless that is the count.
+    pub(crate) metrics: BTreeMap<String, (f64, Option<usize>)>,
     /// What the mean was divided by, where the counted things have weights.
     pub(crate) weight: Option<f64>,
     pub(crate) classified: Option<Classified>,
-    pub(crate) outcomes: Vec<Outcome>,
+    pub(crate) outputs: Vec<Vec<f32>>,
 }
 
 impl Loss {
@@ -63,8 +62,33 @@ impl Loss {
 
     /// Sets how many of the counted things the model got right, for [`Score::accuracy`](crate::train::Score::accuracy).
     pub fn correct(mut self, correct: usize) -> Self {
-        self.metrics.insert(ACCURACY.to_owned(), correct as f64);
+        self.metrics.insert(ACCURACY.to_owned(), (correct as f64, None));
         self
+    }
+
+    /// The mean of `losses`, one for each pair of a better and a worse answer, with the metrics `margin` and `accuracy`.
+    /// The latter is the share of `margins` that are above zero.
+    pub fn of_pairs(losses: &Tensor, margins: &Tensor) -> Result<Self> {
+        let loss = Self::mean_over(losses.mean_all()?, losses.elem_count());
+        loss.metric(MARGIN, margins)?.metric(ACCURACY, &margins.gt(0.0)?)
+    }
+
+    /// Reports a metric, which is the mean of the `values` of all batches.
+    pub fn metric(self, name: &str, values: &Tensor) -> Result<Self> {
+        let values = values.detach().flatten_all()?.to_device(&candle_core::Device::Cpu)?;
+        Ok(self.metric_of(name, values.to_dtype(DType::F64)?.to_vec1()?))
+    }
+
+    pub(crate) fn metric_of(mut self, name: &str, values: Vec<f64>) -> Self {
+        if !values.is_empty() {
+            self.metrics.insert(name.to_owned(), (values.iter().sum(), Some(values.len())));
+        }
+        self
+    }
+
+    /// Keeps what the model made of each example of the batch, for metrics that are no mean over batches.
+    pub fn outputs(self, outputs: Vec<Vec<f32>>) -> Self {
+        Self { outputs, ..self }
     }
 
     /// The scalar to differentiate.
@@ -75,7 +99,7 @@ impl Loss {
 
 impl From<Tensor> for Loss {
     fn from(mean: Tensor) -> Self {
-        let (count, tokens, metrics, weight, classified, outcomes) = Default::default();
-        Self { mean, count, tokens, metrics, weight, classified, outcomes }
+        let (count, tokens, metrics, weight, classified, outputs) = Default::default();
+        Self { mean, count, tokens, metrics, weight, classified, outputs }
     }
 }

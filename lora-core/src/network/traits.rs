@@ -104,7 +104,25 @@ pub enum Task<'a> {
     SpeechToText(&'a dyn EncoderDecoder),
 }
 
-impl Task<'_> {
+impl<'a> Task<'a> {
+    /// The network as one that writes text, if it does.
+    pub(crate) fn decoder(self) -> Option<&'a dyn CausalLm> {
+        match self {
+            Self::CausalLm(decoder) => Some(decoder),
+            Self::TextToText(both) | Self::SpeechToText(both) => Some(both),
+            _ => None,
+        }
+    }
+
+    /// Whether its decoder reads an encoder's output.
+    pub(crate) fn has_encoder(self) -> bool {
+        matches!(self, Self::TextToText(_) | Self::SpeechToText(_))
+    }
+
+    pub(crate) fn transcribes(self) -> bool {
+        matches!(self, Self::SpeechToText(_))
+    }
+
     /// The size of the vocabulary and the longest sequence, for a network that reads tokens.
     pub(super) fn token_limits(self) -> Option<(usize, usize)> {
         let of_decoder = |model: &dyn CausalLm| Some((*model.head().weight().dims().first()?, model.context_len()));

@@ -5,13 +5,14 @@ use crate::adapter::{Renewal, SavedAdapter};
 use crate::checkpoint::LoadOptions;
 use crate::config::TaskName;
 use crate::error::{Error, Result};
+use crate::heads::{self, ClassIds};
 use crate::model::{DEFAULT_ADAPTER, LoraOps};
 use crate::network::Model;
 use crate::ops;
 use crate::records::DataFiles;
 use crate::registry::ArchRegistry;
 use crate::setting::CLASS_NAMES;
-use crate::tasks::{self, ClassIds, DataOptions, Dataset, Survey};
+use crate::tasks::{DataOptions, Dataset, Survey};
 use crate::terminal::{listed, quoted, warn};
 use crate::tokenizer::Tokenizer;
 
@@ -48,7 +49,7 @@ impl ModelFiles {
         let (survey, seed) = (self.survey(options.task, data, reading)?, options.seed);
         let mut model = self.load_base(registry, for_new_head(options, survey))?;
         Renewal { head: model.task_name().is_some(), seed, ..Renewal::default() }.load(&mut model, saved)?;
-        if let Some(classes) = tasks::classes_of_saved_head(saved, &self.checkpoint, None) {
+        if let Some(classes) = heads::classes_of_saved_head(saved, &self.checkpoint, None) {
             let hint = if saved.config.labels.is_empty() {
                 format!("; {CLASS_NAMES} keeps it, under those names")
             } else {
@@ -102,7 +103,7 @@ impl ModelFiles {
 
     /// An adapter says its task, unless that could also be one of several labels.
     fn task_of_adapter(&self) -> Option<TaskName> {
-        let of_adapter = |likely| tasks::task_of_adapter(&self.adapter.as_ref()?.1, likely);
+        let of_adapter = |likely| heads::task_of_adapter(&self.adapter.as_ref()?.1, likely);
         of_adapter(None).filter(|&task| of_adapter(Some(TaskName::MultiLabel)) == Some(task))
     }
 
@@ -110,7 +111,7 @@ impl ModelFiles {
         let mut survey = Survey::of(data, reading, &self.checkpoint, stated)?;
         // Data that shows no task is refused later, in the terms of the one that the checkpoint has.
         if survey.task == Ok(None) {
-            survey.task = Ok(tasks::task_of_checkpoint(&self.checkpoint)?);
+            survey.task = Ok(heads::task_of_checkpoint(&self.checkpoint)?);
         }
         Ok(survey)
     }
@@ -126,15 +127,15 @@ impl ModelFiles {
     ) -> Result<bool> {
         let writes_text = matches!(saved.config.task_type.as_deref(), Some("CAUSAL_LM" | "SEQ_2_SEQ_LM"));
         let task = options.task.or(survey.task.clone().ok().flatten().filter(|_| !writes_text));
-        let of_checkpoint = tasks::task_of_checkpoint(&self.checkpoint)?;
+        let of_checkpoint = heads::task_of_checkpoint(&self.checkpoint)?;
         let of_head = saved.head_rows().map(|_| TaskName::Classify);
-        let own = tasks::task_of_adapter(saved, task.or(of_checkpoint)).or(of_head).or(of_checkpoint);
+        let own = heads::task_of_adapter(saved, task.or(of_checkpoint)).or(of_head).or(of_checkpoint);
         if task.is_none() || task != own {
             return Ok(task.is_none());
         }
         let given = options.class_names.as_deref();
-        let classes = tasks::classes_of_saved_head(saved, &self.checkpoint, given)
-            .or_else(|| tasks::classes_of_checkpoint(&self.checkpoint));
+        let classes = heads::classes_of_saved_head(saved, &self.checkpoint, given)
+            .or_else(|| heads::classes_of_checkpoint(&self.checkpoint));
         let (Some(classes), Some(wanted)) = (classes, &survey.classes) else { return Ok(true) };
         if let Some(given) = given {
             return Ok(given == classes);
@@ -150,7 +151,7 @@ impl ModelFiles {
 
     /// Whether the data's labels are only numbers, and have been taken for the rows of a head that has names.
     fn numbers_named_classes(&self, model: &Model, options: &LoadOptions) -> bool {
-        let (labels, own) = (model.labels(), tasks::classes_of_checkpoint(&self.checkpoint).unwrap_or_default());
+        let (labels, own) = (model.labels(), heads::classes_of_checkpoint(&self.checkpoint).unwrap_or_default());
         let are_rows = labels.iter().map(|label| label.parse()).eq((0..own.len()).map(Ok));
         let is_classifier = model.task_name() == Some(TaskName::Classify) && options.class_names.is_none();
         is_classifier && are_rows && !ClassIds::new(own).are_unnamed()

@@ -28,9 +28,18 @@ pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
     })
 }
 
+/// `ln σ(x)`, which neither overflows nor has a kink at zero.
+pub fn log_sigmoid(x: &Tensor) -> Result<Tensor> {
+    // The result does not depend on the shift, so that needs no gradient.
+    let shift = x.detach().neg()?.relu()?;
+    ((x.neg()? - &shift)?.exp()? + shift.neg()?.exp()?)?.log()?.add(&shift)?.neg()
+}
+
 /// `activation(gate) · up`, as in SwiGLU, without keeping the activated gate.
 pub fn gated(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
-    let Some(curve) = Curve::of(activation).filter(|_| Backend::of(&[gate, up]) == Backend::Cpu && gate.shape() == up.shape()) else {
+    let Some(curve) =
+        Curve::of(activation).filter(|_| Backend::of(&[gate, up]) == Backend::Cpu && gate.shape() == up.shape())
+    else {
         return replayed("gated-activation", [gate, up], move |both| plain_gated(&both[0], &both[1], activation));
     };
     let forward =

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::cpu::{self, WeightView};
+use super::cpu;
 
 /// A set of kernels. Those of a GPU would be one more variant, and one more arm of [`Backend::on`].
 ///
@@ -27,14 +27,10 @@ impl Backend {
     /// The one that takes all of `tensors`.
     pub(super) fn of(tensors: &[&Tensor]) -> Self {
         let of_one = |x: &&Tensor| if x.elem_count() > 0 { Self::on(x.device(), x.dtype()) } else { Self::Candle };
-        tensors.iter().map(of_one).reduce(|one, other| if one == other { one } else { Self::Candle }).unwrap_or(Self::Candle)
-    }
-
-    /// The same beside a frozen `weight`, which may have any format.
-    pub(super) fn beside(weight: &Tensor, tensors: &[&Tensor]) -> Self {
-        match Self::of(tensors) {
-            Self::Cpu if !WeightView::takes(weight) => Self::Candle,
-            backend => backend,
-        }
+        tensors
+            .iter()
+            .map(of_one)
+            .reduce(|one, other| if one == other { one } else { Self::Candle })
+            .unwrap_or(Self::Candle)
     }
 }

@@ -2,8 +2,8 @@
 
 use candle_core::{Result, Tensor};
 
-use super::backend::Backend;
 use super::add::add;
+use super::backend::Backend;
 use super::cpu::{self, Floats, pool, vectorized};
 use super::dropout::remade_dropout;
 use super::linear::{LowRank, lora_linear_in, remade_lora_linear};

@@ -52,7 +52,7 @@ mod tape;
 mod transpose;
 mod weight;
 
-pub use activation::{activate, gated};
+pub use activation::{activate, gated, log_sigmoid};
 pub(crate) use adamw::{AdamWStep, adamw_update};
 pub use add::add;
 pub(crate) use attention::PositionBias;

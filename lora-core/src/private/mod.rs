@@ -20,3 +20,5 @@ pub use self::shapes::{Fallible, Indexed, check_shapes};
 pub use crate::layers::ForwardPass;
 pub use crate::model::{ByClone, Duplicate, DuplicateProbe, NotClone};
 pub use crate::shapes::rules::Size;
+#[cfg(feature = "text")]
+pub use crate::tasks::{ObjectiveEntry, TaskEntry};

@@ -341,7 +341,6 @@ fn data_ending(path: &str) -> Option<String> {
     (!is_other && has_data_ending(path)).then(|| ending(path))
 }
 
-#[cfg(feature = "text")]
 fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let found = glob::glob_with(pattern, options).map_err(|cause| Error::file(pattern, cause))?;
@@ -353,9 +352,4 @@ fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
         None if paths.is_empty() => Err(Error::file(pattern, "no file has this name or matches it")),
         None => Ok(paths),
     }
-}
-
-#[cfg(not(feature = "text"))]
-fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
-    Err(super::needs_feature(pattern.as_ref(), "text"))
 }

@@ -7,7 +7,8 @@ use super::values::{number, same_name};
 
 /// What a field says about its record. A task uses such a field, or refuses the record.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Meaning {
+#[non_exhaustive]
+pub enum Meaning {
     /// "images", "audio" or "video".
     Media(&'static str),
     /// An answer that must not be learnt.
@@ -16,13 +17,14 @@ pub(crate) enum Meaning {
     Label,
     /// A class under another name than `label`.
     Class,
+    /// A number that rates it.
     Score,
     /// One other than 1.
     Weight,
 }
 
 /// The last words of names under which data sets describe a record. Such a field holds nothing to learn.
-pub(super) const BOOKKEEPING: &str = "id ids idx index uid uuid guid key hash source origin dataset subset split \
+const BOOKKEEPING: &str = "id ids idx index uid uuid guid key hash source origin dataset subset split \
                                       category type task topic domain tag tags lang language date time timestamp at \
                                       url license model version file filename path meta metadata";
 /// Each kind with its names, and the endings of its files.
@@ -56,6 +58,8 @@ const LOOSE_VERDICTS: [&str; 2] = [
     "yes y positive pos up pass passed like liked ok right",
     "no n negative neg down fail failed dislike disliked poor",
 ];
+/// Fields that matter even as a number.
+const SIGNIFICANT: &str = "label labels answer target completion score";
 const LONGEST_PATH: usize = 2048;
 
 /// Whether `word` is one of a list with spaces between its entries.
@@ -126,6 +130,23 @@ pub(crate) fn is_empty(value: &Value) -> bool {
         Value::Array(items) => items.is_empty(),
         other => other.is_null(),
     }
+}
+
+/// Whether a field holds something that could be learnt.
+pub(super) fn has_content(name: &str, value: &Value) -> bool {
+    fn has_text(value: &Value, words: usize) -> bool {
+        match value {
+            Value::String(text) => {
+                text.split_whitespace().nth(words - 1).is_some() && text.trim().parse::<f64>().is_err()
+            }
+            Value::Array(items) => items.iter().any(|item| has_text(item, words)),
+            Value::Object(fields) => fields.values().any(|field| has_text(field, words)),
+            _ => false,
+        }
+    }
+    let last_word = name.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
+    has_text(value, if is_among(last_word, BOOKKEEPING) { 5 } else { 1 })
+        || (!is_empty(value) && is_among(name, SIGNIFICANT))
 }
 
 impl Meaning {

@@ -5,13 +5,12 @@ use std::cell::{OnceCell, RefCell};
 use serde_json::Value;
 
 use super::Fields;
-use super::meaning::{self, BOOKKEEPING, Meaning, is_among};
+use super::file::{DataFile, Place};
+use super::meaning::{Meaning, has_content, is_among};
 use super::values::{self, Refusal, same_name};
 use crate::setting::{COMPLETION_FIELD, IGNORE_FIELD, LABEL_FIELD, PAIR_FIELD, PROMPT_FIELD, Setting, TEXT_FIELD};
 use crate::terminal::{listed, quoted, shell_word};
 
-/// Fields that matter even as a number.
-const SIGNIFICANT: &str = "label labels answer target completion score";
 /// For the setting of each part of a record, the names that data sets give that part. Advice names no other field.
 const USUAL_NAMES: [(Setting, &str); 5] = [
     (PROMPT_FIELD, "question query instruction input request problem user human q"),
@@ -27,8 +26,12 @@ const USUAL_NAMES: [(Setting, &str); 5] = [
 
 static BLANK: Value = Value::String(String::new());
 
-pub(crate) struct Record<'a> {
+/// One row as a task reads it. Names are matched in any case, and a field with content that goes unused gets a warning.
+pub struct Record<'a> {
     pub(crate) fields: &'a Fields,
+    origin: Option<(&'a DataFile, Place)>,
+    /// The settings that have made a difference to it.
+    heeded: RefCell<Vec<Setting>>,
     used: RefCell<Vec<&'a Value>>,
     doubts: RefCell<Vec<String>>,
     /// The first field that it cannot do without, and that is empty.
@@ -37,16 +40,55 @@ pub(crate) struct Record<'a> {
 
 impl<'a> Record<'a> {
     pub(crate) fn new(fields: &'a Fields) -> Self {
-        Self { fields, used: RefCell::default(), doubts: RefCell::default(), lacking: OnceCell::new() }
+        let (origin, heeded, used, doubts, lacking) = Default::default();
+        Self { fields, origin, heeded, used, doubts, lacking }
+    }
+
+    pub(crate) fn in_file(fields: &'a Fields, file: &'a DataFile, place: Place) -> Self {
+        Self { origin: Some((file, place)), ..Self::new(fields) }
+    }
+
+    /// Whether it is a whole file of prose, in its field `text`.
+    pub(crate) fn is_prose(&self) -> bool {
+        matches!(self.origin, Some((_, Place::Document)))
+    }
+
+    /// The names of the classes that the numbers in a field stand for, where its file has them.
+    pub(crate) fn class_names(&self, field: &str) -> &'a [String] {
+        self.origin.map_or(&[], |(file, _)| file.class_names(field))
+    }
+
+    pub(crate) fn expects_decimal_commas(&self) -> bool {
+        self.origin.is_some_and(|(file, _)| file.expects_decimal_commas())
+    }
+
+    /// Notes that `setting` makes a difference to it.
+    pub(crate) fn heed(&self, setting: Setting) {
+        self.heeded.borrow_mut().push(setting);
+    }
+
+    pub(crate) fn heeded(&self) -> Vec<Setting> {
+        self.heeded.take()
+    }
+
+    /// The field called `name`, without which the record teaches nothing. If it is empty, the record is skipped. If it is
+    /// missing, the refusal advises `setting`, which names another.
+    pub fn field(&self, name: &str, setting: Setting) -> Result<&'a Value, Refusal> {
+        self.need(name, setting, [name; 2])
+    }
+
+    /// The same as text.
+    pub fn text(&self, name: &str, setting: Setting) -> Result<String, Refusal> {
+        values::text(name, self.field(name, setting)?)
     }
 
     /// The field called `name` unless it is null or blank, without counting it as used.
-    pub(crate) fn peek(&self, name: &str) -> Option<&'a Value> {
+    pub fn peek(&self, name: &str) -> Option<&'a Value> {
         values::filled(self.fields, name)
     }
 
     /// The same, and counts it as used.
-    pub(crate) fn take(&self, name: &str) -> Option<&'a Value> {
+    pub fn take(&self, name: &str) -> Option<&'a Value> {
         self.peek(name).inspect(|value| self.used.borrow_mut().push(value))
     }
 
@@ -58,6 +100,7 @@ impl<'a> Record<'a> {
     pub(crate) fn require(&self, name: &str, setting: Setting, in_use: [&str; 2]) -> Result<&'a Value, Refusal> {
         let value = values::present(self.fields, name).ok_or_else(|| self.missing(name, setting, in_use))?;
         self.used.borrow_mut().push(value);
+        self.heed(setting);
         Ok(value)
     }
 
@@ -142,20 +185,4 @@ impl<'a> Record<'a> {
 /// The last choice of a refusal for fields that would change what is learnt.
 pub(crate) fn how_to_ignore(names: &[&str]) -> String {
     format!("Only if it has no bearing on what is to be learnt, pass {IGNORE_FIELD} {}", shell_word(names.join(",")))
-}
-
-pub(super) fn has_content(name: &str, value: &Value) -> bool {
-    fn has_text(value: &Value, words: usize) -> bool {
-        match value {
-            Value::String(text) => {
-                text.split_whitespace().nth(words - 1).is_some() && text.trim().parse::<f64>().is_err()
-            }
-            Value::Array(items) => items.iter().any(|item| has_text(item, words)),
-            Value::Object(fields) => fields.values().any(|field| has_text(field, words)),
-            _ => false,
-        }
-    }
-    let last_word = name.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
-    has_text(value, if is_among(last_word, BOOKKEEPING) { 5 } else { 1 })
-        || (!meaning::is_empty(value) && is_among(name, SIGNIFICANT))
 }

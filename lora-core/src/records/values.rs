@@ -6,13 +6,14 @@ use serde_json::{Map, Value};
 
 use crate::terminal::quoted;
 
-pub(crate) type Fields = Map<String, Value>;
+/// A record's fields by name.
+pub type Fields = Map<String, Value>;
 
 /// In a list of labels, a position that adds nothing to the loss. Files write it as -100.
 pub(crate) const IGNORED: u32 = u32::MAX;
 
 /// Why a record cannot be used. The caller adds the file and the place.
-pub(crate) type Refusal = String;
+pub type Refusal = String;
 
 /// A number or a truth value counts as its text, as it does once the file has been through a spreadsheet.
 pub(crate) fn text(name: &str, value: &Value) -> Result<String, Refusal> {

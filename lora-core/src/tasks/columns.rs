@@ -35,6 +35,10 @@ impl Columns for Chosen<'_> {
         self.0.make_a_record(names)
     }
 
+    fn nested(&self) -> &[&str] {
+        self.0.nested()
+    }
+
     fn is_ignored(&self, name: &str) -> bool {
         self.1.ignores(name)
     }

@@ -1,47 +1,64 @@
 //! A checked data set, and the parts that it splits into.
 
+use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use candle_core::Tensor;
 use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use serde_json::{Map, Value};
 
-use super::kind::{Examples, Origin, Size};
-use super::{DataOptions, Objective, Reference, Stats, weights};
+use super::batch::Run;
+use super::entry::{Examples, TaskEntry};
+use super::example::{Example, Sequence};
+use super::facts::Facts;
+use super::language_model::untrained_end_tokens;
+use super::next_token::LogProbs;
+use super::objectives::{Answers, Group, Objective, Records, Reference};
+use super::sampling::Sampling;
+use super::task::Preview;
+use super::{Stats, weights};
 use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
-use crate::network::{Loss, Model, Outcome, Verdict};
-use crate::records::DataFiles;
-use crate::setting::{CLASS_WEIGHTS, EVAL_SPLIT};
+use crate::network::{Loss, Metrics, Model, Scores, Task};
+use crate::records::Fields;
+use crate::records::values::IGNORED;
+use crate::setting::{CLASS_WEIGHTS, EVAL_SPLIT, OBJECTIVE, Setting};
 use crate::terminal::printable;
+use crate::tokenizer::Tokenizer;
 
 /// Examples that have all been read and checked for one model. A clone shares them.
 ///
 /// It keeps token ids, or the paths of images. It does not keep the text or the tokenizer.
 #[derive(Debug, Clone)]
 pub struct Dataset {
+    task: &'static TaskEntry,
     examples: Arc<dyn Examples>,
+    facts: Arc<Facts>,
     /// The examples that belong to this part.
     members: Arc<[usize]>,
     /// What was left out of the file. Only one part of a split reports it.
     skipped: usize,
     warnings: Arc<[String]>,
     class_weights: Option<Arc<[f32]>>,
-    ignored_fields: Arc<[String]>,
 }
 
 impl Dataset {
-    pub(super) fn whole(examples: Box<dyn Examples>, warnings: Vec<String>, options: &DataOptions) -> Self {
-        let (count, skipped) = examples.counts();
+    pub(super) fn whole(
+        task: &'static TaskEntry,
+        examples: Box<dyn Examples>,
+        facts: Facts,
+        warnings: Vec<String>,
+    ) -> Self {
         Self {
-            members: (0..count).collect(),
-            skipped,
+            task,
+            members: (0..examples.count()).collect(),
+            skipped: facts.skipped,
             examples: examples.into(),
+            facts: facts.into(),
             warnings: warnings.into(),
             class_weights: None,
-            ignored_fields: options.ignored_fields[..].into(),
         }
     }
 
@@ -56,7 +73,7 @@ impl Dataset {
     /// # Panics
     /// If `index` is not below [`len`](Self::len).
     pub fn tokens(&self, index: usize) -> usize {
-        self.size(index).tokens
+        self.at(index).tokens
     }
 
     /// The number of targets in an example, which is at least 1.
@@ -64,24 +81,24 @@ impl Dataset {
     /// # Panics
     /// If `index` is not below [`len`](Self::len).
     pub fn supervised(&self, index: usize) -> usize {
-        self.size(index).supervised
+        self.at(index).supervised
     }
 
-    /// How many tokens of the batch at `indices` go through `model`. A start that they share may count once.
-    #[cfg(feature = "cli")]
-    pub(crate) fn tokens_run(&self, model: &Model, indices: &[usize]) -> usize {
-        self.examples.tokens_run(model, &Vec::from_iter(indices.iter().map(|&index| self.members[index])))
+    /// How many tokens of the batch at `indices` go through `model` at once. A prefix that they share may count once.
+    pub(crate) fn tokens_at_once(&self, model: &Model, indices: &[usize]) -> usize {
+        self.examples.tokens_at_once(&Vec::from_iter(indices.iter().map(|&index| self.members[index])), model)
     }
 
     /// Counts of the records, tokens and supervised tokens, and of what was cut or skipped.
     pub fn stats(&self) -> Stats {
-        let mut stats = Stats { examples: self.len(), skipped: self.skipped, ..Stats::default() };
-        for size in (0..self.len()).map(|index| self.size(index)) {
-            stats.tokens += size.tokens;
-            stats.supervised += size.supervised;
-            stats.records += usize::from(!size.continues);
-            stats.cut += usize::from(size.lost > 0);
-            stats.lost += size.lost;
+        let (max_len, encodings) = (self.facts.max_len, self.facts.encodings.clone());
+        let mut stats = Stats { examples: self.len(), skipped: self.skipped, max_len, encodings, ..Stats::default() };
+        for example in self.each() {
+            stats.tokens += example.tokens;
+            stats.supervised += example.supervised;
+            stats.records += usize::from(!example.continues);
+            stats.cut += usize::from(example.lost > 0);
+            stats.lost += example.lost;
         }
         Stats { line: self.examples.describe(&self.members, &stats), ..stats }
     }
@@ -94,40 +111,75 @@ impl Dataset {
     /// The tokens that end these answers, and that `model` with its adapter can never write, since its base left their
     /// rows untrained. [`ModelFiles::train_end_tokens`](crate::ModelFiles::train_end_tokens) mends that.
     pub fn untrained_end_tokens(&self, model: &Model) -> Result<Vec<u32>> {
-        self.examples.untrained_end_tokens(model)
+        if !self.facts.has_text {
+            return Ok(Vec::new());
+        }
+        let last_target = |sequence: &Sequence| sequence.targets.iter().rev().copied().find(|&id| id != IGNORED);
+        let last = self.each().flat_map(|example| &example.sequences).filter_map(last_target).collect();
+        untrained_end_tokens(model, &self.facts.checkpoint, last, self.facts.has_chats)
     }
 
     /// What a model learns from these examples.
     pub fn objective(&self) -> Objective {
-        self.examples.objective()
+        self.facts.objective
     }
 
-    /// The objective and its settings, under their flags' names. Supervised training has none.
-    pub(crate) fn settings(&self) -> Vec<(&'static str, String)> {
-        let objective = Some(self.objective()).filter(|&it| it != Objective::Sft);
-        objective.map(|it| ("objective", it.to_string())).into_iter().chain(self.examples.settings()).collect()
+    /// The objective, unless it is supervised, and the values of its and the task's own settings.
+    pub(crate) fn settings(&self) -> Vec<(Setting, String)> {
+        let objective = Some(self.objective()).filter(|&it| it != Objective::Sft).map(|it| (OBJECTIVE, it.to_string()));
+        objective.into_iter().chain(self.numbers().map(|(setting, value)| (setting, value.to_string()))).collect()
+    }
+
+    pub(crate) fn numbers(&self) -> impl Iterator<Item = (Setting, f64)> {
+        self.facts.settings.iter().copied().filter(|(_, value)| value.is_finite())
     }
 
     /// The prompts whose answers are to be sampled, and the place among them of each example.
-    #[cfg(feature = "text")]
-    pub(crate) fn prompts(&self) -> Option<(&super::sampling::Sampling, &[usize])> {
-        Some((self.examples.prompts()?, &self.members))
+    pub(crate) fn prompts(&self) -> Option<(&Sampling, &[usize])> {
+        Some((self.facts.sampling.as_ref()?, &self.members))
     }
 
-    pub(crate) fn judge(&self, outcomes: &[Outcome]) -> Result<Verdict> {
-        self.examples.judge(outcomes)
+    /// Adds the metrics that need the outputs of all batches. Each comes after its example's index.
+    pub(crate) fn score(&self, outputs: &[(usize, Vec<f32>)], scores: &mut Scores) -> Result<()> {
+        self.examples
+            .score(&Vec::from_iter(outputs.iter().map(|(index, own)| (self.members[*index], &own[..]))), scores)
+    }
+
+    /// A loss with its metrics, in words.
+    pub(crate) fn in_words(&self, loss: f64, metrics: &Metrics) -> String {
+        let shown =
+            if self.objective() == Objective::Sft { self.task.metrics } else { self.objective().entry().metrics };
+        format!("loss {loss:.4}{}", String::from_iter(shown.iter().filter_map(|metric| metric.in_words(metrics))))
+    }
+
+    /// One of the things that its loss is a mean of.
+    pub(crate) fn unit(&self) -> &'static str {
+        match self.objective().records() {
+            Records::Supervised => self.task.unit,
+            Records::Pairs => "pair",
+            Records::Marked | Records::Sampled => "answer",
+        }
     }
 
     pub(crate) fn least_batch(&self) -> usize {
-        self.examples.least_batch()
+        self.facts.least_batch
     }
 
-    pub(crate) fn origin(&self) -> Origin {
-        self.examples.origin()
+    /// Whether a tokenizer, or the reading of labels, stands between its files and its examples.
+    pub(crate) fn is_made_from_text(&self) -> bool {
+        self.facts.has_text || self.task.head.like.is_some()
     }
 
-    pub(crate) fn usage(&self) -> Usage {
-        Usage { ignored_fields: self.ignored_fields.to_vec(), ..self.examples.usage() }
+    pub(crate) fn has_chats(&self) -> bool {
+        self.facts.has_chats
+    }
+
+    pub(crate) fn is_dated(&self) -> bool {
+        self.facts.is_dated
+    }
+
+    pub(crate) fn usage(&self) -> &Usage {
+        &self.facts.usage
     }
 
     /// Weighs each example's loss by its class, as the `weight` of torch's cross-entropy does.
@@ -135,28 +187,35 @@ impl Dataset {
     /// `weights` is `balanced`, which makes all classes count alike, or a list such as `spam=5,ham=1`. A class that
     /// the list leaves out has 1.
     pub fn with_class_weights(self, weights: &str) -> Result<Self> {
-        let no_classes = || {
-            Error::setting(
-                CLASS_WEIGHTS,
-                "is for classifiers that give one class, and this data has no classes of that kind",
-            )
-        };
-        let (names, classes) = self.examples.classes().ok_or_else(no_classes)?;
-        let weights = weights::parse(weights, names, self.members.iter().map(|&member| classes[member]))?;
+        let why = "is for classifiers that give one class, and this data has no classes of that kind";
+        let (names, classes) = self.facts.classes.as_ref().ok_or_else(|| Error::setting(CLASS_WEIGHTS, why))?;
+        let weights = weights::parse(weights, names.clone(), self.members.iter().map(|&member| classes[member]))?;
         Ok(Self { class_weights: Some(weights.into()), ..self })
     }
 
-    /// The records of this part, as the `files` and `options` that it was read with have them.
-    ///
-    /// Where long texts were split into chunks, each example is given as its tokens instead.
-    pub fn records(&self, files: &DataFiles, options: &DataOptions) -> Result<Vec<Map<String, Value>>> {
-        self.examples.records(&self.members, files, options)
+    /// The records of this part, if they were kept. Where long texts were split into chunks, each example is given as its
+    /// tokens instead.
+    pub(crate) fn records(&self) -> Result<Vec<Fields>> {
+        let is_chunk = |index| {
+            let [earlier, own] = [index - 1, index].map(|index| self.examples.get(index));
+            earlier.record == own.record && !own.continues
+        };
+        let tokens = |Sequence { ids, targets, .. }: &Sequence| {
+            let labels = targets.iter().map(|&id| if id == IGNORED { -100 } else { i64::from(id) });
+            Fields::from_iter([("input_ids".to_owned(), ids[..].into()), ("labels".to_owned(), labels.collect())])
+        };
+        if (1..self.examples.count()).any(is_chunk) {
+            return Ok(self.each().flat_map(|example| &example.sequences).map(tokens).collect());
+        }
+        let (kept, own) = (self.facts.records.iter().flatten(), BTreeSet::from_iter(self.each().map(|it| it.record)));
+        let own = kept.enumerate().filter(|(index, _)| own.contains(index));
+        own.map(|(_, json)| serde_json::from_str(json).map_err(Error::invalid)).collect()
     }
 
     /// A hash of the tokens, pixels and targets in their order. It is the same in every build and on every machine.
     pub fn fingerprint(&self) -> u64 {
         let mut hash = Fnv::new();
-        self.members.iter().for_each(|&member| self.examples.feed(member, &mut hash));
+        self.members.iter().for_each(|&member| self.examples.fingerprint(member, &mut hash));
         hash.0
     }
 
@@ -166,7 +225,7 @@ impl Dataset {
             return Err(Error::setting(EVAL_SPLIT, format!("must be between 0 and 1, such as 0.1, not {share}")));
         }
         // The examples of one chat stay together, or its held-out turns would be in the training prompts.
-        let records = Vec::from_iter(self.members.chunk_by(|_, &next| self.examples.size(next).continues));
+        let records = Vec::from_iter(self.members.chunk_by(|_, &next| self.examples.get(next).continues));
         if records.len() < 2 {
             return Err(Error::setting(EVAL_SPLIT, "needs at least two records, but the data has one"));
         }
@@ -199,26 +258,45 @@ impl Dataset {
         indices: &[usize],
         checkpointing: bool,
     ) -> Result<Loss> {
-        let loss =
-            self.examples.loss_against((reference, &self.members), model, &self.batch(indices)?, checkpointing)?;
-        let loss = loss.ok_or_else(|| Error::invalid("this data set was loaded for another kind of model"))?;
+        if !std::ptr::eq(TaskEntry::of(model)?, self.task) {
+            return Err(Error::invalid("this data set was loaded for another kind of model"));
+        }
+        let run = Run { model, checkpointing, reference, indices: &self.batch(indices)?, members: &self.members };
+        let loss = self.examples.loss(run)?;
         let loss = match &self.class_weights {
             Some(of_class) => weights::apply(loss, of_class)?,
             None => loss,
         };
-        let sum = |of: fn(&Self, usize) -> usize| Some(indices.iter().map(|&index| of(self, index)).sum());
-        let count = if self.objective() == Objective::Sft { sum(Self::supervised) } else { Some(indices.len()) };
-        Ok(Loss { count, tokens: sum(Self::tokens), ..loss })
+        let sum = |of: fn(&Self, usize) -> usize| indices.iter().map(|&index| of(self, index)).sum();
+        let usual =
+            if self.objective().records() == Records::Supervised { sum(Self::supervised) } else { indices.len() };
+        Ok(Loss { count: loss.count.or(Some(usual)), tokens: Some(sum(Self::tokens)), ..loss })
+    }
+
+    /// The loss of answers that `model` has written to some of these prompts.
+    pub(crate) fn loss_of_groups(
+        &self,
+        reference: &Reference,
+        model: &Model,
+        groups: &[Group<'_>],
+        checkpointing: bool,
+    ) -> Result<Loss> {
+        let (settings, (records, mismatched)) = (&self.facts.settings, Default::default());
+        let answers = Answers { model, checkpointing, reference, settings, records, mismatched };
+        self.objective().entry().loss_of_groups(groups, answers)
     }
 
     /// For each answer of the examples at `indices`, the log-probability of each of its tokens, with its gradient.
     ///
     /// A preference pair has two answers, the chosen one first. They all run as one batch, each prompt only once.
     pub fn log_probs(&self, model: &Model, indices: &[usize], checkpointing: bool) -> Result<Vec<Tensor>> {
-        let answers = self.examples.log_probs(model, &self.batch(indices)?, checkpointing)?;
-        answers.ok_or_else(|| {
-            Error::invalid("log-probabilities need a decoder that writes text, and records with answers")
-        })
+        let sequences =
+            Vec::from_iter(self.batch(indices)?.into_iter().flat_map(|it| &self.examples.get(it).sequences));
+        let is_own = matches!(model.task(), Task::CausalLm(_)) && std::ptr::eq(TaskEntry::of(model)?, self.task);
+        if !is_own || self.objective().records() == Records::Sampled {
+            return Err(Error::invalid("log-probabilities need a decoder that writes text, and records with answers"));
+        }
+        LogProbs::of(model, &sequences, checkpointing)?.each()
     }
 
     fn batch(&self, indices: &[usize]) -> Result<Vec<usize>> {
@@ -230,20 +308,31 @@ impl Dataset {
 
     /// The first `count` examples as text that is safe to print, with each supervised part between `⟦` and `⟧`.
     pub fn preview(&self, count: usize) -> Result<String> {
-        let mut preview = String::from(match self.objective() {
-            Objective::Sft => "The model learns to predict what stands between ⟦ and ⟧.\n",
-            Objective::Dpo | Objective::Kto => "The answers that are judged stand between ⟦ and ⟧.\n",
-            Objective::Grpo => "The model writes its own answers after these prompts.\n",
+        let mut preview = String::from(match self.objective().records() {
+            Records::Supervised => "The model learns to predict what stands between ⟦ and ⟧.\n",
+            Records::Pairs | Records::Marked => "The answers that are judged stand between ⟦ and ⟧.\n",
+            Records::Sampled => "The model writes its own answers after these prompts.\n",
         });
-        for (index, [size, shown]) in self.examples.preview(&self.members[..count.min(self.len())])?.iter().enumerate()
-        {
-            let cut = if self.size(index).lost > 0 { ", cut" } else { "" };
-            preview += &format!("\n--- example {}{size}{cut}\n{}\n", index + 1, printable(shown));
+        let has_tokens = self.each().any(|example| !example.sequences.is_empty());
+        let tokenizer = has_tokens.then(|| Tokenizer::from_checkpoint(&self.facts.checkpoint)).transpose()?.flatten();
+        let decode = |ids: &[u32]| match &tokenizer {
+            Some(tokenizer) => tokenizer.decode(ids, false),
+            None => Ok(Vec::from_iter(ids.iter().map(u32::to_string)).join(" ")),
+        };
+        for (index, &member) in self.members.iter().enumerate().take(count) {
+            let (Preview { size, text }, example) = (self.examples.preview(member, &decode)?, self.at(index));
+            let size = size.unwrap_or_else(|| format!(": {} tokens", example.tokens));
+            let cut = if example.lost > 0 { ", cut" } else { "" };
+            preview += &format!("\n--- example {}{size}{cut}\n{}\n", index + 1, printable(&text));
         }
         Ok(preview)
     }
 
-    fn size(&self, index: usize) -> Size {
-        self.examples.size(self.members[index])
+    fn at(&self, index: usize) -> &Example<dyn Debug> {
+        self.examples.get(self.members[index])
+    }
+
+    fn each(&self) -> impl Iterator<Item = &Example<dyn Debug>> {
+        self.members.iter().map(|&member| self.examples.get(member))
     }
 }

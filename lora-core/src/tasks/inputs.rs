@@ -1,13 +1,16 @@
 //! The records of a data set as things to ask a model.
 
+use std::borrow::Cow;
 use std::path::Path;
 use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 
+use super::format::Transcript;
 use super::options::DataOptions;
 use super::prompt::{Content, Prompt};
 use crate::error::{Error, Result};
+use crate::network::Model;
 use crate::records::values::{self, Refusal};
 use crate::records::{
     AnyOf, Columns, DataFile, DataFiles, EveryColumn, Fields, JsonRecords, Place, Record, Row, Warnings,
@@ -24,6 +27,53 @@ pub struct Inputs<T> {
     pub(super) parsed: OnceLock<Vec<Fields>>,
     pub(super) places: Vec<String>,
     pub(super) warnings: Vec<String>,
+}
+
+/// What a model is to give a prediction for.
+#[derive(Debug, Clone)]
+pub struct Input {
+    text: String,
+    pair: Option<String>,
+    transcript: Option<Transcript>,
+}
+
+impl Input {
+    /// A text or the path of an image, and the second text of a pair.
+    pub fn new(text: &str, pair: Option<&str>) -> Self {
+        Self { text: text.to_owned(), pair: pair.map(str::to_owned), transcript: None }
+    }
+
+    /// The text, the first of a pair, or the path.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The second text of a pair.
+    pub fn pair(&self) -> Option<&str> {
+        self.pair.as_deref()
+    }
+
+    /// The prompt and the answer that the pair stands for, if it came as such.
+    pub fn transcript(&self) -> Option<&Transcript> {
+        self.transcript.as_ref()
+    }
+
+    /// For a task that takes no pairs.
+    pub(super) fn single(&self, model: &Model) -> Result<&str> {
+        let refusal = || Error::invalid(format!("this model does {}, which takes no pairs of texts", model.task()));
+        self.pair.as_ref().map_or(Ok(&self.text), |_| Err(refusal()))
+    }
+}
+
+/// Its prompt and its answer are the pair.
+impl From<Transcript> for Input {
+    fn from(transcript: Transcript) -> Self {
+        let (text, pair) = match transcript.prompt_and_answer() {
+            (prompt, answer) if prompt.is_empty() => (answer, None),
+            (prompt, answer) => (prompt, Some(answer)),
+        };
+        Self { text, pair, transcript: Some(transcript) }
+    }
 }
 
 /// A prompt, and the answer that its record has for it.
@@ -89,21 +139,28 @@ impl<T> Inputs<T> {
         self.places.push(place);
     }
 
-    /// In a file of plain text, each line is a record with the one field `line_field`.
-    pub(super) fn read(
+    /// What `parse` makes of each record, less the fields that are ignored. In a file of plain text, each line is a record
+    /// with the one field `line_field`.
+    pub fn read(
         files: &DataFiles,
-        encoding: Option<&str>,
-        (columns, line_field): (&dyn Columns, &str),
+        options: &DataOptions,
+        columns: &dyn Columns,
+        line_field: &str,
         parse: impl Fn(&Record<'_>) -> Result<T, Refusal>,
     ) -> Result<Self> {
         let (mut all, mut warnings) = (Self::empty(), Warnings::default());
         let add = |all: &mut Self, path: &Path, place: Place, fields: Fields| {
-            let input = parse(&Record::new(&fields)).map_err(|why| place.error(path, why))?;
+            let mut heeded = Cow::Borrowed(&fields);
+            if !options.ignored_fields.is_empty() {
+                heeded.to_mut().retain(|name, _| !options.ignores(name));
+            }
+            let input = parse(&Record::new(&heeded)).map_err(|why| place.error(path, why))?;
             all.push(input, fields, place.name(path));
             Ok(())
         };
         for entry in files.entries(&mut warnings)? {
-            let (file, first) = (DataFile::open(&entry, encoding, &mut warnings)?, all.records.0.len());
+            let (file, first) =
+                (DataFile::open(&entry, options.encoding.as_deref(), &mut warnings)?, all.records.0.len());
             file.for_each(&EveryColumn(columns), &mut warnings, |place, fields| {
                 let Place::Document = place else { return add(&mut all, &file.path, place, fields).map(|()| true) };
                 let lines = (1..).zip(fields["text"].as_str().unwrap_or_default().lines());
@@ -139,20 +196,18 @@ impl Inputs<Question> {
     }
 }
 
-impl Inputs<String> {
+impl Inputs<Input> {
     /// The text of each record.
     pub(super) fn texts(files: &DataFiles, options: &DataOptions) -> Result<Self> {
         let name = options.text_field.as_deref().unwrap_or("text");
-        Self::read(files, options.encoding.as_deref(), (&AnyOf(&[name]), name), |record| {
-            values::text(name, record.require(name, TEXT_FIELD, [name, "label"])?)
+        Self::read(files, options, &AnyOf(&[name]), name, |record| {
+            Ok(Input::new(&values::text(name, record.require(name, TEXT_FIELD, [name, "label"])?)?, None))
         })
     }
-}
 
-impl Inputs<(String, Option<String>)> {
     pub(super) fn into_texts(self) -> Inputs<String> {
         let Self { inputs, records, parsed, places, warnings, .. } = self;
-        let (inputs, pairs) = inputs.into_iter().unzip();
+        let (inputs, pairs) = inputs.into_iter().map(|input| (input.text, input.pair)).unzip();
         Inputs { inputs, pairs, records, parsed, places, warnings }
     }
 }

@@ -1,20 +1,19 @@
 //! A decoder's loss on a batch of sequences, and the log-probabilities of their targets.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
 
 use crate::error::{Error, Result};
 use crate::model::is_dropping;
-use crate::network::{CausalLm, Model, Pass, Task};
+use crate::network::{CausalLm, Model, Pass};
 use crate::ops::{Packing, grad_enabled};
 use crate::records::values::IGNORED;
-use crate::tasks::sequences::Sequence;
+use crate::tasks::example::Sequence;
 
 /// The sequence of a decoder that begins with `start`, and is to write all of `labels`.
 pub(super) fn after_start(start: u32, labels: &[u32], lost: usize) -> Sequence {
-    Sequence::new([&[start], labels].concat(), [&[IGNORED], labels].concat(), lost)
+    Sequence::with_targets([&[start], labels].concat(), [&[IGNORED], labels].concat(), lost)
 }
 
 /// The layout of the tokens that `decoder` has to run, and those tokens.
@@ -28,64 +27,92 @@ pub(super) fn inputs(decoder: &dyn CausalLm, batch: &[&Sequence], has_dropout: b
     }
 }
 
-pub(super) fn next_token_loss(
-    decoder: &dyn CausalLm,
-    batch: &[&Sequence],
-    pass: &Pass,
-    device: &Device,
-) -> Result<Tensor> {
+fn decoder(model: &Model) -> Result<&dyn CausalLm> {
+    model.task().decoder().ok_or_else(|| Error::invalid("log-probabilities need a decoder that writes text"))
+}
+
+pub(super) fn next_token_loss(model: &Model, batch: &[&Sequence], pass: &Pass) -> Result<Tensor> {
+    let (decoder, device) = (decoder(model)?, model.device());
     let layout = Layout::of(decoder, batch, pass);
     let (hidden, targets) = layout.head_inputs(decoder, &layout.targets, device)?;
     Ok(decoder.head().cross_entropy(&hidden, &targets)?)
 }
 
-/// The log-probabilities of the targets of some sequences, end to end.
-pub(super) struct LogProbs {
+/// The log-probabilities of some answers' tokens, with their gradient. It gives them in f64 on the CPU.
+#[derive(Debug)]
+pub struct LogProbs {
+    /// End to end, as the model gave them.
     all: Tensor,
     counts: Vec<usize>,
 }
 
 impl LogProbs {
-    pub(super) fn of(model: &Model, batch: &[Sequence], checkpointing: bool) -> Result<Self> {
-        let Task::CausalLm(decoder) = model.task() else {
-            return Err(Error::invalid("this data set was loaded for another kind of model"));
-        };
-        let layout = Layout::of(decoder, &Vec::from_iter(batch), &model.pass(checkpointing));
+    pub(super) fn of(model: &Model, batch: &[&Sequence], checkpointing: bool) -> Result<Self> {
+        let decoder = decoder(model)?;
+        let layout = Layout::of(decoder, batch, &model.pass(checkpointing));
         // Answers to one prompt often start alike.
         let distinct = Vec::from_iter(BTreeSet::from_iter(layout.targets.iter().copied()));
         let (hidden, targets) = layout.head_inputs(decoder, &distinct, model.device())?;
         let all = select(&decoder.head().log_probs(&hidden, &targets)?, &distinct, &layout.targets)?;
-        Ok(Self { all, counts: batch.iter().map(|sequence| sequence.size().supervised).collect() })
+        Ok(Self { all, counts: batch.iter().map(|sequence| sequence.supervised()).collect() })
     }
 
-    fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
-        self.counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end))
+    /// `[tokens]`: those of all answers end to end.
+    pub fn tokens(&self) -> Result<Tensor> {
+        Ok(self.all.to_device(&Device::Cpu)?.to_dtype(DType::F64)?)
     }
 
-    pub(super) fn tensors(&self) -> Result<Vec<Tensor>> {
-        self.ranges().map(|range| Ok(self.all.narrow(0, range.start, range.len())?)).collect()
+    /// `[answers]`: that of each whole answer.
+    pub fn sums(&self) -> Result<Tensor> {
+        Ok(Tensor::zeros(self.counts.len(), DType::F64, &Device::Cpu)?.index_add(
+            &self.owners()?,
+            &self.tokens()?,
+            0,
+        )?)
     }
 
-    pub(super) fn values(&self) -> Result<Vec<f64>> {
-        Ok(self.all.detach().to_dtype(DType::F32)?.to_vec1::<f32>()?.into_iter().map(f64::from).collect())
+    /// `[answers]`: how many tokens each has.
+    pub fn lengths(&self) -> Result<Tensor> {
+        Ok(Tensor::from_iter(self.counts.iter().map(|&count| count as f64), &Device::Cpu)?)
     }
 
-    /// Of each whole answer, in f64: their differences are far smaller than they are.
-    pub(super) fn sums(&self) -> Result<Vec<f64>> {
-        let values = self.values()?;
-        Ok(self.ranges().map(|range| values[range].iter().sum()).collect())
+    /// `[answers]`: the mean over each one's tokens.
+    pub fn means(&self) -> Result<Tensor> {
+        Ok((self.sums()? / self.lengths()?)?)
     }
 
-    /// Repeats each sequence's value for its tokens.
-    pub(super) fn spread(&self, values: &[f64]) -> Vec<f64> {
-        values.iter().zip(&self.counts).flat_map(|(&value, &count)| std::iter::repeat_n(value, count)).collect()
+    /// `[tokens]`: each of `values`, `[answers]`, for every token of its answer.
+    pub fn spread(&self, values: &Tensor) -> Result<Tensor> {
+        Ok(values.contiguous()?.index_select(&self.owners()?, 0)?)
     }
 
-    /// A scalar of this `value`, whose derivative by each token's log-probability is in `slopes`.
-    pub(super) fn loss(&self, value: f64, slopes: &[f64]) -> Result<Tensor> {
-        let slopes = Tensor::from_iter(slopes.iter().map(|&slope| slope as f32), self.all.device())?;
-        let linear = (self.all.to_dtype(DType::F32)? * slopes)?.sum_all()?;
-        Ok(((&linear - linear.detach())? + value)?)
+    /// Those of each answer, as the model gave them.
+    pub(super) fn each(&self) -> Result<Vec<Tensor>> {
+        let ranges = Packing::new(self.counts.iter().copied());
+        ranges.ranges().map(|range| Ok(self.all.narrow(0, range.start, range.len())?)).collect()
+    }
+
+    /// Those of the tokens for which `is_second` is false, and the others.
+    pub(super) fn parted(&self, is_second: &[bool]) -> Result<(Self, Self)> {
+        let layout = Packing::new(self.counts.iter().copied());
+        let part = |wanted: bool| {
+            let places =
+                Vec::from_iter(layout.ranges().map(|own| Vec::from_iter(own.filter(|&at| is_second[at] == wanted))));
+            let indices = Tensor::from_iter(places.iter().flatten().map(|&at| at as u32), self.all.device())?;
+            let all = if indices.elem_count() == 0 {
+                self.all.detach().narrow(0, 0, 0)?
+            } else {
+                self.all.index_select(&indices, 0)?
+            };
+            Ok::<_, Error>(Self { all, counts: places.iter().map(Vec::len).collect() })
+        };
+        Ok((part(false)?, part(true)?))
+    }
+
+    /// The answer of each token.
+    fn owners(&self) -> Result<Tensor> {
+        let owners = (0u32..).zip(&self.counts).flat_map(|(answer, &count)| std::iter::repeat_n(answer, count));
+        Ok(Tensor::from_iter(owners, &Device::Cpu)?)
     }
 }
 

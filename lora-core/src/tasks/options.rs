@@ -1,10 +1,12 @@
 //! What the user can say about how to read a data set.
 
-use super::objective::Objective;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::objectives::Objective;
 use crate::records::Warnings;
 use crate::setting::{
     BETA, CHUNK, COMPLETION_FIELD, ENCODING, GENERATIONS, LABEL_FIELD, LANGUAGE, MAX_LEN, MAX_TOKENS, PAIR_FIELD,
-    PROMPT_FIELD, PROMPT_NAME, RANDOM_CROP, RANDOM_FLIP, SEPARATOR, Setting, TEXT_FIELD, THRESHOLD,
+    PROMPT_FIELD, PROMPT_NAME, RANDOM_CROP, RANDOM_FLIP, SEPARATOR, Setting, TEXT_FIELD, THRESHOLD, spelled,
 };
 
 /// How to read a data set. The default finds the usual field names and cuts records at the model's context.
@@ -27,9 +29,10 @@ pub struct DataOptions {
     pub(super) chunk: bool,
     pub(super) date: Option<String>,
     pub(super) objective: Option<Objective>,
-    pub(super) beta: Option<f64>,
-    pub(super) generations: Option<usize>,
-    pub(super) max_tokens: Option<usize>,
+    /// The values of tasks' and objectives' own settings.
+    pub(super) numbers: BTreeMap<String, f64>,
+    /// Whether the records are kept, to be written out again.
+    pub(crate) keeps_records: bool,
     /// The flags whose values come from an adapter, and not from the user.
     pub(super) recalled: Vec<Setting>,
 }
@@ -123,21 +126,33 @@ impl DataOptions {
 
     /// How firmly the model is held to its reference. Default: 0.1 for DPO and KTO, and 0 for GRPO.
     pub fn beta(self, beta: f64) -> Self {
-        Self { beta: Some(beta), ..self }
+        self.number(BETA.name(), beta)
     }
 
     /// How many answers GRPO samples for each prompt. Default: 8.
     pub fn generations(self, answers: usize) -> Self {
-        Self { generations: Some(answers), ..self }
+        self.number(GENERATIONS.name(), answers as f64)
     }
 
     /// The most tokens of each of those. Default: 512.
     pub fn max_tokens(self, tokens: usize) -> Self {
-        Self { max_tokens: Some(tokens), ..self }
+        self.number(MAX_TOKENS.name(), tokens as f64)
+    }
+
+    /// Any setting that a task or an objective declares, by its name.
+    pub fn number(mut self, name: &str, value: f64) -> Self {
+        self.numbers.insert(name.to_owned(), value);
+        self
+    }
+
+    /// The field that was named for the text, the second text or the label.
+    pub fn field(&self, setting: Setting) -> Option<&str> {
+        let named = [(TEXT_FIELD, &self.text_field), (PAIR_FIELD, &self.pair_field), (LABEL_FIELD, &self.label_field)];
+        named.into_iter().find(|(own, _)| *own == setting)?.1.as_deref()
     }
 
     /// Warns of each option that was given and is not among the flags `in_effect`.
-    pub(super) fn warn_of_idle(&self, in_effect: &[Setting], warnings: &mut Warnings) {
+    pub(super) fn warn_of_idle(&self, in_effect: &BTreeSet<Setting>, warnings: &mut Warnings) {
         let given = [
             (MAX_LEN, self.max_len.is_some()),
             (PROMPT_FIELD, self.prompt_field.is_some()),
@@ -153,13 +168,11 @@ impl DataOptions {
             (SEPARATOR, self.separator.is_some()),
             (ENCODING, self.encoding.is_some()),
             (CHUNK, self.chunk),
-            (BETA, self.beta.is_some()),
-            (GENERATIONS, self.generations.is_some()),
-            (MAX_TOKENS, self.max_tokens.is_some()),
         ];
-        let is_idle = |flag| !in_effect.contains(&flag) && !self.recalled.contains(&flag);
-        for (flag, _) in given.into_iter().filter(|&(flag, is_given)| is_given && is_idle(flag)) {
-            warnings.add("", format_args!("{flag} has no effect on these records with this model"));
+        let given = given.into_iter().filter(|&(_, is_given)| is_given).map(|(setting, _)| setting.name());
+        let is_idle = |name: &&str| !in_effect.iter().chain(&self.recalled).any(|setting| setting.name() == *name);
+        for name in given.chain(self.numbers.keys().map(String::as_str)).filter(is_idle) {
+            warnings.add("", format_args!("{} has no effect on these records with this model", spelled(name)));
         }
     }
 

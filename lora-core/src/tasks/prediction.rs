@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{DType, Tensor};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Result};
 use crate::setting::DTYPE;
@@ -24,6 +24,7 @@ pub(super) enum Answer {
     Value(f32),
     Entities(Vec<Entity>),
     Embedding(Vec<f32>),
+    Fields(Map<String, Value>),
 }
 
 /// Words that a tagger takes for one thing.
@@ -48,7 +49,35 @@ impl Prediction {
         Self { label, logits, lost_tokens: 0, answer }
     }
 
-    pub(super) fn having_lost(self, lost_tokens: usize) -> Self {
+    /// One number, which `predict` gives as `value`.
+    pub fn of_value(value: f32) -> Self {
+        Self::new(Answer::Value(value), vec![value])
+    }
+
+    /// Any fields, which the input's record gains. A line of `predict` shows their values.
+    pub fn of_fields<'a>(fields: impl IntoIterator<Item = (&'a str, Value)>) -> Self {
+        Self::new(
+            Answer::Fields(fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()),
+            Vec::new(),
+        )
+    }
+
+    /// One of those fields.
+    pub fn field(&self, name: &str) -> Option<&Value> {
+        if let Answer::Fields(fields) = &self.answer { fields.get(name) } else { None }
+    }
+
+    pub(super) fn require_finite(&self) -> Result<()> {
+        match &self.answer {
+            // That is what JSON makes of such a number.
+            Answer::Fields(fields) if fields.values().any(Value::is_null) => require_finite(&[f32::NAN]),
+            _ => require_finite(self.embedding().unwrap_or(self.logits())),
+        }
+    }
+
+    /// Says how many tokens of the input the length limit cut off.
+    #[must_use]
+    pub fn having_lost(self, lost_tokens: usize) -> Self {
         Self { lost_tokens, ..self }
     }
 
@@ -114,12 +143,20 @@ impl Prediction {
             Answer::Value(value) => json!({ "value": value, "logits": self.logits }),
             Answer::Entities(entities) => json!({ "entities": Value::from_iter(entities.iter().map(entity)) }),
             Answer::Embedding(vector) => json!({ "embedding": vector }),
+            Answer::Fields(fields) => fields.clone().into(),
         }
     }
 
     /// The columns of a line that shows it.
     pub(crate) fn cells(&self) -> Vec<String> {
         let entity = |entity: &Entity| format!("{} ({})", entity.text, entity.label);
+        let cell = |value: &Value| match value {
+            Value::String(text) => text.clone(),
+            Value::Number(number) if let Some(number) = number.as_f64().filter(|_| number.is_f64()) => {
+                format!("{number:.4}")
+            }
+            other => other.to_string(),
+        };
         match &self.answer {
             Answer::Class(label) => {
                 vec![label.clone(), format!("{:.1}%", 100.0 * self.probabilities().into_iter().fold(0.0, f64::max))]
@@ -128,6 +165,7 @@ impl Prediction {
             Answer::Value(value) => vec![format!("{value:.4}")],
             Answer::Entities(entities) => vec![Vec::from_iter(entities.iter().map(entity)).join(", ")],
             Answer::Embedding(vector) => vec![Vec::from_iter(vector.iter().map(f32::to_string)).join(" ")],
+            Answer::Fields(fields) => fields.values().map(cell).collect(),
         }
     }
 }

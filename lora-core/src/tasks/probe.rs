@@ -45,8 +45,10 @@ impl Probe {
             .filter(|ids| !ids.is_empty())
             .unwrap_or_else(|| (1..32).map(|at| at * 7).collect());
         let ids = Tensor::from_iter(words.into_iter().take(length).map(|id| id % vocabulary), model.device())?;
-        let gives_probabilities =
-            !matches!(model.task_name(), Some(TaskName::Embed | TaskName::Regress | TaskName::MultiLabel));
+        let gives_probabilities = !matches!(
+            model.task_name().map(TaskName::like),
+            Some(TaskName::Embed | TaskName::Regress | TaskName::MultiLabel)
+        );
         Ok(Self { ids, signal: dims.map(wave).transpose()?, gives_probabilities })
     }
 

@@ -29,7 +29,7 @@ impl DataOptions {
         ];
         let mut names: Vec<&str> = fields.iter().filter_map(|(_, name, _)| Some(name.as_ref()?.as_str())).collect();
         // A tagger's field may be a column of a CoNLL file.
-        names.extend((usage.task == Some(TaskName::Tag) && !names.is_empty()).then_some("tokens"));
+        names.extend((usage.task.as_deref() == Some(TaskName::Tag.0) && !names.is_empty()).then_some("tokens"));
         let first = (!names.is_empty()).then(|| trained.find_record(files, &AnyOf(&names), |_| true)).flatten();
         for (flag, name, option) in fields.into_iter().filter(|(_, _, option)| option.is_none()) {
             *option = name.filter(|name| first.as_ref().is_some_and(|first| find(first, name).is_some())).cloned();

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::terminal::{counted, with_commas};
+
 /// The size of a data set, and how much of its file was cut or skipped. It prints as one line.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Stats {
@@ -12,6 +14,9 @@ pub struct Stats {
     pub(super) supervised: usize,
     pub(super) cut: usize,
     pub(super) skipped: usize,
+    pub(super) max_len: usize,
+    /// The files' text encodings other than UTF-8.
+    pub(super) encodings: Vec<String>,
     /// The same in its task's words.
     pub(super) line: String,
 }
@@ -50,6 +55,28 @@ impl Stats {
     /// How many records had nothing to supervise, or how many files in an image folder were not used.
     pub fn skipped(&self) -> usize {
         self.skipped
+    }
+
+    /// The usual line of counts, with what a task has to say after the records and after the tokens.
+    pub fn with_details(&self, of_records: &str, of_tokens: &str) -> String {
+        let (records, tokens) = (counted(self.records, "record"), counted(self.tokens, "token"));
+        let [cut, max_len, skipped] = [self.cut, self.max_len, self.skipped].map(with_commas);
+        let reason = if self.skipped > 0 { " with nothing to supervise" } else { "" };
+        let examples = if self.examples > self.records {
+            format!(" as {}", counted(self.examples, "example"))
+        } else {
+            String::new()
+        };
+        let mut line = format!(
+            "{records}{examples}{of_records}, {tokens}{of_tokens}; {cut} cut at {max_len} tokens, {skipped} skipped{reason}"
+        );
+        if self.lost > 0 {
+            line += &format!("; {} lost to the cut", counted(self.lost, "token"));
+        }
+        if !self.encodings.is_empty() {
+            line += &format!("; read as {}", self.encodings.join(" and "));
+        }
+        line
     }
 }
 

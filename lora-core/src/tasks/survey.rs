@@ -1,14 +1,16 @@
 //! Tells from a data set what it is for, before there is a model to read it with.
 
-use super::classes::{Census, labels, task_of_checkpoint};
-use super::image_classes::ImageClasses;
-use super::kind::TaskKind;
-use super::labelled_texts::Names;
-use super::{ALL, DataOptions, language_model};
+use std::path::Path;
+
+use super::classes::{Census, labels};
+use super::entry::TaskEntry;
+use super::text_fields::Names;
+use super::{DataOptions, language_model};
 use crate::checkpoint::Checkpoint;
 use crate::config::TaskName;
 use crate::error::Result;
-use crate::records::{AnyOf, Columns, DataFiles, Fields, meaning, values};
+use crate::heads::task_of_checkpoint;
+use crate::records::{AnyOf, Columns, DataFiles, Fields, is_pipe, meaning, values};
 
 #[derive(Debug)]
 pub(crate) struct Survey {
@@ -31,10 +33,10 @@ impl Survey {
             let names = Vec::from_iter(first.keys().cloned());
             Names::new(options).make_a_record(&names) && !language_model::is_for_writing(first, options)
         });
-        let recognised = || ALL.into_iter().find(|task| first.as_ref().is_some_and(|it| task.recognises(it, options)));
-        let has_images = || ImageClasses.classes_in(files, options).map(|classes| !classes.is_empty());
-        let task = match stated.or_else(|| recognised()?.name()) {
-            None if has_images()? => Some(TaskName::Classify),
+        let recognised = || Some(TaskName(TaskEntry::recognising(first.as_ref()?, options)?.id));
+        let task = match stated.or_else(recognised) {
+            #[cfg(feature = "image")]
+            None if !super::image_classes::folder_names(files)?.is_empty() => Some(TaskName::Classify),
             task => task,
         };
         if let Some(task) = task {
@@ -59,10 +61,33 @@ impl Survey {
     }
 }
 
+impl DataFiles {
+    /// The class names in the data, as [`labels`](super::labels) gives them.
+    pub fn labels(&self, options: &DataOptions) -> Result<Option<Vec<String>>> {
+        self.classes_for(TaskName::Classify, options)
+    }
+
+    fn classes_for(&self, task: TaskName, options: &DataOptions) -> Result<Option<Vec<String>>> {
+        // Images have no fields and so come first, since a folder of them may hold a table too.
+        let mut found =
+            TaskEntry::linked().into_iter().filter(|it| it.id == task.0).map(|it| (it.classes)(self, options));
+        found.find(|names| !names.as_ref().is_ok_and(Vec::is_empty)).transpose()
+    }
+}
+
+/// The sorted class names of labelled records or of a folder of `CLASS/image`, or `None` for data with no classes.
+///
+/// A model needs these to be loaded with a new head. Labels in a file that are all whole numbers sort by value.
+/// A pipe gives `None` and is left unread, since it can be read only once; [`DataFiles`] keeps its content.
+pub fn labels(path: impl AsRef<Path>, options: &DataOptions) -> Result<Option<Vec<String>>> {
+    let is_piped = is_pipe(path.as_ref()) || path.as_ref() == Path::new("-");
+    if is_piped { Ok(None) } else { DataFiles::open([path])?.labels(options) }
+}
+
 /// The first record whose label, if it has that field, is not empty.
 fn telling_record(files: &DataFiles, options: &DataOptions) -> Option<Fields> {
     let given = [&options.text_field, &options.label_field].into_iter().flatten().map(String::as_str);
-    let usual = ALL.iter().flat_map(|task| task.telling_fields()).copied().chain(super::pairs::GLUE_LABELS);
+    let usual = TaskEntry::linked().into_iter().flat_map(|task| task.fields).copied().chain(super::pairs::GLUE_LABELS);
     let columns = AnyOf(&Vec::from_iter(usual.chain(given)));
     let is_telling = |fields: &Fields| {
         let label = values::find(fields, labels::field(fields, options));

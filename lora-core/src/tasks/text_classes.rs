@@ -1,67 +1,59 @@
-//! Giving each text, or pair of texts, one class.
+//! Classification of a text, or of a pair of texts.
 
-use super::classes::ClassIds;
-use super::labelled_texts::Head;
-use crate::config::TaskName;
+use lora_derive::task;
+
+use super::classes::{self, Census, labels};
+use super::text_fields::Names;
+use super::{
+    Batch, DataOptions, Decode, Encoder, Example, Input, Metric, Prediction, Preview, Source, Stats, TrainingTask,
+    labelled_texts,
+};
+use crate::error::Result;
+use crate::hash::Fnv;
+use crate::heads::{ClassIds, Head};
+use crate::network::Loss;
+use crate::records::DataFiles;
 
 #[derive(Debug)]
-pub(super) struct OneClass(ClassIds);
+struct Classification(ClassIds);
 
-impl Head for OneClass {
-    const TASK: TaskName = TaskName::Classify;
-    const PROBLEM_TYPE: Option<&'static str> = None;
-}
+#[task(id = "classify")]
+impl TrainingTask for Classification {
+    type Target = u32;
 
-#[cfg(feature = "text")]
-mod target {
-    use candle_core::Tensor;
+    const HEAD: Head = Head::CLASSES;
+    const METRICS: &[Metric] = classes::METRICS;
+    const FIELDS: &[&str] = &["label", "labels"];
 
-    use super::{ClassIds, OneClass};
-    use crate::error::Result;
-    use crate::network::Loss;
-    use crate::records::values::Refusal;
-    use crate::records::{DataFile, DataFiles, Record};
-    use crate::tasks::classes::{self, Census, labels};
-    use crate::tasks::labelled_texts::{Names, Target};
-    use crate::tasks::{DataOptions, Prediction};
+    fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<u32>>)> {
+        let (classes, options) = (ClassIds::new(source.encoder.model.labels()), source.encoder.options);
+        let examples = labelled_texts::examples(source, |record, text| labels::class(record, options, text, &classes))?;
+        source.facts.classes = Some((classes.names().to_vec(), examples.iter().map(|it| it.target).collect()));
+        Ok((Self(classes), examples))
+    }
 
-    impl Target for OneClass {
-        fn classes_in(files: &DataFiles, options: &DataOptions) -> Result<Vec<String>> {
-            Ok(Census::of_labels(files, &Names::new(options), options)?.classes())
-        }
+    fn loss(&self, batch: &Batch<'_, u32>) -> Result<Loss> {
+        classes::loss(&batch.outputs()?, batch.examples().map(|example| example.target).collect())
+    }
 
-        fn new(classes: Vec<String>, _: Option<&DataFiles>, _: &DataOptions) -> Result<Self> {
-            Ok(Self(ClassIds::new(classes)))
-        }
+    fn preview(&self, example: &Example<u32>, decode: Decode<'_>) -> Result<Preview> {
+        labelled_texts::preview(example, self.0.name(example.target), decode)
+    }
 
-        fn read(
-            &self,
-            record: &Record<'_>,
-            file: &DataFile,
-            options: &DataOptions,
-            input: &str,
-        ) -> Result<Vec<u32>, Refusal> {
-            Ok(vec![labels::class(record, file, options, input, &self.0)?])
-        }
+    fn describe(&self, examples: &[&Example<u32>], stats: &Stats) -> String {
+        stats.with_details(&format!(" {}", classes::describe_count(examples)), "")
+    }
 
-        fn loss(&self, logits: &Tensor, targets: &[&[u32]]) -> Result<Loss> {
-            classes::loss(logits, targets.concat())
-        }
+    fn classes(files: &DataFiles, options: &DataOptions) -> Result<Vec<String>> {
+        Ok(Census::of_labels(files, &Names::new(options), options)?.classes())
+    }
 
-        fn prediction(&self, logits: Vec<f32>) -> Prediction {
-            classes::prediction(logits, self.0.names())
-        }
+    fn predict(batches: &[&[Input]], encoder: &Encoder<'_>) -> Result<Vec<Prediction>> {
+        let labels = encoder.model.labels();
+        labelled_texts::predict(batches, encoder, |logits| classes::prediction(logits, &labels))
+    }
 
-        fn show(&self, target: &[u32]) -> String {
-            self.0.name(target[0]).to_owned()
-        }
-
-        fn describe(&self, targets: &[&[u32]]) -> String {
-            classes::describe_count(targets.concat().into_iter())
-        }
-
-        fn one_of(&self) -> Option<&ClassIds> {
-            Some(&self.0)
-        }
+    fn fingerprint(&self, example: &Example<u32>, hash: &mut Fnv) {
+        example.add_to(hash, [example.target]);
     }
 }

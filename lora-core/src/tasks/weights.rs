@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Tensor};
 
-use super::classes::ClassIds;
 use crate::error::{Error, Result};
+use crate::heads::ClassIds;
 use crate::network::Loss;
 use crate::setting::CLASS_WEIGHTS;
 use crate::terminal::quoted;

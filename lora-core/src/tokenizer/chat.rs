@@ -1,40 +1,63 @@
-//! A chat, in the form that templates take.
+//! A chat and its messages.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-/// Stands for a message's text, to find its place in a rendering. Unicode sets it aside for a program's own use.
-pub(super) const MARK: &str = "\u{fdd0}";
-
-/// Messages as chat templates take them: objects with a standard `role` and a `content`.
+/// Messages, with what a chat template may show beside them.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Chat {
+pub struct Chat {
     pub(crate) messages: Vec<Message>,
-    /// What else the template may name: `tools`, and the likes of `enable_thinking`.
+    /// `tools`, and the likes of `enable_thinking`.
     pub(crate) variables: Map<String, Value>,
 }
 
-#[derive(Debug, Clone)]
-pub(crate) struct Message {
-    pub(crate) fields: Value,
+/// One turn of a chat.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Message {
+    pub(crate) role: String,
+    pub(crate) parts: Vec<Part>,
+    pub(crate) reasoning: Option<String>,
+    /// Each as `{"type": "function", "function": {"name", "arguments"}}`.
+    pub(crate) calls: Vec<Value>,
+    /// What else its record had for it, such as a call's id. A template may show any of that.
+    pub(crate) other: Map<String, Value>,
     /// Whether it is an assistant's turn that is to be learnt.
     pub(crate) is_supervised: bool,
 }
 
+/// A piece of a message's content.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Part {
+    /// Words.
+    Text(String),
+    /// A tool's result that is an object or a list.
+    Json(Value),
+}
+
 impl Message {
-    pub(crate) fn new(role: &str, content: &str) -> Self {
-        Self { fields: said(role, content), is_supervised: role == "assistant" }
+    pub(crate) fn new(role: &str, text: &str) -> Self {
+        let parts = vec![Part::Text(text.to_owned())];
+        Self { role: role.to_owned(), parts, is_supervised: role == "assistant", ..Self::default() }
     }
 
-    pub(crate) fn role(&self) -> &str {
-        self.fields["role"].as_str().unwrap_or_default()
+    /// `system`, `developer`, `user`, `assistant` or `tool`.
+    pub fn role(&self) -> &str {
+        &self.role
     }
 
-    pub(crate) fn text(&self) -> &str {
-        self.fields["content"].as_str().unwrap_or_default()
+    /// Its content.
+    pub fn parts(&self) -> &[Part] {
+        &self.parts
     }
 
-    pub(crate) fn calls(&self) -> &[Value] {
-        self.fields["tool_calls"].as_array().map_or(&[], Vec::as_slice)
+    /// Its parts that are text, end to end.
+    pub fn text(&self) -> String {
+        self.parts.iter().filter_map(|part| if let Part::Text(text) = part { Some(&**text) } else { None }).collect()
+    }
+
+    /// Whether it has neither text, reasoning nor a call.
+    pub(crate) fn is_blank(&self) -> bool {
+        self.text().trim().is_empty() && self.calls.is_empty() && self.reasoning.is_none()
     }
 }
 
@@ -44,8 +67,13 @@ impl Chat {
         Self { messages, variables: Map::new() }
     }
 
+    /// In their order.
+    pub fn messages(&self) -> &[Message] {
+        &self.messages
+    }
+
     /// The text of the system message that it starts with.
-    pub(crate) fn system(&self) -> Option<&str> {
+    pub(crate) fn system(&self) -> Option<String> {
         self.messages.first().filter(|first| matches!(first.role(), "system" | "developer")).map(Message::text)
     }
 
@@ -56,10 +84,6 @@ impl Chat {
 
     pub(crate) fn uses_tools(&self) -> bool {
         self.variables.contains_key("tools")
-            || self.messages.iter().any(|it| it.role() == "tool" || !it.calls().is_empty())
+            || self.messages.iter().any(|it| it.role() == "tool" || !it.calls.is_empty())
     }
-}
-
-pub(super) fn said(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
 }

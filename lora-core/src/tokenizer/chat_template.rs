@@ -4,8 +4,9 @@ use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
-use super::chat::{Chat, MARK, said};
+use super::chat::Chat;
 use super::template::Template;
+use super::template_form::{Entries, MARK, said};
 use super::tools::{ToolForm, probe_schema, wrapped};
 use crate::error::{Error, Result};
 
@@ -47,12 +48,21 @@ impl ChatTemplate {
 
     /// The chat's text up to where the assistant's next answer would begin.
     pub(super) fn render_prompt(&self, chat: &Chat) -> Result<String> {
-        let chat = self.in_tool_form(chat, &mut Vec::new())?;
-        self.template.render(&Vec::from_iter(chat.messages.into_iter().map(|it| it.fields)), &chat.variables, true)
+        self.render(chat, true)
+    }
+
+    /// The text of the whole chat.
+    pub(crate) fn render_whole(&self, chat: &Chat) -> Result<String> {
+        self.render(chat, false)
+    }
+
+    fn render(&self, chat: &Chat, generation_prompt: bool) -> Result<String> {
+        let Entries { messages, variables } = self.in_tool_form(chat, &mut Vec::new())?;
+        self.template.render(&Vec::from_iter(messages.into_iter().map(|it| it.fields)), &variables, generation_prompt)
     }
 
     /// The chat as it is trained, with the renderings that its first answers need already made.
-    pub(super) fn adapted(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Chat> {
+    pub(super) fn adapted(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Entries> {
         let chat = self.in_tool_form(chat, doubts)?;
         let messages = Vec::from_iter(chat.messages.iter().take(MESSAGES_AHEAD).map(|it| &it.fields));
         let answers = (1..messages.len()).filter(|&index| chat.messages[index].is_supervised);
@@ -61,13 +71,13 @@ impl ChatTemplate {
     }
 
     /// The chat with its tools, calls and results in the form that this template takes.
-    fn in_tool_form(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Chat> {
+    fn in_tool_form(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Entries> {
         self.overrun.as_ref().map_or(Ok(()), |why| Err(Error::invalid(why)))?;
         if !chat.uses_tools() {
-            return Ok(chat.clone());
+            return Ok(chat.into());
         }
         let form = self.tool_form.get_or_init(|| self.template.probe(ToolForm::of).map_err(|why| why.to_string()));
-        form.as_ref().map_err(Error::invalid)?.apply(chat.clone(), doubts)
+        form.as_ref().map_err(Error::invalid)?.apply(chat.into(), doubts)
     }
 
     /// `turn` reaches to the end of a rendering. This cuts it after the token at which generation would stop.

@@ -1,5 +1,7 @@
 //! The ways to turn text into ids: whole, as a prompt, or as the continuation of other text.
 
+use std::ops::Range;
+
 use super::Tokenizer;
 use crate::error::{Error, Result};
 use crate::setting::MAX_LEN;
@@ -32,6 +34,19 @@ impl Tokenizer {
     pub fn encode(&self, text: &str, special_tokens: bool) -> Result<Vec<u32>> {
         let ids = self.ids_in_pieces(text, false)?;
         Ok(if special_tokens { [self.start_of(&ids), &ids, &self.frame.after].concat() } else { ids })
+    }
+
+    /// The ids of `text` with no special tokens, each with the bytes that it stands for.
+    pub fn encode_with_offsets(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
+        let (mut tokens, mut start) = (Vec::new(), 0);
+        while start < text.len() {
+            let piece = &text[start..start + piece_length(&text[start..])];
+            let encoded = self.run(|| self.inner.encode(piece, false))?;
+            let offsets = encoded.get_offsets().iter().map(|&(first, end)| start + first..start + end);
+            tokens.extend(encoded.get_ids().iter().copied().zip(offsets));
+            start += piece.len();
+        }
+        Ok(tokens)
     }
 
     /// The ids of a text that the model is to go on from, and so with no end token after it.

@@ -9,6 +9,7 @@ mod gguf;
 mod pair;
 mod sentencepiece;
 mod template;
+mod template_form;
 mod tools;
 mod turns;
 mod vocabulary;
@@ -23,14 +24,15 @@ use chrono::{DateTime, FixedOffset};
 use serde_json::{Map, Value};
 
 pub(crate) use self::added::with_added_tokens;
-pub(crate) use self::chat::{Chat, Message};
+pub use self::chat::{Chat, Message, Part};
 use self::chat_template::ChatTemplate;
 use self::class_rules::Class;
 use self::encode::Frame;
 pub(crate) use self::gguf::SPLITTERS;
 use self::template::Template;
+pub(crate) use self::template_form::REASONING_FIELDS;
 pub(crate) use self::tools::wrapped;
-pub(crate) use self::turns::{REASONING_FIELDS, Turn};
+pub(crate) use self::turns::Turn;
 pub(crate) use self::words::word_spans;
 use crate::checkpoint::{Checkpoint, TEMPLATE_FILE, TOOL_TEMPLATE, VOCABULARIES};
 use crate::error::{Error, Result};
@@ -219,7 +221,8 @@ impl Tokenizer {
         self.template_for(chat)?.map(|template| template.render_prompt(chat)).transpose()
     }
 
-    pub(crate) fn special_id(&self, name: &str) -> Option<u32> {
+    /// The id of the token that the tokenizer's settings call `name`, such as `pad_token`.
+    pub fn special_id(&self, name: &str) -> Option<u32> {
         self.inner.token_to_id(self.special.get(name)?.as_str()?)
     }
 

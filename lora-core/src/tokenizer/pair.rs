@@ -11,19 +11,31 @@ type Slot = (Result<u32, usize>, u32);
 impl Tokenizer {
     /// At most `max_len` ids, their token types, and how many were cut. The longer text is cut first.
     pub(crate) fn encode_pair_within(&self, texts: [&str; 2], max_len: usize) -> Result<([Vec<u32>; 2], usize)> {
-        let frame = self.pair_frame()?;
-        let room = room(max_len, frame.iter().filter(|(slot, _)| slot.is_ok()).count())?;
         let texts = [self.ids_in_pieces(texts[0], false)?, self.ids_in_pieces(texts[1], false)?];
-        let kept = longest_first(texts.each_ref().map(Vec::len), room);
-        let (mut ids, mut types) = (Vec::new(), Vec::new());
-        for (slot, token_type) in frame {
+        let kept = longest_first(texts.each_ref().map(Vec::len), self.room_of_pair(max_len)?);
+        let (pair, _) = self.joined([0, 1].map(|text| &texts[text][..kept[text]]))?;
+        Ok((pair, texts[0].len() + texts[1].len() - kept[0] - kept[1]))
+    }
+
+    /// How many ids fit beside the special tokens of a pair.
+    pub(crate) fn room_of_pair(&self, max_len: usize) -> Result<usize> {
+        room(max_len, self.pair_frame()?.iter().filter(|(slot, _)| slot.is_ok()).count())
+    }
+
+    /// The ids of both texts with the special tokens, their token types, and where the second starts.
+    pub(crate) fn joined(&self, texts: [&[u32]; 2]) -> Result<([Vec<u32>; 2], usize)> {
+        let (mut ids, mut types, mut starts) = (Vec::new(), Vec::new(), [0; 2]);
+        for (slot, token_type) in self.pair_frame()? {
             match slot {
                 Ok(id) => ids.push(id),
-                Err(text) => ids.extend(&texts[text][..kept[text]]),
+                Err(text) => {
+                    starts[text] = ids.len();
+                    ids.extend(texts[text]);
+                }
             }
             types.resize(ids.len(), token_type);
         }
-        Ok(([ids, types], texts[0].len() + texts[1].len() - kept[0] - kept[1]))
+        Ok(([ids, types], starts[1]))
     }
 
     fn pair_frame(&self) -> Result<Vec<Slot>> {

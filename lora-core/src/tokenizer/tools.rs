@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use serde_json::{Map, Value, json};
 
-use super::chat::{Chat, Message, said};
 use super::template::{Template, python_json};
+use super::template_form::{Entries, Entry, said};
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 
@@ -76,12 +76,12 @@ impl ToolForm {
         }
     }
 
-    pub(super) fn apply(self, mut chat: Chat, doubts: &mut Vec<String>) -> Result<Chat> {
+    pub(super) fn apply(self, mut chat: Entries, doubts: &mut Vec<String>) -> Result<Entries> {
         if let Some(Value::Array(tools)) = chat.variables.get_mut("tools").filter(|_| self.wraps_tools) {
             tools.iter_mut().for_each(|tool| *tool = wrapped(tool.take()));
         }
         let mut unanswered = VecDeque::new();
-        for (index, Message { fields, .. }) in chat.messages.iter_mut().enumerate() {
+        for (index, Entry { fields, .. }) in chat.messages.iter_mut().enumerate() {
             if let Some(Value::Array(calls)) = fields.get_mut("tool_calls") {
                 unanswered.clear();
                 for (place, call) in calls.iter_mut().enumerate() {
@@ -177,7 +177,7 @@ fn write_calls_as_text(message: &mut Value) {
 }
 
 /// Each call becomes a turn, which its own result follows.
-fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
+fn one_call_a_turn(messages: Vec<Entry>) -> Vec<Entry> {
     let (mut rest, mut spread) = (messages.into_iter().peekable(), Vec::new());
     while let Some(message) = rest.next() {
         if message.calls().len() < 2 {
@@ -190,7 +190,7 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
             let mut turn = if place == 0 {
                 message.clone()
             } else {
-                Message { is_supervised: message.is_supervised, ..Message::new("assistant", "") }
+                Entry { is_supervised: message.is_supervised, fields: said("assistant", "") }
             };
             turn.fields["tool_calls"] = json!([call]);
             spread.push(turn);

@@ -5,16 +5,15 @@
 
 use serde_json::Value;
 
-use super::chat::{Chat, MARK, Message, said};
+use super::chat::Chat;
 use super::chat_template::ChatTemplate;
+use super::template_form::{Entries, Entry, MARK, REASONING_FIELDS, said};
 use crate::error::{Error, Result};
 use crate::setting::CHAT_TEMPLATE;
 use crate::terminal::quoted;
 
 const THINK: &str = "<think>";
 const END_THINK: &str = "</think>";
-/// What templates call a message's reasoning.
-pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 
 fn fix() -> String {
     format!("pass one that can with {CHAT_TEMPLATE} FILE")
@@ -28,7 +27,7 @@ pub(crate) struct Turn {
 
 pub(crate) struct Turns<'a> {
     template: &'a ChatTemplate,
-    chat: Chat,
+    chat: Entries,
     /// The messages' fields, as the template takes them.
     values: Vec<Value>,
     /// How many messages have been found in a prompt or an answer.
@@ -53,7 +52,7 @@ struct Thought<'a> {
 }
 
 impl<'a> Thought<'a> {
-    fn of(message: &'a Message) -> Option<Self> {
+    fn of(message: &'a Entry) -> Option<Self> {
         let content = message.text();
         let mut fields = REASONING_FIELDS.iter().filter_map(|name| Some(message.fields[name].as_str()?.trim()));
         if let Some(text) = fields.find(|text| !text.is_empty()) {
@@ -75,7 +74,7 @@ impl ChatTemplate {
         let mut doubts = Vec::new();
         let chat = self.adapted(chat, &mut doubts)?;
         for name in chat.variables.keys().filter(|name| !self.template.mentions(name)) {
-            doubts.push(format!("the chat template makes no use of {}; {}", fix(), quoted(name)));
+            doubts.push(format!("the chat template makes no use of {}; {}", quoted(name), fix()));
         }
         let values = chat.messages.iter().map(|message| message.fields.clone()).collect();
         Ok(Turns { template: self, chat, values, done: 0, doubts })

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::model::{DEFAULT_ADAPTER, LoraOps};
 use crate::network::Model;
 use crate::setting::{ALPHA, BATCH_SIZE};
-use crate::tasks::{Dataset, Objective, Reference};
+use crate::tasks::{Dataset, Objective, Records, Reference};
 
 impl<'a> Examples<'a, Model> {
     /// The records or images of `dataset`, with the loss of its task and objective.
@@ -25,14 +25,14 @@ impl<'a> Examples<'a, Model> {
     }
 
     pub(super) fn described_by(mut self, dataset: &'a Dataset, reference: Option<Rc<Reference>>) -> Self {
-        self.are_interpreted = dataset.origin().is_interpreted;
-        self.judge = Box::new(|outcomes| dataset.judge(outcomes));
-        self.usage = dataset.usage();
-        self.settings = dataset.settings();
-        self.regime = match dataset.objective() {
-            Objective::Sft => Regime::Supervised,
-            Objective::Kto => Regime::ComparedInFixedBatches,
-            Objective::Dpo | Objective::Grpo => Regime::Compared,
+        self.are_interpreted = dataset.is_made_from_text();
+        self.judge = Box::new(|outputs, scores| dataset.score(outputs, scores));
+        self.usage = dataset.usage().clone();
+        self.settings = dataset.settings().into_iter().map(|(setting, value)| (setting.name(), value)).collect();
+        self.regime = match dataset.objective().records() {
+            Records::Supervised => Regime::Supervised,
+            Records::Marked => Regime::ComparedInFixedBatches,
+            Records::Pairs | Records::Sampled => Regime::Compared,
         };
         if let Some(reference) = reference {
             self.begin = Box::new(move |model| reference.hold(model));
@@ -44,13 +44,7 @@ impl<'a> Examples<'a, Model> {
 impl Trainer {
     /// Sets the rate and the batch size that `lora train` takes by default for `objective`.
     pub fn defaults_for(self, objective: Objective) -> Self {
-        let usual = Self::new().settings;
-        let (lr, batch_size) = match objective {
-            Objective::Sft => (usual.lr, usual.batch_size),
-            Objective::Dpo | Objective::Kto => (5e-5, usual.batch_size),
-            Objective::Grpo => (2e-4, 1),
-        };
-        self.lr(lr).batch_size(batch_size)
+        self.lr(objective.entry().lr).batch_size(objective.entry().batch_size)
     }
 
     /// Refuses settings with which `model` could learn nothing from `dataset`.

@@ -8,18 +8,18 @@ use candle_core::{DType, Tensor};
 use super::cluster::Cluster;
 use crate::config::Usage;
 use crate::error::{Error, Result};
-use crate::network::{Confusion, F1, Loss, Metrics, Outcome, Verdict};
+use crate::network::{Confusion, F1, Loss, Metrics, Scores};
 use crate::ops;
 
 /// Also gets the key of the step's random choices.
 type LossFn<'a, M> = Box<dyn Fn(&M, &[usize], u64) -> Result<Loss> + 'a>;
 /// Sees the model as a run starts. It may give a checksum of that, which a resumed run must match.
 type Begin<'a, M> = Box<dyn Fn(&M) -> Result<Option<u64>> + 'a>;
-type Judge<'a> = Box<dyn Fn(&[Outcome]) -> Result<Verdict> + 'a>;
+/// Adds what follows from the outputs of all examples, each after its index.
+type Judge<'a> = Box<dyn Fn(&[(usize, Vec<f32>)], &mut Scores) -> Result<()> + 'a>;
 
 /// How examples must be trained.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[cfg_attr(not(any(feature = "text", feature = "image")), allow(dead_code))]
 pub(super) enum Regime {
     Supervised,
     /// Answers are compared by their probabilities, so there is no dropout. The loss says little, so each step's
@@ -58,7 +58,7 @@ impl<'a, M: ?Sized> Examples<'a, M> {
             fingerprint: None,
             are_interpreted: false,
             usage: Usage::default(),
-            judge: Box::new(|_| Ok(Verdict::default())),
+            judge: Box::new(|_, _| Ok(())),
             begin: Box::new(|_| Ok(None)),
             regime: Regime::Supervised,
             settings: Vec::new(),
@@ -90,7 +90,7 @@ impl<'a, M: ?Sized> Examples<'a, M> {
         key: u64,
         totals: &mut Totals,
     ) -> Result<Option<(Tensor, f64)>> {
-        let Loss { mean, count, tokens, metrics, weight, classified, outcomes } =
+        let Loss { mean, count, tokens, metrics, weight, classified, outputs } =
             ops::keep_cache_gradients(|| (self.loss)(model, indices, key))?;
         if mean.elem_count() != 1 {
             let dims = mean.dims();
@@ -109,9 +109,12 @@ impl<'a, M: ?Sized> Examples<'a, M> {
         for (&truth, &predicted) in classified.iter().flat_map(|batch| batch.truths.iter().zip(&batch.predicted)) {
             totals.confusion.add([truth as usize, predicted as usize], 1);
         }
-        totals.outcomes.extend(outcomes);
-        for (name, sum) in metrics {
-            totals.add_metric(name, [sum, count as f64]);
+        if !outputs.is_empty() && outputs.len() != indices.len() {
+            return Err(Error::invalid(format!("a loss has {} outputs for {} examples", outputs.len(), indices.len())));
+        }
+        totals.outputs.extend(indices.iter().copied().zip(outputs));
+        for (name, (sum, terms)) in metrics {
+            totals.add_metric(name, [sum, terms.unwrap_or(count) as f64]);
         }
         Ok(Some((mean, weight)))
     }
@@ -131,7 +134,7 @@ pub(super) struct Totals {
     /// The count, unless what is counted has weights.
     weight: f64,
     pub(super) confusion: Confusion,
-    pub(super) outcomes: Vec<Outcome>,
+    pub(super) outputs: Vec<(usize, Vec<f32>)>,
     pub(super) tokens: f64,
     /// The ranks that left batches undone because they were told to stop.
     pub(super) stopped: f64,
@@ -168,16 +171,21 @@ impl Totals {
         // As bits, since JSON has no number that is not finite.
         let own = Vec::from_iter(self.metrics.iter().map(|(name, part)| (name.clone(), part.map(f64::to_bits))));
         let of_each_rank = cluster.gather(&(own, Vec::from_iter(self.confusion.cells())))?;
-        let own = std::mem::take(&mut self.outcomes);
+        let mut outputs = std::mem::take(&mut self.outputs);
         let mut sums = self.summed_over(cluster);
         for (metrics, cells) in of_each_rank {
             metrics.into_iter().for_each(|(name, part)| sums.add_metric(name, part.map(f64::from_bits)));
             cells.into_iter().for_each(|(cell, count)| sums.confusion.add(cell, count));
         }
-        // In an order that does not depend on the ranks.
-        sums.outcomes = if cluster.size() > 1 { cluster.gather(&own)?.concat() } else { own };
-        sums.outcomes.sort_unstable();
-        Ok(sums)
+        if cluster.size() > 1 {
+            let own = Vec::from_iter(
+                outputs.iter().map(|(index, own)| (*index, bytemuck::cast_slice::<_, u32>(own).to_vec())),
+            );
+            let all = cluster.gather(&own)?.into_iter().flatten();
+            outputs = all.map(|(index, bits)| (index, bits.into_iter().map(f32::from_bits).collect())).collect();
+        }
+        outputs.sort_by_key(|&(index, _)| index);
+        Ok(Self { outputs, ..sums })
     }
 
     fn add_metric(&mut self, name: String, [sum, count]: [f64; 2]) {

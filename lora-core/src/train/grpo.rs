@@ -8,8 +8,8 @@ use crate::error::{Error, Result};
 use crate::generate::sample;
 use crate::layers::mix;
 use crate::network::Model;
-use crate::setting::REWARD;
-use crate::tasks::{Dataset, Group, Reference, group_loss};
+use crate::setting::{BETA, REWARD};
+use crate::tasks::{Dataset, Group, Reference};
 use crate::tokenizer::Tokenizer;
 
 impl<'a> Examples<'a, Model> {
@@ -50,9 +50,10 @@ impl<'a> Examples<'a, Model> {
                 answers: answers.iter().map(Answer::ids).collect(),
                 rewards: rewards.to_vec(),
             });
-            group_loss(model, &Vec::from_iter(groups), (&reference, sampling.beta), checkpointing)
+            prompts.loss_of_groups(&reference, model, &Vec::from_iter(groups), checkpointing)
         });
-        let mut examples = examples.described_by(prompts, (sampling.beta > 0.0).then_some(start));
+        let is_free = prompts.numbers().any(|number| number == (BETA, 0.0));
+        let mut examples = examples.described_by(prompts, (!is_free).then_some(start));
         let specs = Vec::from_iter(rewards.iter().filter_map(|reward| reward.spec.as_deref()));
         examples.settings.extend((!specs.is_empty()).then(|| ("reward", specs.join(" + "))));
         Ok(examples)

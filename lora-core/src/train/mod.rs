@@ -23,7 +23,7 @@
 
 mod card;
 mod cluster;
-#[cfg(any(feature = "text", feature = "image"))]
+#[cfg(feature = "text")]
 mod dataset;
 mod examples;
 #[cfg(feature = "text")]

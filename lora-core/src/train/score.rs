@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::cluster::Cluster;
 use super::examples::{Examples, Totals};
 use crate::error::{Error, Result};
-use crate::network::{ACCURACY, Confusion, Metrics, Verdict};
+use crate::network::{ACCURACY, Confusion, Scores};
 use crate::ops;
 
 /// How well a model does on a set of examples.
@@ -38,9 +38,8 @@ impl Score {
 pub(crate) struct Evaluation {
     pub(crate) loss: f64,
     pub(crate) count: usize,
-    pub(crate) metrics: Metrics,
     pub(crate) confusion: Confusion,
-    pub(crate) verdict: Verdict,
+    pub(crate) scores: Scores,
 }
 
 impl Evaluation {
@@ -48,26 +47,23 @@ impl Evaluation {
         if totals.count == 0.0 {
             return Err(Error::invalid("there is nothing to score: the examples are empty or supervise nothing"));
         }
-        let verdict = (examples.judge)(&totals.outcomes)?;
-        Ok(Self {
-            loss: totals.mean_loss(),
-            count: totals.count as usize,
-            metrics: totals.mean_metrics().into_iter().chain(verdict.metrics.clone()).collect(),
-            confusion: totals.confusion.clone(),
-            verdict,
-        })
+        let mut scores = Scores { metrics: totals.mean_metrics(), ..Scores::default() };
+        if totals.loss.is_finite() {
+            (examples.judge)(&totals.outputs, &mut scores)?;
+        }
+        Ok(Self { loss: totals.mean_loss(), count: totals.count as usize, confusion: totals.confusion.clone(), scores })
     }
 }
 
 /// Scores every example, `batch_size` at a time. No gradient is tracked; dropout stays as the model has it.
 pub fn evaluate<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Score> {
-    let Evaluation { loss, count, metrics, .. } = evaluate_with_progress(model, examples, batch_size, |_| ())?;
-    Ok(Score { loss, count, accuracy: metrics.get(ACCURACY).copied() })
+    let Evaluation { loss, count, scores, .. } = evaluate_with_progress(model, examples, batch_size, |_| ())?;
+    Ok(Score { loss, count, accuracy: scores.metrics.get(ACCURACY).copied() })
 }
 
 /// The numbers that `lora eval` gives beside the loss, such as `f1`, `spearman` or `mrr`, by name.
 pub fn metrics<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<BTreeMap<String, f64>> {
-    Ok(evaluate_with_progress(model, examples, batch_size, |_| ())?.metrics)
+    Ok(evaluate_with_progress(model, examples, batch_size, |_| ())?.scores.metrics)
 }
 
 /// Which class a classifier gives to the examples of each class, for examples that come from a data set.

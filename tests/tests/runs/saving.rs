@@ -143,7 +143,7 @@ fn ruined_weights_never_replace_a_good_save() {
         let out = tempfile::tempdir().unwrap();
         let trainer = Trainer::new().lr(1e38).steps(steps).save_every(1).out(&out);
         let error = trainer.train(&mut toy(None), &examples(), |_| ()).unwrap_err();
-        assert_mentions(&error.to_string(), &["not finite", "after step 0", "--lr"]);
+        assert_mentions(&error.to_string(), &["not finite", "after step 0", "`lr`"]);
         assert_eq!(saved_weights(out.path()), weights(&toy(None)));
     }
 }

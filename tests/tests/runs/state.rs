@@ -9,7 +9,7 @@ use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::{Value, json};
 
-use crate::command::{Workspace, metrics};
+use crate::command::{LORA, Outcome, Workspace, metrics};
 use crate::toy::*;
 
 /// The flags of tests/fixtures/formats/resume-v1/make.sh.
@@ -28,6 +28,21 @@ fn a_state_of_version_one_still_resumes() {
     assert_mentions(&work.text("old/run.toml"), &["precision = \"exact\""]);
     assert_near(&work.adapter("old"), &work.adapter("new"), 1e-5);
     assert_eq!(metrics(&work.path("old"), "step"), [5., 6., 7.]);
+}
+
+#[test]
+fn a_run_of_each_task_and_objective_that_the_second_release_stopped_ends_as_it_did_then() {
+    let (work, stored) = (Workspace::new(), fixture("formats/runs-e1165f4"));
+    for case in fs::read_to_string(stored.join("cases.txt")).unwrap().lines() {
+        let name = case.split(' ').next().unwrap();
+        work.copy(stored.join(name), name);
+        work.copy(stored.join(name).join("ended.safetensors"), &format!("{name}-then/adapter_model.safetensors"));
+        let mut resume = work.program(LORA, "train --resume --steps 4 --out");
+        let outcome = Outcome::of(resume.arg(work.path(name)).current_dir(fixture("")));
+        assert_mentions(&outcome.stderr, &["resuming after step 2", "Trained"]);
+        assert!(!outcome.stderr.contains("does not give"), "{name}: {}", outcome.stderr);
+        assert_near(&work.adapter(name), &work.adapter(&format!("{name}-then")), 1e-4);
+    }
 }
 
 /// A stopped run, and a way to resume it from other bytes.

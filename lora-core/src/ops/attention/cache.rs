@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::ops::backend::Backend;
 use super::pages::{PAGE_KEYS, Pages};
 use super::{Attention, Packing, forward, plain};
+use crate::ops::backend::Backend;
 use crate::ops::cpu::{self, Floats, pool};
 
 /// The keys and values that one attention layer has seen of one sequence. On the CPU it grows without copying.

@@ -27,7 +27,7 @@ use rotary::Angles;
 pub use rotary::Rope;
 
 use super::backend::Backend;
-use super::cpu::{Floats};
+use super::cpu::Floats;
 use super::dropout::Dropout;
 use super::tape::{Fused, Input, keep};
 

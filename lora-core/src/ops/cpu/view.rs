@@ -5,12 +5,12 @@ use std::ops::{Deref, Range};
 use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, bail};
 
 use super::matrix::{Elements, Right};
+use crate::ops::backend::Backend;
 use crate::ops::weight::Weight;
 
 pub(in crate::ops) fn tensor(values: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
     Tensor::from_vec(values, shape.into(), &Device::Cpu)
 }
-
 
 /// candle does not export the type of its read guard.
 type Guard<'a> = Box<dyn Deref<Target = Storage> + 'a>;
@@ -74,5 +74,15 @@ impl<'a> WeightView<'a> {
         let transposed = !self.weight.is_contiguous();
         let (runs, width) = if transposed { (inputs, outputs) } else { (outputs, inputs) };
         Ok(Right { elements, runs, width, transposed, in_integers: false })
+    }
+}
+
+impl Backend {
+    /// The one that takes `tensors` beside a frozen `weight`, which may have any format.
+    pub(in crate::ops) fn beside(weight: &Tensor, tensors: &[&Tensor]) -> Self {
+        match Self::of(tensors) {
+            Self::Cpu if !WeightView::takes(weight) => Self::Candle,
+            backend => backend,
+        }
     }
 }

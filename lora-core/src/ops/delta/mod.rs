@@ -8,8 +8,8 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor, bail};
 
 use self::kernel::Lane;
-use super::backend::Backend;
 use super::attention::Packing;
+use super::backend::Backend;
 use super::cpu::{self, Floats, pool};
 use super::tape::{Fused, keep};
 

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use super::{Columns, Fields, Place, Visit, json};
 use crate::error::{Error, Result};
 use crate::records::Warnings;
-use crate::records::record::has_content;
+use crate::records::meaning::has_content;
 use crate::terminal::{listed, quoted};
 
 pub(super) fn read(

@@ -38,10 +38,20 @@ type Visit<'a> = &'a mut dyn FnMut(Place, Fields) -> Result<bool>;
 type VisitImage<'a> = &'a mut dyn FnMut(Place, Fields, &[u8]) -> Result<()>;
 
 /// The fields that the caller can use, which is how a table's header is found below a title.
-pub(crate) trait Columns {
+pub trait Columns {
+    /// Whether the field of this name can be used.
     fn is_wanted(&self, name: &str) -> bool;
+
     /// Whether a record needs no fields but these.
-    fn make_a_record(&self, names: &[String]) -> bool;
+    fn make_a_record(&self, names: &[String]) -> bool {
+        names.iter().any(|name| self.is_wanted(name))
+    }
+
+    /// Fields that may hold lists of records, from the outermost. Each of those records gains the fields around it.
+    fn nested(&self) -> &[&str] {
+        &[]
+    }
+
     /// Whether a format that can skip a column must read this one.
     fn is_kept(&self, name: &str) -> bool {
         self.is_wanted(name) || super::meaning::may_judge(name)
@@ -74,21 +84,22 @@ impl Columns for EveryColumn<'_> {
         true
     }
 
+    fn nested(&self) -> &[&str] {
+        self.0.nested()
+    }
+
     fn tag_column(&self) -> Option<&str> {
         self.0.tag_column()
     }
 }
 
 /// Any one of these fields makes a record.
-pub(crate) struct AnyOf<'a>(pub(crate) &'a [&'a str]);
+#[derive(Debug)]
+pub struct AnyOf<'a>(pub &'a [&'a str]);
 
 impl Columns for AnyOf<'_> {
     fn is_wanted(&self, name: &str) -> bool {
         self.0.iter().any(|wanted| super::values::same_name(name, wanted))
-    }
-
-    fn make_a_record(&self, names: &[String]) -> bool {
-        names.iter().any(|name| self.is_wanted(name))
     }
 }
 
@@ -186,12 +197,14 @@ impl DataFile {
         mut visit: impl FnMut(Place, Fields) -> Result<bool>,
     ) -> Result<()> {
         let (path, ending) = (&self.path, locations::ending(&self.path));
-        let visit = &mut |place, mut fields: Fields| {
+        let visit = &mut |place, fields: Fields| {
             if fields.values().all(Value::is_null) {
                 return Ok(true);
             }
-            fields.retain(|name, _| !columns.is_ignored(name));
-            visit(place, fields)
+            unnested(fields, columns.nested(), &mut |mut fields| {
+                fields.retain(|name, _| !columns.is_ignored(name));
+                visit(place, fields)
+            })
         };
         if let Content::Text(text) = &self.content
             && columns.is_wanted("tokens")
@@ -234,6 +247,21 @@ impl DataFile {
         &[]
     }
 
+    /// `fields` with those names in place of their numbers, for a record that is to leave this file.
+    pub(crate) fn with_class_names(&self, mut fields: Fields) -> Fields {
+        for (column, value) in &mut fields {
+            let names = self.class_names(column);
+            let numbers = if let Value::Array(list) = value { &mut list[..] } else { std::slice::from_mut(value) };
+            for number in numbers {
+                let name = number.as_u64().and_then(|number| names.get(number as usize));
+                name.into_iter()
+                    .filter(|name| name.parse::<f64>().is_err())
+                    .for_each(|name| *number = name.clone().into());
+            }
+        }
+        fields
+    }
+
     /// Passes on the file of each row's image with the row's other wanted fields. `false` if it has no images.
     #[cfg(feature = "image")]
     #[cfg_attr(not(feature = "parquet"), expect(unused_variables))]
@@ -268,6 +296,22 @@ impl DataFiles {
         }
         found
     }
+}
+
+/// Passes on the records in the lists that `nested` names, or else `outer` itself.
+fn unnested(mut outer: Fields, nested: &[&str], visit: &mut dyn FnMut(Fields) -> Result<bool>) -> Result<bool> {
+    let Some((name, deeper)) = nested.split_first() else { return visit(outer) };
+    if !outer.get(*name).and_then(Value::as_array).is_some_and(|list| list.iter().all(Value::is_object)) {
+        return unnested(outer, deeper, visit);
+    }
+    let Some(Value::Array(list)) = outer.shift_remove(*name) else { return Ok(true) };
+    for inner in list {
+        let Value::Object(inner) = inner else { continue };
+        if !unnested(outer.clone().into_iter().chain(inner).collect(), deeper, visit)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// Whether a file that is named as prose is JSON or a table all the same.

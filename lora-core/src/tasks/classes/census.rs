@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::rc::Rc;
 
-use super::ids::folded;
 use super::labels::{self, JOINERS, is_missing, may_be_missing};
-use super::normalised;
 use crate::config::TaskName;
 use crate::error::Result;
+use crate::heads::{folded, normalised};
 use crate::records::{Columns, DataFile, DataFiles, Place, Record, Warnings, meaning, numbers, values};
 use crate::setting::TASK;
 use crate::tasks::DataOptions;

@@ -1,8 +1,8 @@
 //! The label of a record.
 
-use super::{ClassIds, normalised};
+use crate::heads::{ClassIds, normalised};
 use crate::records::values::{self, Refusal, present};
-use crate::records::{DataFile, Fields, Record};
+use crate::records::{Fields, Record};
 use crate::setting::{LABEL_FIELD, TASK};
 use crate::tasks::{DataOptions, pairs};
 use crate::terminal::quoted;
@@ -63,12 +63,11 @@ fn read(record: &Record<'_>, options: &DataOptions, input: &str, classes: &Class
 /// The model's id for a record's label, by the name that its file has for a number if the model knows that.
 pub(in crate::tasks) fn class(
     record: &Record<'_>,
-    file: &DataFile,
     options: &DataOptions,
     input: &str,
     classes: &ClassIds,
 ) -> Result<u32, Refusal> {
-    id(record, &read(record, options, input, classes)?, file.class_names(field(record.fields, options)), classes)
+    id(record, &read(record, options, input, classes)?, record.class_names(field(record.fields, options)), classes)
 }
 
 /// The same for any one label, with the names that its file has `declared`.

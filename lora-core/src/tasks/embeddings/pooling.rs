@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::recipe::Pooling;
+use crate::heads::Pooling;
 use crate::ops::{self, Packing};
 
 impl Pooling {

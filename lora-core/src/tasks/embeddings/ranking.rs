@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use candle_core::{Device, Tensor};
 
 use crate::error::Result;
-use crate::network::Verdict;
+use crate::network::Scores;
 use crate::ops;
 
 /// The scores of this many anchors are held at once.
@@ -14,14 +14,14 @@ const ANCHORS_AT_ONCE: usize = 256;
 pub(super) struct Embedded<'a> {
     pub(super) ids: &'a [u32],
     /// Of the text without its prompt.
-    pub(super) hash: &'a [u32],
-    /// The bits of its normalised vector.
-    pub(super) vector: &'a [u32],
+    pub(super) hash: u64,
+    /// It is normalised.
+    pub(super) vector: &'a [f32],
 }
 
 /// Each record is an anchor, its positive and its negatives. Neither another positive of the same anchor nor the
 /// anchor's own text is a rival.
-pub(super) fn judge(records: &[Vec<Embedded<'_>>]) -> Result<Verdict> {
+pub(super) fn score(records: &[Vec<Embedded<'_>>], results: &mut Scores) -> Result<()> {
     let (mut places, mut places_by_hash, mut passages) = (HashMap::new(), HashMap::new(), Vec::new());
     for passage in records.iter().flat_map(|texts| &texts[1..]) {
         let place = places.entry(passage.ids).or_insert_with(|| {
@@ -32,12 +32,10 @@ pub(super) fn judge(records: &[Vec<Embedded<'_>>]) -> Result<Verdict> {
     }
     let mut friends = HashMap::<_, HashSet<usize>>::new();
     for texts in records {
-        let own_text = places_by_hash.get(texts[0].hash).copied();
+        let own_text = places_by_hash.get(&texts[0].hash).copied();
         friends.entry(texts[0].ids).or_default().extend([places[texts[1].ids]].into_iter().chain(own_text));
     }
-    let matrix = |vectors: &[&[u32]]| {
-        Tensor::from_iter(vectors.concat().into_iter().map(f32::from_bits), &Device::Cpu)?.reshape((vectors.len(), ()))
-    };
+    let matrix = |vectors: &[&[f32]]| Tensor::new(vectors.concat(), &Device::Cpu)?.reshape((vectors.len(), ()));
     let (passages, mut ranks) = (matrix(&passages)?, Vec::new());
     for records in records.chunks(ANCHORS_AT_ONCE) {
         let anchors = matrix(&Vec::from_iter(records.iter().map(|texts| texts[0].vector)))?;
@@ -48,5 +46,6 @@ pub(super) fn judge(records: &[Vec<Embedded<'_>>]) -> Result<Verdict> {
     }
     let mean = |of: fn(usize) -> f64| ranks.iter().copied().map(of).sum::<f64>() / ranks.len() as f64;
     let metrics = [("recall_at_1", mean(|rank| f64::from(rank == 1))), ("mrr", mean(|rank| 1.0 / rank as f64))];
-    Ok(Verdict { metrics: metrics.map(|(name, value)| (name.to_owned(), value)).into(), ..Verdict::default() })
+    results.metrics.extend(metrics.map(|(name, value)| (name.to_owned(), value)));
+    Ok(())
 }

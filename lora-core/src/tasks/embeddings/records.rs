@@ -4,15 +4,15 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::recipe::Recipe;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
+use crate::heads::Recipe;
 use crate::records::meaning::{self, Meaning};
 use crate::records::values::{self, Refusal, same_name};
-use crate::records::{Columns, DataFile, Fields, Place, Record};
+use crate::records::{Columns, Fields, Record};
 use crate::setting::{PAIR_FIELD, TASK, TEXT_FIELD};
 use crate::tasks::DataOptions;
-use crate::tasks::sequences::{Encoding, RecordReader, Sequence, check_vocabulary};
+use crate::tasks::{Encoder, Example, Reader};
 use crate::terminal::with_commas;
 
 const ANCHORS: [&str; 3] = ["anchor", "query", "question"];
@@ -66,11 +66,12 @@ fn passages(name: &str, value: &Value) -> Result<Vec<String>, Refusal> {
     Ok(texts)
 }
 
-impl RecordReader for Schema<'_> {
-    type Parsed = Texts;
+impl Reader for Schema<'_> {
+    type Typed = Texts;
+    type Target = Vec<u64>;
 
-    fn parse(&self, record: &Record<'_>, _: &DataFile, place: Place) -> Result<Texts, Refusal> {
-        if matches!(place, Place::Document) {
+    fn parse(&self, record: &Record<'_>) -> Result<Texts, Refusal> {
+        if record.is_prose() {
             return Err("is plain text, but an embedder needs records with an \"anchor\" and a \"positive\"".to_owned());
         }
         let names = self.names(|name| values::find(record.fields, name).is_some());
@@ -109,33 +110,30 @@ impl RecordReader for Schema<'_> {
         }
     }
 
-    /// An example for each positive: its anchor, itself and the negatives end to end, with their lengths as the
-    /// targets. `extra` has two words of a hash for each text, which tell the same text under another prompt.
-    fn encode(&self, encoding: &Encoding<'_>, texts: &Texts, _: &mut Vec<String>) -> Result<Vec<Sequence>> {
-        let (prompts, mut lost) = (self.recipe.prompts_by_role()?, 0);
-        let mut encode = |prompt: &str, text: &String| {
-            let (ids, cut) = self.recipe.encode(encoding.tokenizer()?, [prompt, text], encoding.max_len)?;
+    /// An example for each positive.
+    fn encode(&self, texts: &Texts, encoder: &Encoder<'_>, _: &mut Vec<String>) -> Result<Vec<Example<Vec<u64>>>> {
+        let prompts = self.recipe.prompts_by_role()?;
+        let encode = |prompt: &str, text: &String| {
             let mut hash = Fnv::new();
             hash.add_bytes(text.trim().as_bytes());
-            lost += cut;
-            check_vocabulary(&ids, encoding.reading.model).map(|()| (ids, [hash.0 as u32, (hash.0 >> 32) as u32]))
+            self.recipe.encode(encoder, prompt, text).map(|sequence| (sequence, hash.0))
         };
         let anchor = encode(prompts[0], &texts.anchor)?;
         let [positives, negatives] = [&texts.positives, &texts.negatives]
             .map(|passages| passages.iter().map(|text| encode(prompts[1], text)).collect::<Result<Vec<_>>>());
         let (positives, negatives) = (positives?, negatives?);
-        let shared: usize = negatives.iter().chain([&anchor]).map(|(ids, _)| ids.len()).sum();
+        let shared: usize = negatives.iter().chain([&anchor]).map(|(text, _)| text.ids.len()).sum();
         if (positives.len() - 1).saturating_mul(shared) > MOST_TOKENS {
             let limit = with_commas(MOST_TOKENS);
             return Err(Error::invalid(format!("its pairs pass the limit of {limit} tokens; give it fewer passages")));
         }
-        let example = |positive| {
-            let all = || [&anchor, positive].into_iter().chain(&negatives);
-            let (ids, lengths) = (all().flat_map(|(ids, _)| ids).copied(), all().map(|(ids, _)| ids.len() as u32));
-            let sequence = Sequence::new(ids.collect(), lengths.collect(), std::mem::take(&mut lost));
-            Sequence { continues: true, ..sequence.with_extra(all().flat_map(|(_, hash)| *hash).collect()) }
+        let example = |(index, positive)| {
+            let (sequences, hashes): (Vec<_>, _) = [&anchor, positive].into_iter().chain(&negatives).cloned().unzip();
+            let example = Example::new(sequences, hashes);
+            // What the others have lost is counted once.
+            if index == 0 { example } else { Example { lost: example.sequences[1].lost, ..example } }
         };
-        Ok(positives.iter().map(example).collect())
+        Ok(positives.iter().enumerate().map(example).collect())
     }
 }
 

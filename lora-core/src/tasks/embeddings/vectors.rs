@@ -1,17 +1,15 @@
 //! Embeds any number of texts in bounded memory.
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Tensor, bail};
 
-use super::embedder;
 use super::pooling::normalised;
-use super::recipe::Recipe;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::heads::Recipe;
 use crate::model::checkpointed;
-use crate::network::{Model, Pass};
+use crate::network::{Model, Pass, Task};
 use crate::ops::Packing;
-use crate::tasks::kind::{Input, Reading};
 use crate::tasks::prediction::{Answer, Prediction, rows};
-use crate::tasks::sequences::check_vocabulary;
+use crate::tasks::{Encoder, Input, Sequence};
 use crate::tokenizer::Tokenizer;
 
 /// A batch of more tokens goes through the model in parts of half as many, and once more in the backward pass.
@@ -21,15 +19,16 @@ pub(super) const MOST_TOKENS_AT_ONCE: usize = 4096;
 pub(super) type Text<'a> = (&'a [u32], usize);
 
 impl Recipe {
-    /// The tokens of `text` after `prompt`, and how many were cut.
-    pub(super) fn encode(
-        &self,
-        tokenizer: &Tokenizer,
-        [prompt, text]: [&str; 2],
-        max_len: usize,
-    ) -> Result<(Vec<u32>, usize)> {
+    /// The most tokens of a text.
+    pub(super) fn limit(&self, encoder: &Encoder<'_>) -> usize {
+        encoder.max_len_or(self.max_len.unwrap_or(usize::MAX))
+    }
+
+    pub(super) fn encode(&self, encoder: &Encoder<'_>, prompt: &str, text: &str) -> Result<Sequence> {
         let whole = format!("{prompt}{text}");
-        tokenizer.encode_within(&if self.lowercases { whole.to_lowercase() } else { whole }, max_len)
+        let whole = if self.lowercases { whole.to_lowercase() } else { whole };
+        let (ids, lost) = encoder.tokenizer()?.encode_within(&whole, self.limit(encoder))?;
+        encoder.checked(Sequence::new(ids, lost))
     }
 
     /// How many tokens the pooling leaves out of a text that has this prompt.
@@ -61,7 +60,7 @@ impl Recipe {
                 (Packing::new(part.iter().map(|(ids, _)| ids.len())), Vec::from_iter(part.iter().map(|it| it.1)));
             let (poolings, key, pass) = (self.poolings.clone(), pass.next_key(), pass.packed(packing.clone()));
             let forward = move |model: &Model, ids: &Tensor| {
-                let embedder = embedder(model).ok_or_else(|| Error::invalid("this model gives no embeddings"))?;
+                let Task::Embedder(embedder) = model.task() else { bail!("this model gives no embeddings") };
                 let states = embedder.encode(ids, &pass.clone().dropping(key))?.to_dtype(DType::F32)?;
                 let pooled = poolings.iter().map(|pooling| pooling.apply(&states, &packing, &skipped));
                 Tensor::cat(&pooled.collect::<candle_core::Result<Vec<_>>>()?, 1)
@@ -72,28 +71,19 @@ impl Recipe {
     }
 }
 
-pub(super) fn embed(
-    batches: &[&[Input<'_>]],
-    Reading { model, checkpoint, options }: Reading<'_>,
-) -> Result<Vec<Prediction>> {
-    let (recipe, tokenizer, mut predictions) =
-        (Recipe::read(checkpoint)?, Tokenizer::required(checkpoint)?, Vec::new());
-    let max_len = options.max_len.or(recipe.max_len).into_iter().chain(model.context_len()).min().unwrap_or(usize::MAX);
-    let prompt = recipe.prompt(options.prompt_name.as_deref())?;
-    let skipped = recipe.skipped(&tokenizer, prompt)?;
+pub(super) fn embed(batches: &[&[Input]], encoder: &Encoder<'_>) -> Result<Vec<Prediction>> {
+    let (recipe, mut predictions) = (Recipe::read(encoder.checkpoint)?, Vec::new());
+    let prompt = recipe.prompt(encoder.options.prompt_name.as_deref())?;
+    let skipped = recipe.skipped(encoder.tokenizer()?, prompt)?;
     for batch in batches {
-        let encoded = batch
-            .iter()
-            .map(|(text, _)| recipe.encode(&tokenizer, [prompt, text], max_len))
-            .collect::<Result<Vec<_>>>()?;
-        encoded.iter().try_for_each(|(ids, _)| check_vocabulary(ids, model))?;
-        let vectors = recipe.vectors(
-            model,
-            &Vec::from_iter(encoded.iter().map(|(ids, _)| (&ids[..], skipped))),
-            &Pass::default(),
-        )?;
+        let encode = |input: &Input| recipe.encode(encoder, prompt, input.single(encoder.model)?);
+        let encoded = batch.iter().map(encode).collect::<Result<Vec<_>>>()?;
+        let texts = Vec::from_iter(encoded.iter().map(|text| (text.ids(), skipped)));
+        let vectors = recipe.vectors(encoder.model, &texts, &Pass::default())?;
         let vectors = rows(&recipe.truncated(&if recipe.normalises { normalised(&vectors)? } else { vectors })?)?;
-        let prediction = |(vector, (_, lost))| Prediction::new(Answer::Embedding(vector), Vec::new()).having_lost(lost);
+        let prediction = |(vector, text): (_, Sequence)| {
+            Prediction::new(Answer::Embedding(vector), Vec::new()).having_lost(text.lost)
+        };
         predictions.extend(vectors.into_iter().zip(encoded).map(prediction));
     }
     Ok(predictions)

@@ -1,96 +1,139 @@
-//! Giving each image one class.
+//! Image classification.
 
-#[cfg(feature = "image")]
-mod examples;
-#[cfg(feature = "image")]
 mod sources;
 
-use serde_json::{Map, Value};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use super::classes;
-use super::kind::{TaskKind, Wording};
-use crate::checkpoint::Checkpoint;
-use crate::config::TaskName;
-use crate::error::Result;
-use crate::network::{ImageClassifier, Metrics, Model, Network, Task};
-use crate::registry::Loader;
+use lora_derive::task;
 
-impl Loader {
-    /// Finishes the load of a model that classifies images.
-    pub fn image_classifier(&self, model: impl ImageClassifier + Clone + 'static) -> Result<Model> {
-        if self.head_task()? == TaskName::Regress {
-            return Err(self
-                .checkpoint()
-                .error("gives an image a score of one logit, but only classes of images are supported"));
-        }
-        let network = Network::new(model, |model| Task::ImageClassifier(model));
-        self.finish(network, self.classifier_conventions()?, Some(TaskName::Classify))
-    }
+use super::example::Media;
+use super::prediction::rows;
+use super::{
+    Batch, DataOptions, Decode, Encoder, Example, Input, Inputs, Metric, Prediction, Preview, Source, Stats,
+    TrainingTask, classes,
+};
+use crate::error::{Error, Result};
+use crate::hash::Fnv;
+use crate::heads::{ClassIds, Head};
+use crate::images::{Augmentation, ImageFile, Processor};
+use crate::model::next_training_key;
+use crate::network::{ImageClassifier, Loss, Model, Pass, Task};
+use crate::parallel;
+use crate::records::{DataFiles, Fields, ImageFolder};
+use crate::terminal::counted;
+
+#[derive(Debug)]
+struct ImageClassification {
+    classes: ClassIds,
+    processor: Processor,
+    augmentation: Augmentation,
 }
 
-fn classifier(model: &Model) -> Option<&dyn ImageClassifier> {
-    if let Task::ImageClassifier(classifier) = model.task() { Some(classifier) } else { None }
-}
+#[task(id = "classify")]
+impl TrainingTask for ImageClassification {
+    type Target = u32;
 
-pub(super) struct ImageClasses;
+    const HEAD: Head = Head::IMAGE_CLASSES;
+    const METRICS: &[Metric] = classes::METRICS;
 
-impl TaskKind for ImageClasses {
-    fn is_run_by(&self, model: &Model) -> bool {
-        classifier(model).is_some()
+    /// Decodes every image once, so that a damaged one stops the run before its first step.
+    fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<u32>>)> {
+        let (classes, options) = (ClassIds::new(source.encoder.model.labels()), source.encoder.options);
+        let (images, processor) = (sources::labelled(source, &classes)?, processor(&source.encoder)?);
+        let digests = parallel::try_map(&images, 16, |(file, _)| processor.digest(file))?;
+        source.facts.classes = Some((classes.names().to_vec(), images.iter().map(|&(_, class)| class).collect()));
+        let example = |((file, class), digest): ((ImageFile, u32), u64)| {
+            let label = ("label".to_owned(), classes.name(class).into());
+            let record = source.count_record(|| record_of(&file.path).into_iter().chain([label]).collect());
+            Example { record, continues: false, ..Example::new([], class).of_media(Media::Image(file), digest) }
+        };
+        let examples = images.into_iter().zip(digests).map(example).collect();
+        let augmentation = Augmentation { crop: options.random_crop, flip: options.random_flip };
+        Ok((Self { classes, processor, augmentation }, examples))
     }
 
-    fn name(&self) -> Option<TaskName> {
-        Some(TaskName::Classify)
+    fn loss(&self, batch: &Batch<'_, u32>) -> Result<Loss> {
+        let (model, files) = (batch.model(), Vec::from_iter(batch.examples().flat_map(images).cloned()));
+        let key = (self.augmentation != Augmentation::default()).then(|| next_training_key(model)).flatten();
+        let pixels =
+            self.processor.batch(&files, key.map(|key| (self.augmentation, key)).unwrap_or_default(), model)?;
+        let logits = classifier(model)?.logits(&pixels, &batch.pass())?;
+        classes::loss(&logits, batch.examples().map(|example| example.target).collect())
     }
 
-    fn wording(&self) -> Wording {
-        Wording { tokens: "images", target: "example", usage: ["predict", "IMAGE"], feature: "image" }
+    fn preview(&self, example: &Example<u32>, _: Decode<'_>) -> Result<Preview> {
+        let path = String::from_iter(images(example).map(|file| file.path.to_string_lossy()));
+        Ok(Preview { size: Some(String::new()), text: format!("{path} ⟦{}⟧", self.classes.name(example.target)) })
     }
 
-    #[cfg(feature = "image")]
-    fn classes_in(&self, files: &super::DataFiles, _: &super::DataOptions) -> Result<Vec<String>> {
-        let mut names = std::collections::BTreeSet::new();
+    fn describe(&self, examples: &[&Example<u32>], stats: &Stats) -> String {
+        let classes = classes::describe_count(examples);
+        format!("{} {classes}; {} skipped", counted(stats.records, "image"), counted(stats.skipped, "file"))
+    }
+
+    fn classes(files: &DataFiles, _: &DataOptions) -> Result<Vec<String>> {
+        folder_names(files)
+    }
+
+    /// The files that were named, and all images in the folders.
+    fn inputs(files: &DataFiles, _: &DataOptions) -> Result<Inputs<Input>> {
+        let (mut all, mut paths) = (Inputs::empty(), Vec::from_iter(files.files().map(Path::to_owned)));
         for folder in files.folders() {
-            names.extend(crate::records::ImageFolder::read(&folder)?.classes.into_iter().map(|(name, _)| name));
+            let [images, others] = ImageFolder::unlabelled(&folder)?;
+            let left_out = |first: &PathBuf| {
+                format!("left out {}, such as {}", counted(others.len(), "other file"), first.display())
+            };
+            all.warnings.extend(others.first().map(left_out));
+            paths.extend(images);
         }
-        Ok(Vec::from_iter(names))
+        for path in &paths {
+            all.push(Input::new(&path.to_string_lossy(), None), record_of(path), path.display().to_string());
+        }
+        if paths.is_empty() { Err(Error::file(&files.name, "holds no images")) } else { Ok(all) }
     }
 
-    #[cfg(feature = "image")]
-    fn examples(
-        &self,
-        files: &super::DataFiles,
-        reading: super::Reading<'_>,
-        warnings: &mut super::Warnings,
-    ) -> Result<Box<dyn super::kind::Examples>> {
-        Ok(Box::new(examples::Images::read(files, reading, warnings)?))
+    fn predict(batches: &[&[Input]], encoder: &Encoder<'_>) -> Result<Vec<Prediction>> {
+        let (model, processor) = (encoder.model, processor(encoder)?);
+        let (labels, mut predictions) = (model.labels(), Vec::new());
+        for batch in batches {
+            let files = batch.iter().map(|input| input.single(model).map(ImageFile::at)).collect::<Result<Vec<_>>>()?;
+            let logits =
+                classifier(model)?.logits(&processor.batch(&files, Default::default(), model)?, &Pass::default())?;
+            predictions.extend(rows(&logits)?.into_iter().map(|logits| classes::prediction(logits, &labels)));
+        }
+        Ok(predictions)
     }
 
-    #[cfg(feature = "image")]
-    fn predict(
-        &self,
-        batches: &[&[super::kind::Input<'_>]],
-        reading: super::Reading<'_>,
-    ) -> Result<Vec<super::Prediction>> {
-        examples::predict(batches, reading)
+    fn fingerprint(&self, example: &Example<u32>, hash: &mut Fnv) {
+        example.add_to(hash, [example.target]);
     }
+}
 
-    #[cfg(all(feature = "image", feature = "text"))]
-    fn inputs(&self, files: &super::DataFiles, _: &super::DataOptions) -> Result<super::Inputs<String>> {
-        examples::inputs(files)
+/// The classes of folders of `CLASS/image`.
+pub(super) fn folder_names(files: &DataFiles) -> Result<Vec<String>> {
+    let mut names = BTreeSet::new();
+    for folder in files.folders() {
+        names.extend(ImageFolder::read(&folder)?.classes.into_iter().map(|(name, _)| name));
     }
+    Ok(Vec::from_iter(names))
+}
 
-    fn describe_metrics(&self, metrics: &Metrics) -> String {
-        classes::describe_metrics(metrics)
-    }
+fn classifier(model: &Model) -> Result<&dyn ImageClassifier> {
+    let Task::ImageClassifier(classifier) = model.task() else {
+        return Err(Error::invalid("this model reads no images"));
+    };
+    Ok(classifier)
+}
 
-    fn record_head(&self, model: &Model, config: &mut Map<String, Value>) {
-        classes::record_head(config, &model.labels(), "ForImageClassification", None);
-    }
+fn processor(encoder: &Encoder<'_>) -> Result<Processor> {
+    Processor::from_checkpoint(encoder.checkpoint, classifier(encoder.model)?.takes_any_size())
+}
 
-    /// The examples count an image as one token, and the model sees its patches.
-    fn positions_per_token(&self, checkpoint: &Checkpoint) -> f64 {
-        let setting = |key, usual| checkpoint.setting::<f64>(key).ok().flatten().unwrap_or(usual);
-        (setting("image_size", 224.0) / setting("patch_size", 16.0)).powi(2) + 1.0
-    }
+fn images(example: &Example<u32>) -> impl Iterator<Item = &ImageFile> {
+    example.media.iter().filter_map(|(media, _)| if let Media::Image(file) = media { Some(file) } else { None })
+}
+
+fn record_of(path: &Path) -> Fields {
+    Fields::from_iter([("image".to_owned(), path.to_string_lossy().into())])
 }

@@ -3,29 +3,24 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
+use crate::heads::ClassIds;
 use crate::images::ImageFile;
 use crate::records::{DataFiles, Entry, ImageFolder, Warnings, holds_data_files};
 use crate::setting::{LABEL_FIELD, RANDOM_CROP, RANDOM_FLIP};
-use crate::tasks::DataOptions;
-use crate::tasks::classes::ClassIds;
+use crate::tasks::{DataOptions, Source};
 use crate::terminal::counted;
 
 const LAYOUT: &str = "this model needs a folder with one folder of images for each class, such as cat/1.jpg, or Parquet with images in it";
 
 /// Each image with the id of its class, and how many files were left out.
-pub(super) fn labelled(
-    files: &DataFiles,
-    classes: &ClassIds,
-    options: &DataOptions,
-    warnings: &mut Warnings,
-) -> Result<(Vec<(ImageFile, u32)>, usize)> {
+pub(super) fn labelled(source: &mut Source<'_>, classes: &ClassIds) -> Result<Vec<(ImageFile, u32)>> {
+    let (files, options, warnings) = (source.files, source.encoder.options, &mut source.warnings);
     let (mut images, mut skipped, mut taken) = (Vec::new(), Vec::new(), Vec::<PathBuf>::new());
     for folder in files.folders() {
         let listing = ImageFolder::read(&folder)?;
         if listing.classes.is_empty() {
             continue;
         }
-        #[cfg(feature = "text")]
         listing.skipped.iter().try_for_each(|file| refuse_other_labels(file, &folder))?;
         for (name, paths) in listing.classes {
             let class = classes.get(&name).map_err(|why| Error::file(folder.join(&name), why))?;
@@ -44,18 +39,17 @@ pub(super) fn labelled(
         return Err(no_images(folder));
     }
     let entries = rest.entries(warnings)?;
-    let flags = [RANDOM_CROP, RANDOM_FLIP, LABEL_FIELD];
-    options.warn_of_idle(if entries.is_empty() { &flags[..2] } else { &flags }, warnings);
+    source.heeded.extend([RANDOM_CROP, RANDOM_FLIP].into_iter().chain(entries.first().map(|_| LABEL_FIELD)));
+    source.facts.skipped = skipped.len();
     for entry in entries {
         if !embedded(&entry, classes, options, warnings, &mut images)? {
             return Err(Error::file(entry.path, format!("is a file with no images in it; {LAYOUT}")));
         }
     }
-    if images.is_empty() { Err(no_images(&files.name)) } else { Ok((images, skipped.len())) }
+    if images.is_empty() { Err(no_images(&files.name)) } else { Ok(images) }
 }
 
 /// The `datasets` library takes labels from a `metadata` table, where folders then need not be classes.
-#[cfg(feature = "text")]
 fn refuse_other_labels(file: &Path, folder: &Path) -> Result<()> {
     use crate::records::{AnyOf, Fields, values};
 
@@ -94,8 +88,8 @@ fn embedded(
     let is_label =
         |name: &str| [options.label_field.as_deref().unwrap_or("label"), "labels"].iter().any(|it| same_name(name, it));
     file.for_each_image(&is_label, &mut |place, fields, bytes| {
-        let record = Record::new(&fields);
-        let class = crate::tasks::classes::labels::class(&record, &file, options, "image", classes);
+        let record = Record::in_file(&fields, &file, place);
+        let class = crate::tasks::classes::labels::class(&record, options, "image", classes);
         images.push((
             ImageFile::in_memory(place.name(&file.path), bytes),
             class.map_err(|why| place.error(&file.path, why))?,

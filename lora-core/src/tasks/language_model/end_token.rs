@@ -4,23 +4,27 @@ use std::collections::BTreeSet;
 
 use candle_core::{DType, Tensor};
 
+use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::layers::Part;
 use crate::model::layers;
 use crate::network::{Model, Task};
 use crate::ops::dense;
-use crate::records::values::IGNORED;
-use crate::tasks::kind::Origin;
-use crate::tasks::sequences::{Sequence, Sequences};
+use crate::tokenizer::Tokenizer;
 
 const ROWS_AT_ONCE: usize = 2048;
 /// A cosine. SmolLM2-135M's `<|im_end|>` has 1.000 to the unused rows, and 0.991 after instruction tuning.
 const ALIKE: f32 = 0.999;
 
-/// The stop tokens that end some of `sequences`, and whose rows of the head neither the base nor an adapter trains.
-pub(super) fn untrained(model: &Model, sequences: &Sequences, origin: Origin) -> Result<Vec<u32>> {
-    let (Task::CausalLm(decoder), true) = (model.task(), origin.is_interpreted) else { return Ok(Vec::new()) };
-    let Some(tokenizer) = sequences.tokenizer()? else { return Ok(Vec::new()) };
+/// The stop tokens among the `last` ones of some answers, whose rows of the head neither the base nor an adapter trains.
+pub(in crate::tasks) fn untrained_end_tokens(
+    model: &Model,
+    checkpoint: &Checkpoint,
+    mut last: BTreeSet<u32>,
+    in_chat: bool,
+) -> Result<Vec<u32>> {
+    let Task::CausalLm(decoder) = model.task() else { return Ok(Vec::new()) };
+    let tokenizer = Tokenizer::required(checkpoint)?;
     let (head, layers) = (decoder.head().weight(), layers(model)?);
     let is_trained = |id: &u32| {
         let trains = |part: &Part| {
@@ -28,9 +32,8 @@ pub(super) fn untrained(model: &Model, sequences: &Sequences, origin: Origin) ->
         };
         layers.iter().filter(|named| named.head).any(|named| named.layer.active_parts().any(trains))
     };
-    let last_target = |sequence: &Sequence| sequence.targets.iter().rev().copied().find(|&id| id != IGNORED);
-    let (mut last, mut found) = (BTreeSet::from_iter(sequences.all.iter().filter_map(last_target)), Vec::new());
-    for id in tokenizer.stop_tokens(origin.has_chats)?.into_iter().filter(|id| last.remove(id) && !is_trained(id)) {
+    let mut found = Vec::new();
+    for id in tokenizer.stop_tokens(in_chat)?.into_iter().filter(|id| last.remove(id) && !is_trained(id)) {
         found.extend(is_untrained(head, id as usize)?.then_some(id));
     }
     Ok(found)

@@ -1,20 +1,17 @@
 //! Answers that are each marked good or bad.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::Value;
 
-use super::records::Schema;
+use super::judging_fields::MARKS;
+use super::records::Transcripts;
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{DataFiles, Fields, Record, how_to_ignore, meaning};
 use crate::setting::LABEL_FIELD;
 use crate::terminal::quoted;
 
-/// Each may say whether an answer is good.
-pub(super) const MARKS: [&str; 2] = ["label", "kto_tag"];
-
-impl<'a> Schema<'a> {
+impl<'a> Transcripts<'a> {
     fn answer<'f>(&self, fields: &'f Fields) -> Option<&'f Value> {
         let names = [self.completion, "messages", "conversations", "output", "response"];
         names.into_iter().find_map(|name| values::present(fields, name))
@@ -24,9 +21,7 @@ impl<'a> Schema<'a> {
     fn mark_fields(&self, fields: &Fields) -> Vec<&'a str> {
         let names = self.options.label_field.as_deref().map_or(MARKS.to_vec(), |name| vec![name]);
         let is_mark = |name: &&str| !same_name(name, self.completion) && values::find(fields, name).is_some();
-        let found = Vec::from_iter(names.into_iter().filter(|_| self.answer(fields).is_some()).filter(is_mark));
-        self.has_marks.fetch_or(!found.is_empty(), Relaxed);
-        found
+        names.into_iter().filter(|_| self.answer(fields).is_some()).filter(is_mark).collect()
     }
 
     /// Whether a label only says again what the answer is, as in a classifier's data that was rewritten as text.
@@ -45,6 +40,7 @@ impl<'a> Schema<'a> {
     /// Uses the marks that agree with learning the answer as a right one.
     pub(super) fn take_harmless_marks(&self, record: &Record<'_>) {
         for name in self.mark_fields(record.fields) {
+            record.heed(LABEL_FIELD);
             let is_good = |label: &Value| self.options.label_field.is_some() && meaning::verdict(label) == Some(true);
             let is_harmless = |label: &&Value| {
                 is_good(label)
@@ -62,6 +58,7 @@ impl<'a> Schema<'a> {
             "has no \"label\" by which KTO tells good answers from bad ones; {LABEL_FIELD} names another field"
         );
         let first = names.first().ok_or(missing)?;
+        record.heed(LABEL_FIELD);
         let verdict = |(name, label): (&str, &Value)| {
             meaning::verdict(label).ok_or_else(|| {
                 let (field, label, choice) = (quoted(name), values::describe(label), how_to_ignore(&[name]));

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::records::values::{Refusal, describe, filled, list, number, present, text};
 use crate::records::{Fields, Record, meaning};
 use crate::terminal::quoted;
-use crate::tokenizer::{Chat, Message, REASONING_FIELDS, wrapped};
+use crate::tokenizer::{Chat, Message, Part, REASONING_FIELDS, wrapped};
 
 const MAX_MESSAGES: usize = 2000;
 /// What OpenAI, Axolotl and others call a turn's weight.
@@ -24,14 +24,14 @@ pub(super) fn messages(record: &Record<'_>, name: &str, value: &Value) -> Result
             fields.and_then(|fields| message(record, fields)).map_err(|why| format!("{name}[{index}] {why}"))?;
         // Calls in a row, with no result between them, were made at once.
         let joins = |last: &&mut Message| {
-            !last.calls().is_empty()
-                && !message.calls().is_empty()
+            !last.calls.is_empty()
+                && !message.calls.is_empty()
                 && last.is_supervised == message.is_supervised
                 && message.text().trim().is_empty()
-                && !has_reasoning(&message.fields)
+                && message.reasoning.is_none()
         };
         match messages.last_mut().filter(joins) {
-            Some(last) => last.fields["tool_calls"] = [last.calls(), message.calls()].concat().into(),
+            Some(last) => last.calls.extend(message.calls),
             None => messages.push(message),
         }
     }
@@ -66,9 +66,8 @@ pub(super) fn chat(record: &Record<'_>, mut messages: Vec<Message>) -> Result<Ch
             variables.insert(name.replace("functions", "tools"), entries.into());
         }
     }
-    let is_blank = |it: &Message| it.text().trim().is_empty() && it.calls().is_empty() && !has_reasoning(&it.fields);
     let blank =
-        messages.iter_mut().filter(|it| it.is_supervised && is_blank(it)).map(|it| it.is_supervised = false).count();
+        messages.iter_mut().filter(|it| it.is_supervised && it.is_blank()).map(|it| it.is_supervised = false).count();
     if blank > 0 && messages.iter().any(|message| message.is_supervised) {
         record.doubt("an answer is blank, and is not learnt");
     }
@@ -91,10 +90,6 @@ fn parsed(value: &Value) -> Value {
     value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| value.clone())
 }
 
-fn has_reasoning(fields: &Value) -> bool {
-    REASONING_FIELDS.iter().any(|name| fields.get(name).is_some())
-}
-
 fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
     let either = |first, second| present(given, first).or_else(|| present(given, second));
     let stated = either("role", "from").and_then(Value::as_str).ok_or(r#"has no "role" (or "from")"#)?;
@@ -111,7 +106,7 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
     let mut reasoning =
         REASONING_FIELDS.iter().find_map(|name| filled(given, name)?.as_str()).unwrap_or_default().to_owned();
     let mut listed = filled(given, "tool_calls").or_else(|| filled(given, "function_call")).cloned();
-    let content = match either("content", "value") {
+    let content: Value = match either("content", "value") {
         Some(value) if is_call => {
             // LLaMA-Factory lets a thought stand before the call.
             let (thought, call) = value.as_str().and_then(|text| text.rsplit_once("</think>")).unzip();
@@ -134,17 +129,8 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
         None => filled(given, "refusal").cloned().ok_or(r#"has no "content" (or "value")"#)?,
     };
 
-    // Templates test whether a key such as `tool_calls` is there, so a null or empty one must go.
-    let is_replaced = |name: &str| ["tool_calls", "function_call"].contains(&name) || REASONING_FIELDS.contains(&name);
-    let mut fields: Fields =
-        given.clone().into_iter().filter(|(name, value)| !value.is_null() && !is_replaced(name)).collect();
-    fields.extend([("role".to_owned(), role.into()), ("content".to_owned(), content)]);
-    if let Some(calls) = listed.as_ref().map(calls).transpose()?.filter(|calls| !calls.is_empty()) {
-        fields.insert("tool_calls".to_owned(), calls.into());
-    }
-    if !reasoning.trim().is_empty() {
-        fields.extend(REASONING_FIELDS.map(|name| (name.to_owned(), reasoning.as_str().into())));
-    }
+    let is_read = |name: &str| ["tool_calls", "function_call"].contains(&name) || REASONING_FIELDS.contains(&name);
+    let other: Fields = given.clone().into_iter().filter(|(name, value)| !value.is_null() && !is_read(name)).collect();
     let weight = WEIGHTS.iter().find_map(|name| number(present(given, name)?));
     match weight.filter(|&weight| weight != 0.0) {
         Some(_) if role != "assistant" => record.doubt("only the assistant's turns are learnt, whatever their weight"),
@@ -152,11 +138,18 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
         Some(weight) => return Err(format!("has the weight {weight}, but an answer is learnt or not; write 1 or 0")),
     }
     for name in ["images", "image", "audio", "audios", "videos"] {
-        if fields.get(name).is_some_and(|media| !meaning::is_empty(media)) {
+        if other.get(name).is_some_and(|media| !meaning::is_empty(media)) {
             return Err(format!("has {}, but this model reads only text", quoted(name)));
         }
     }
-    Ok(Message { fields: fields.into(), is_supervised: role == "assistant" && weight != Some(0.0) })
+    Ok(Message {
+        role: role.to_owned(),
+        parts: vec![if let Value::String(text) = content { Part::Text(text) } else { Part::Json(content) }],
+        reasoning: Some(reasoning).filter(|reasoning| !reasoning.trim().is_empty()),
+        calls: listed.as_ref().map(calls).transpose()?.unwrap_or_default(),
+        other,
+        is_supervised: role == "assistant" && weight != Some(0.0),
+    })
 }
 
 /// Whether a tool's result is text in parts, and not a list of data.

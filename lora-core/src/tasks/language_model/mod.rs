@@ -1,100 +1,176 @@
 //! Writing text, which is learnt from right answers, from preferences or from rewards.
 
-#[cfg(feature = "text")]
-mod encode;
-#[cfg(feature = "text")]
 mod end_token;
-#[cfg(feature = "text")]
-mod examples;
-#[cfg(feature = "text")]
-pub(super) mod grpo;
-#[cfg(feature = "text")]
-mod judged;
-#[cfg(feature = "text")]
+mod judging_fields;
 mod marks;
-#[cfg(feature = "text")]
 pub(super) mod messages;
-#[cfg(feature = "text")]
 mod pairs;
-#[cfg(feature = "text")]
-mod preferences;
-#[cfg(feature = "text")]
 mod prompts;
-#[cfg(feature = "text")]
 pub(super) mod questions;
-#[cfg(feature = "text")]
+mod reader;
 mod records;
-#[cfg(feature = "text")]
-mod shared;
 
-#[cfg(feature = "text")]
+use std::sync::Arc;
+
+use lora_derive::task;
+
+pub(super) use self::end_token::untrained_end_tokens;
+pub(crate) use self::prompts::SAMPLING_SETTINGS;
+use self::reader::{Answering, Verdict, objective_of};
+pub use self::records::Transcripts;
 pub(super) use self::records::is_for_writing;
-use super::kind::{Reading, TaskKind, Wording};
-use crate::error::Result;
-use crate::layers::Kind;
-use crate::model::{self, Conventions, NamedLayer, heads};
-use crate::network::{CausalLm, Model, Network, Task};
-use crate::registry::Loader;
+use super::next_token::inputs;
+use super::objectives::Judged;
+use super::sampling::Sampling;
+use super::{Answers, Batch, Decode, Example, Objective, Preview, Records, Sequence, Source, Stats, TrainingTask};
+use crate::error::{Error, Result};
+use crate::hash::Fnv;
+use crate::heads::Head;
+use crate::model::has_dropout;
+use crate::network::{Loss, Model, Scores, Task};
+use crate::records::values::IGNORED;
+use crate::setting::Setting;
+use crate::terminal::with_commas;
 
-impl Loader {
-    /// Finishes the load of a model that generates text.
-    pub fn causal_lm(&self, model: impl CausalLm + Clone + 'static) -> Result<Model> {
-        let conventions = self.decoder_conventions(&model)?.task_type("CAUSAL_LM");
-        self.finish(Network::new(model, |model| Task::CausalLm(model)), conventions, None)
-    }
+/// How far back a marked answer's prompt looks for another, so that a file with only one takes no quadratic time.
+const MOST_NEIGHBOURS: usize = 1024;
 
-    pub(super) fn decoder_conventions(&self, model: &dyn CausalLm) -> Result<Conventions> {
-        // A tied embedding has the same weight, so the kind is compared too.
-        let is_head = |named: &NamedLayer| {
-            named.layer.kind() == Kind::Linear && named.layer.weight().id() == model.head().weight().id()
-        };
-        let head = model::layers(model)?.into_iter().rfind(is_head).map(|named| named.path);
-        Ok(Conventions::empty().output_head(head.as_deref().unwrap_or(heads::OUTPUT_HEAD)))
-    }
+#[derive(Debug)]
+struct LanguageModel {
+    objective: Objective,
+    settings: Vec<(Setting, f64)>,
+    max_len: usize,
+    sampling: Option<Arc<Sampling>>,
 }
 
-pub(super) struct LanguageModel;
+#[task(id = "causal-lm")]
+impl TrainingTask for LanguageModel {
+    type Target = Verdict;
 
-impl TaskKind for LanguageModel {
-    fn is_run_by(&self, model: &Model) -> bool {
-        self.decoder(model).is_some()
+    const HEAD: Head = Head::writing(|network| matches!(network, Task::CausalLm(_)));
+    const UNIT: &str = "supervised token";
+
+    fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<Verdict>>)> {
+        let (options, max_len) = (source.encoder.options, source.encoder.max_len);
+        let objective = objective_of(source.files, options);
+        source.facts.objective = objective;
+        objective.entry().settings.iter().try_for_each(|&number| source.derive(number, number.default).map(drop))?;
+        let examples = match objective.records() {
+            Records::Sampled => prompts::read(source)?,
+            records => source.examples(&Answering { schema: Transcripts::new(options), records })?,
+        };
+        let (settings, sampling) = (source.facts.settings.clone(), source.facts.sampling.clone());
+        Ok((Self { objective, settings, max_len, sampling }, examples))
     }
 
-    fn wording(&self) -> Wording {
-        let usage = ["generate", "--prompt TEXT"];
-        Wording { tokens: "tokens", target: "supervised token", usage, feature: "text" }
-    }
-
-    #[cfg(feature = "text")]
-    fn examples(
-        &self,
-        files: &super::DataFiles,
-        reading: Reading<'_>,
-        warnings: &mut super::Warnings,
-    ) -> Result<Box<dyn super::kind::Examples>> {
-        Ok(match judged::objective_of(files, reading.options) {
-            super::Objective::Sft => Box::new(examples::Continuations::read(files, reading, warnings)?),
-            super::Objective::Grpo => Box::new(prompts::Prompts::read(files, reading, warnings)?),
-            objective => Box::new(preferences::Preferences::read(files, reading, objective, warnings)?),
+    fn loss(&self, batch: &Batch<'_, Verdict>) -> Result<Loss> {
+        if self.sampling.is_some() {
+            return Err(Error::invalid("these prompts have no loss without rewards; use `Examples::from_rewards`"));
+        }
+        let judged = |(&index, example): (&usize, &Example<Verdict>)| {
+            let verdict = if let Verdict::IsGood(is_good) = example.target { Some(is_good.into()) } else { None };
+            let sequences = example.sequences.to_vec();
+            Judged { key: Some([index; 2]), verdicts: vec![verdict; sequences.len()], sequences }
+        };
+        let (run, is_marked) = (batch.run, self.objective.records() == Records::Marked);
+        self.objective.entry().loss(&Answers {
+            model: run.model,
+            checkpointing: run.checkpointing,
+            reference: run.reference,
+            settings: &self.settings,
+            records: run.indices.iter().zip(batch.examples()).map(judged).collect(),
+            mismatched: if is_marked { self.mismatched(batch) } else { Vec::new() },
         })
     }
 
-    #[cfg(feature = "text")]
-    fn describe_metrics(&self, metrics: &crate::network::Metrics) -> String {
-        let accuracy = metrics.get(crate::network::ACCURACY).map(|share| format!(", accuracy {:.1}%", 100.0 * share));
-        let named = |name: &str| Some(format!(", {name} {:.3}", metrics.get(name)?));
-        accuracy.into_iter().chain([preferences::MARGIN, grpo::REWARD].into_iter().filter_map(named)).collect()
+    fn preview(&self, example: &Example<Verdict>, decode: Decode<'_>) -> Result<Preview> {
+        let (tokens, supervised) = (example.tokens, example.supervised);
+        let verdict = match example.target {
+            Verdict::Right => &format!("{supervised} supervised"),
+            Verdict::FirstIsBetter => "chosen",
+            Verdict::IsGood(true) => "good",
+            Verdict::IsGood(false) => "bad",
+            Verdict::Unanswered(_) => return Ok(decode(&example.sequences[0].ids)?.into()),
+        };
+        let texts = example.sequences.iter().map(|sequence| marked(sequence, decode)).collect::<Result<Vec<_>>>()?;
+        Ok(Preview { size: Some(format!(": {tokens} tokens, {verdict}")), text: texts.join("\n--- and rejected\n") })
     }
 
-    fn decoder<'a>(&self, model: &'a Model) -> Option<&'a dyn CausalLm> {
-        if let Task::CausalLm(decoder) = model.task() { Some(decoder) } else { None }
+    fn score(&self, _: &[(&Example<Verdict>, &[f32])], scores: &mut Scores) -> Result<()> {
+        (self.objective.entry().conclude)(&mut scores.metrics);
+        Ok(())
     }
 
-    fn describe_loss(&self, loss: f64) -> String {
-        describe_perplexity(loss)
+    fn describe(&self, examples: &[&Example<Verdict>], stats: &Stats) -> String {
+        let good = with_commas(examples.iter().filter(|example| example.target == Verdict::IsGood(true)).count());
+        let supervised = with_commas(stats.supervised);
+        match (&self.sampling, self.objective.records()) {
+            (Some(sampling), _) => sampling.describe(stats),
+            (_, Records::Pairs) => stats.with_details(" of two answers", &format!(", {supervised} in answers")),
+            (_, Records::Marked) => {
+                stats.with_details(&format!(", {good} marked good"), &format!(", {supervised} in answers"))
+            }
+            _ => stats.with_details("", &format!(", {supervised} supervised")),
+        }
+    }
+
+    fn fingerprint(&self, example: &Example<Verdict>, hash: &mut Fnv) {
+        match example.target {
+            Verdict::Right => example.add_to(hash, []),
+            Verdict::FirstIsBetter => example.add_to(hash, [example.sequences[0].ids.len() as u32]),
+            Verdict::IsGood(is_good) => example.add_to(hash, [is_good.into()]),
+            Verdict::Unanswered(index) => {
+                self.sampling.iter().for_each(|sampling| sampling.prompts[index].add_to(hash))
+            }
+        }
+    }
+
+    fn tokens_at_once(&self, examples: &[&Example<Verdict>], model: &Model) -> usize {
+        // If every answer that is sampled runs to its limit.
+        let sampled = |example: &&Example<Verdict>| match (example.target, &self.sampling) {
+            (Verdict::Unanswered(index), Some(all)) => example.tokens + all.generations * all.prompts[index].room,
+            _ => 0,
+        };
+        let drops = self.objective == Objective::Sft && (model.facts().has_dropout || has_dropout(model));
+        let sequences = Vec::from_iter(examples.iter().flat_map(|example| &example.sequences));
+        let given = model.task().decoder().map_or(0, |decoder| inputs(decoder, &sequences, drops).0.tokens());
+        given + examples.iter().map(sampled).sum::<usize>()
     }
 }
 
-pub(super) fn describe_perplexity(loss: f64) -> String {
-    format!(", perplexity {:.2}", loss.exp())
+impl LanguageModel {
+    /// Each prompt with the nearest answer before it that is to another: in its batch, or else in its data set.
+    fn mismatched(&self, Batch { all, run }: &Batch<'_, Verdict>) -> Vec<Judged> {
+        let parts = |index: usize| all[index].sequences[0].prompt_and_answer();
+        let with_stranger = |(place, &own): (usize, &usize)| {
+            let before = |list: &[usize], place: usize| {
+                let earlier = list[place..].iter().chain(&list[..place]).rev().take(MOST_NEIGHBOURS);
+                earlier.copied().find(|&other| parts(other).0 != parts(own).0)
+            };
+            let in_data = || before(run.members, run.members.partition_point(|&other| other < own));
+            let other = before(run.indices, place).or_else(in_data)?;
+            let (prompt, answer) = (parts(own).0, parts(other).1);
+            let sequence = Sequence::answering(prompt, &answer[..answer.len().min(self.max_len - prompt.len())]);
+            Some(Judged { key: Some([own, other]), sequences: vec![sequence], verdicts: vec![None] })
+        };
+        run.indices.iter().enumerate().filter_map(with_stranger).collect()
+    }
+}
+
+/// A sequence's text, with what is learnt between `⟦` and `⟧`.
+fn marked(Sequence { ids, targets: labels, .. }: &Sequence, decode: Decode<'_>) -> Result<String> {
+    let mut shown = String::new();
+    let mut start = 0;
+    for run in labels.chunk_by(|left, right| (*left == IGNORED) == (*right == IGNORED)) {
+        // A decoder treats the space before a first token specially, so each run is decoded after some context.
+        let context = start - start.min(4);
+        let (before, with_run) = (decode(&ids[context..start])?, decode(&ids[context..start + run.len()])?);
+        let text = match with_run.strip_prefix(&before) {
+            Some(text) => text.to_owned(),
+            None => decode(&ids[start..start + run.len()])?,
+        };
+        shown += &if run[0] == IGNORED { text } else { format!("⟦{text}⟧") };
+        start += run.len();
+    }
+    Ok(shown)
 }

@@ -2,33 +2,18 @@
 
 use serde_json::Value;
 
+use super::judging_fields::{CHOSEN, REJECTED, chosen_field, rejected_field};
 use super::messages::{chat, messages};
-use super::records::{Kind, Schema, is_chat};
+use super::records::{Transcripts, is_chat};
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{Fields, Record, meaning};
-use crate::setting::PROMPT_FIELD;
+use crate::setting::{COMPLETION_FIELD, PROMPT_FIELD};
+use crate::tasks::format::Transcript;
 use crate::terminal::quoted;
 use crate::tokenizer::Message;
 
-pub(super) const CHOSEN: [&str; 6] =
-    ["chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output", "preferred"];
-pub(super) const REJECTED: [&str; 6] =
-    ["rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output", "dispreferred"];
 /// What a pair's prompt is called where it is a user's request, and not text to go on from.
 const REQUESTS: [&str; 3] = ["question", "query", "input"];
-
-/// The first of `names` that holds an answer, which may be blank.
-fn answer_field(fields: &Fields, names: [&'static str; 6]) -> Option<&'static str> {
-    names.into_iter().find(|name| values::present(fields, name).is_some_and(|value| !value.is_boolean()))
-}
-
-pub(super) fn rejected_field(fields: &Fields) -> Option<&'static str> {
-    answer_field(fields, REJECTED)
-}
-
-pub(super) fn chosen_field(fields: &Fields) -> Option<&'static str> {
-    answer_field(fields, CHOSEN)
-}
 
 /// An answer as text or as a list of messages. ShareGPT gives it as one message.
 fn answer(record: &Record<'_>, name: &str) -> Result<Value, Refusal> {
@@ -41,9 +26,9 @@ fn answer(record: &Record<'_>, name: &str) -> Result<Value, Refusal> {
     })
 }
 
-impl Schema<'_> {
+impl Transcripts<'_> {
     /// Whether a record has a rejected answer, and no flag picks one answer alone.
-    pub(super) fn is_preference(&self, record: &Record<'_>) -> bool {
+    pub fn is_preference(&self, record: &Record<'_>) -> bool {
         let is_pair = |name| record.peek(name).is_some() || chosen_field(record.fields).is_some();
         rejected_field(record.fields).is_some_and(is_pair)
             && self.options.completion_field.is_none()
@@ -51,7 +36,8 @@ impl Schema<'_> {
     }
 
     /// The chosen answer and the rejected one, each after their prompt.
-    pub(super) fn preference(&self, record: &Record<'_>) -> Result<[Kind; 2], Refusal> {
+    pub fn preference(&self, record: &Record<'_>) -> Result<[Transcript; 2], Refusal> {
+        [PROMPT_FIELD, COMPLETION_FIELD].into_iter().for_each(|setting| record.heed(setting));
         if let Some(Value::Object(input)) = record.peek("input").filter(|input| input["messages"].is_array()) {
             return self.with_nested_input(record, input);
         }
@@ -68,7 +54,7 @@ impl Schema<'_> {
     }
 
     /// OpenAI's form has the chat and its tools inside `input`.
-    fn with_nested_input(&self, record: &Record<'_>, input: &Fields) -> Result<[Kind; 2], Refusal> {
+    fn with_nested_input(&self, record: &Record<'_>, input: &Fields) -> Result<[Transcript; 2], Refusal> {
         let mut flat = input.clone();
         for name in [chosen_field(record.fields), rejected_field(record.fields)].into_iter().flatten() {
             flat.insert(name.to_owned(), answer(record, name)?);
@@ -82,12 +68,12 @@ impl Schema<'_> {
     }
 
     /// An ordinary record, whose own answer is the chosen one.
-    fn beside_own_answer(&self, record: &Record<'_>, name: &str) -> Result<[Kind; 2], Refusal> {
+    fn beside_own_answer(&self, record: &Record<'_>, name: &str) -> Result<[Transcript; 2], Refusal> {
         let (chosen, rejected) = (self.own_kind(record)?.with_last_answer_only(record), answer(record, name)?);
         let mut other = chosen.clone();
         match &mut other {
-            Kind::Pair { completion, .. } => *completion = values::text(name, &rejected)?,
-            Kind::Chat(chat) | Kind::Instruction(chat) => {
+            Transcript::Completion { completion, .. } => *completion = values::text(name, &rejected)?,
+            Transcript::Chat(chat) | Transcript::Instruction(chat) => {
                 let turns = match &rejected {
                     Value::Array(_) => messages(record, name, &rejected)?,
                     text => vec![Message::new("assistant", &values::text(name, text)?)],
@@ -100,14 +86,16 @@ impl Schema<'_> {
                 chat.messages.pop_if(|last| last.role() == "assistant").ok_or_else(unanswered)?;
                 chat.messages.extend(turns);
             }
-            Kind::Text { .. } | Kind::Tokens { .. } => return Err(format!("has {}, but no prompt", quoted(name))),
+            Transcript::Text { .. } | Transcript::Tokens { .. } => {
+                return Err(format!("has {}, but no prompt", quoted(name)));
+            }
         }
         Ok([chosen, other])
     }
 
-    fn after_prompt(&self, record: &Record<'_>, names: [&str; 2]) -> Result<[Kind; 2], Refusal> {
+    fn after_prompt(&self, record: &Record<'_>, names: [&str; 2]) -> Result<[Transcript; 2], Refusal> {
         let answers = [answer(record, names[0])?, answer(record, names[1])?];
-        let each = |kind: &dyn Fn(usize) -> Result<Kind, Refusal>| Ok([kind(0)?, kind(1)?]);
+        let each = |kind: &dyn Fn(usize) -> Result<Transcript, Refusal>| Ok([kind(0)?, kind(1)?]);
         if answers.iter().all(Value::is_array) {
             let chats = [messages(record, names[0], &answers[0])?, messages(record, names[1], &answers[1])?];
             if chats.iter().all(|chat| chat.first().is_some_and(|first| first.role() != "assistant")) {
@@ -134,22 +122,29 @@ impl Schema<'_> {
                 if self.options.prompt_field.is_none()
                     && let start @ 1.. = common_words(chosen, rejected) =>
             {
-                Ok([chosen, rejected]
-                    .map(|text| Kind::Pair { prompt: text[..start].to_owned(), completion: text[start..].to_owned() }))
+                Ok([chosen, rejected].map(|text| Transcript::Completion {
+                    prompt: text[..start].to_owned(),
+                    completion: text[start..].to_owned(),
+                }))
             }
             _ => Err(record.missing(self.prompt, PROMPT_FIELD, names)),
         }
     }
 
     /// Two chats whose common start is the prompt.
-    fn whole_chats(&self, record: &Record<'_>, chosen: &str, chats: &[Vec<Message>; 2]) -> Result<[Kind; 2], Refusal> {
-        let same = chats[0].iter().zip(&chats[1]).take_while(|(left, right)| left.fields == right.fields).count();
+    fn whole_chats(
+        &self,
+        record: &Record<'_>,
+        chosen: &str,
+        chats: &[Vec<Message>; 2],
+    ) -> Result<[Transcript; 2], Refusal> {
+        let same = chats[0].iter().zip(&chats[1]).take_while(|(left, right)| left == right).count();
         let is_answer = |&at: &usize| chats.iter().all(|chat| chat.get(at).is_some_and(|it| it.role() == "assistant"));
         let start = [same, same.saturating_sub(1)].into_iter().find(is_answer);
         let start =
             start.ok_or("\"chosen\" and \"rejected\" must be the same chat up to an answer of the assistant")?;
         // Many data sets repeat the prompt, and the chosen chat, in fields of their own.
-        let is_repeated = |prompt: &Value| chats[0].iter().any(|message| Some(message.text()) == prompt.as_str());
+        let is_repeated = |prompt: &Value| chats[0].iter().any(|message| Some(&*message.text()) == prompt.as_str());
         for name in [self.prompt, "instruction"].into_iter().chain(REQUESTS) {
             record.peek(name).filter(|prompt| is_repeated(prompt)).and_then(|_| record.take(name));
         }
@@ -157,7 +152,7 @@ impl Schema<'_> {
         let after_start = |whole: &Vec<Message>| {
             let mut whole = whole.clone();
             whole[..start].iter_mut().for_each(|message| message.is_supervised = false);
-            chat(record, whole).map(Kind::Chat)
+            chat(record, whole).map(Transcript::Chat)
         };
         Ok([after_start(&chats[0])?, after_start(&chats[1])?])
     }

@@ -1,22 +1,21 @@
 //! A language model's records, split into what is asked and what should be answered.
 
-use std::borrow::Cow;
-
 use serde_json::Value;
 
 use super::messages::{chat, messages};
-use super::records::{Kind, Schema, instruction_request, is_chat};
+use super::records::{Transcripts, instruction_request, is_chat};
 use crate::error::Result;
 use crate::records::values::{self, Refusal};
 use crate::records::{Columns, DataFiles, Record};
 use crate::setting::{PROMPT_FIELD, SEPARATOR};
+use crate::tasks::format::Transcript;
 use crate::tasks::inputs::{Inputs, Question};
 use crate::tasks::options::DataOptions;
 use crate::tasks::prompt::Content;
 use crate::tokenizer::{Chat, Message};
 
 struct Reader<'a> {
-    schema: Schema<'a>,
+    schema: Transcripts<'a>,
     /// Only one that the user gave. An adapter's is added when it is asked.
     separator: Option<String>,
 }
@@ -24,22 +23,16 @@ struct Reader<'a> {
 pub(in crate::tasks) fn read(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Question>> {
     let mut options = options.clone();
     let separator = options.separator.take().filter(|_| !options.recalled.contains(&SEPARATOR));
-    let reader = Reader { schema: Schema::new(&options), separator };
-    let columns = (&reader as &dyn Columns, reader.schema.prompt);
-    Inputs::read(files, options.encoding.as_deref(), columns, |whole| {
-        let mut fields = Cow::Borrowed(whole.fields);
-        if !options.ignored_fields.is_empty() {
-            fields.to_mut().retain(|name, _| !options.ignores(name));
-        }
-        let record = Record::new(&fields);
-        let question = reader.question(&record);
+    let reader = Reader { schema: Transcripts::new(&options), separator };
+    Inputs::read(files, &options, &reader, reader.schema.prompt, |record| {
+        let question = reader.question(record);
         record.refuse_unused_media().and(question)
     })
 }
 
 impl Reader<'_> {
     fn question(&self, record: &Record<'_>) -> Result<Question, Refusal> {
-        let Schema { prompt, completion, .. } = self.schema;
+        let Transcripts { prompt, completion, .. } = self.schema;
         let has = |name: &str| record.peek(name).is_some();
         if self.schema.is_preference(record) {
             let [chosen, _] = self.schema.preference(record)?;
@@ -59,20 +52,20 @@ impl Reader<'_> {
                 return self.unanswered(record, &instruction_request(record, instruction)?.into());
             }
         }
-        let mut question = self.answered(record, self.schema.kind(record)?)?;
+        let mut question = self.answered(record, self.schema.transcript(record)?)?;
         question.reference.take_if(|_| self.schema.bad_mark(record).is_some());
         Ok(question)
     }
 
-    fn answered(&self, record: &Record<'_>, kind: Kind) -> Result<Question, Refusal> {
+    fn answered(&self, record: &Record<'_>, kind: Transcript) -> Result<Question, Refusal> {
         match kind {
-            Kind::Pair { prompt, completion } => {
+            Transcript::Completion { prompt, completion } => {
                 Ok(Question { prompt: self.text(prompt).into(), reference: Some(completion), is_pair: true })
             }
-            Kind::Chat(chat) => Ok(without_answer(chat, false)),
-            Kind::Instruction(chat) => Ok(without_answer(chat, true)),
-            Kind::Text { text, .. } => self.unanswered(record, &text.into()),
-            Kind::Tokens { .. } => {
+            Transcript::Chat(chat) => Ok(without_answer(chat, false)),
+            Transcript::Instruction(chat) => Ok(without_answer(chat, true)),
+            Transcript::Text { text, .. } => self.unanswered(record, &text.into()),
+            Transcript::Tokens { .. } => {
                 Err("has only \"input_ids\", but generating needs a \"prompt\" or \"messages\"".to_owned())
             }
         }
@@ -101,12 +94,12 @@ impl Reader<'_> {
 /// A lone instruction needs no chat template.
 fn without_answer(mut chat: Chat, is_instruction: bool) -> Question {
     let reference = chat.messages.pop_if(|last| last.role() == "assistant").map(|answer| {
-        let calls = answer.calls().iter().map(|call| call["function"].to_string());
-        let text = Some(answer.text().to_owned()).filter(|text| !text.is_empty());
+        let calls = answer.calls.iter().map(|call| call["function"].to_string());
+        let text = Some(answer.text()).filter(|text| !text.is_empty());
         text.into_iter().chain(calls).collect::<Vec<_>>().join("\n")
     });
     let content = match &chat.messages[..] {
-        [only] if is_instruction && chat.variables.is_empty() => Content::Text(only.text().to_owned()),
+        [only] if is_instruction && chat.variables.is_empty() => Content::Text(only.text()),
         _ => Content::Chat(chat),
     };
     Question { prompt: content.into(), reference, is_pair: false }

@@ -1,48 +1,19 @@
 //! The kinds of record that a language model learns from, told apart by their field names.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use serde_json::Value;
 
-use super::marks::MARKS;
+use super::judging_fields::{CHOSEN, MARKS, REJECTED, chosen_field, rejected_field};
 use super::messages::{chat, messages};
-use super::pairs::{CHOSEN, REJECTED, chosen_field, rejected_field};
-use super::shared::{Shared, of_completion};
-use crate::config::{Format, Usage};
-use crate::error::Result;
 use crate::records::meaning::Meaning;
 use crate::records::values::{self, Refusal, find, same_name};
-use crate::records::{Columns, DataFile, Fields, Place, Record, how_to_ignore};
-use crate::setting::{
-    CHUNK, COMPLETION_FIELD, ENCODING, IGNORE_FIELD, LABEL_FIELD, MAX_LEN, OBJECTIVE, PROMPT_FIELD, SEPARATOR, Setting,
-    TASK, TEXT_FIELD,
-};
-use crate::tasks::kind::Origin;
-use crate::tasks::sequences::{Encoding, RecordReader, Sequence};
-use crate::tasks::{DataOptions, Objective};
-use crate::terminal::{listed, quoted, shell_word};
-use crate::tokenizer::{Chat, Message};
+use crate::records::{Columns, Fields, Record, how_to_ignore};
+use crate::setting::{CHUNK, COMPLETION_FIELD, IGNORE_FIELD, OBJECTIVE, PROMPT_FIELD, SEPARATOR, Setting, TEXT_FIELD};
+use crate::tasks::DataOptions;
+use crate::tasks::format::{ROUND_BREAK, Transcript};
+use crate::terminal::{listed, quoted};
+use crate::tokenizer::Message;
 
-#[derive(Clone)]
-pub(super) enum Kind {
-    Pair {
-        prompt: String,
-        completion: String,
-    },
-    Text {
-        text: String,
-        is_chunked: bool,
-    },
-    Chat(Chat),
-    /// An Alpaca or a Dolly record. It is a chat if the model has a template.
-    Instruction(Chat),
-    Tokens {
-        ids: Vec<u32>,
-        labels: Vec<u32>,
-    },
-}
-
-impl Kind {
+impl Transcript {
     /// A judgement is of a chat's last answer, unless the record has its prompt apart.
     pub(super) fn with_last_answer_only(mut self, record: &Record<'_>) -> Self {
         let is_whole = ["messages", "conversations", "instruction"].iter().any(|name| record.peek(name).is_some());
@@ -59,8 +30,6 @@ impl Kind {
     }
 }
 
-/// What follows each message of an instruction, for a model with no chat template.
-pub(super) const ROUND_BREAK: &str = "\n\n";
 /// Each has a 0 for a token that is not to be learnt.
 const MASKS: [&str; 3] = ["completion_mask", "assistant_masks", "loss_mask"];
 /// Without these, an answer would be taught as if it could be known from its prompt alone.
@@ -85,64 +54,23 @@ const FIXED_NAMES: [&str; 16] = [
     "history",
 ];
 
-/// The field names in force, and which kinds of record have been met.
-pub(super) struct Schema<'a> {
+/// Reads rows as prompts with their answers, in any of the layouts that data sets give them.
+#[derive(Debug, Clone, Copy)]
+pub struct Transcripts<'a> {
     pub(super) options: &'a DataOptions,
     pub(super) prompt: &'a str,
     pub(super) completion: &'a str,
     text: &'a str,
-    has_pairs: AtomicBool,
-    has_texts: AtomicBool,
-    has_chats: AtomicBool,
-    has_masks: AtomicBool,
-    pub(super) has_marks: AtomicBool,
-    shared: Shared,
 }
 
-impl<'a> Schema<'a> {
-    pub(super) fn new(options: &'a DataOptions) -> Self {
-        let (has_pairs, has_texts, has_chats, has_masks, has_marks, shared) = Default::default();
+impl<'a> Transcripts<'a> {
+    /// With the field names of `options`.
+    pub fn new(options: &'a DataOptions) -> Self {
         Self {
             options,
             prompt: options.prompt_field.as_deref().unwrap_or("prompt"),
             completion: options.completion_field.as_deref().unwrap_or("completion"),
             text: options.text_field.as_deref().unwrap_or("text"),
-            has_pairs,
-            has_texts,
-            has_chats,
-            has_masks,
-            has_marks,
-            shared,
-        }
-    }
-
-    /// The flags that have made a difference to the records read so far.
-    pub(super) fn flags_in_effect(&self) -> Vec<Setting> {
-        let mut flags = vec![MAX_LEN, ENCODING, PROMPT_FIELD, COMPLETION_FIELD];
-        flags.extend(self.has_marks.load(Relaxed).then_some(LABEL_FIELD));
-        flags.extend(self.has_pairs.load(Relaxed).then_some(SEPARATOR));
-        flags.extend([TEXT_FIELD, CHUNK].into_iter().filter(|_| self.has_texts.load(Relaxed)));
-        flags
-    }
-
-    /// What the records read so far have in common.
-    pub(super) fn usage(&self) -> Usage {
-        let DataOptions { prompt_field, completion_field, text_field, label_field, separator, .. } =
-            self.options.clone();
-        let label_field = label_field.filter(|_| self.has_marks.load(Relaxed));
-        let shared = self.shared.usage();
-        let separator = separator.filter(|_| self.has_pairs.load(Relaxed)).or(shared.separator.clone());
-        Usage { prompt_field, completion_field, text_field, label_field, separator, ..shared }
-    }
-
-    /// What the records read so far depend on, under a chat template that may tell the date.
-    pub(super) fn origin(&self, tells_date: bool) -> Origin {
-        let kinds = [&self.has_pairs, &self.has_texts, &self.has_chats, &self.has_masks];
-        let has_chats = self.has_chats.load(Relaxed);
-        Origin {
-            is_interpreted: kinds.iter().any(|has| has.load(Relaxed)),
-            has_chats,
-            is_dated: has_chats && tells_date,
         }
     }
 
@@ -155,7 +83,7 @@ impl<'a> Schema<'a> {
     }
 
     /// Supervised training on these would teach the bad answers, or lose the good ones.
-    fn refuse_preferences(&self, record: &Record<'_>) -> Result<(), Refusal> {
+    pub(super) fn refuse_preferences(&self, record: &Record<'_>) -> Result<(), Refusal> {
         if let Some(rejected) = rejected_field(record.fields).filter(|_| self.is_preference(record)) {
             let alone = match chosen_field(record.fields) {
                 Some(chosen) => format!("{COMPLETION_FIELD} {chosen}"),
@@ -181,7 +109,7 @@ impl<'a> Schema<'a> {
         })
     }
 
-    fn pair(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
+    fn pair(&self, record: &Record<'_>) -> Result<Transcript, Refusal> {
         let names = [self.prompt, self.completion];
         let prompt = record.need(self.prompt, PROMPT_FIELD, names)?;
         // To say nothing is an answer that can be judged, so only null is no answer at all.
@@ -198,7 +126,7 @@ impl<'a> Schema<'a> {
         record: &Record<'_>,
         request: (&str, &Value),
         answer: (&str, &Value),
-    ) -> Result<Kind, Refusal> {
+    ) -> Result<Transcript, Refusal> {
         let turns = |(name, value): (&str, &Value), role| match is_chat(value) {
             true => messages(record, name, value),
             false => Ok(vec![Message::new(role, &values::text(name, value)?)]),
@@ -207,7 +135,7 @@ impl<'a> Schema<'a> {
         whole.iter_mut().for_each(|message| message.is_supervised = false);
         whole.extend(turns(answer, "assistant")?);
         let has_messages = is_chat(request.1) || answer.1.is_array();
-        chat(record, whole).map(if has_messages { Kind::Chat } else { Kind::Instruction })
+        chat(record, whole).map(if has_messages { Transcript::Chat } else { Transcript::Instruction })
     }
 
     /// A prompt and its answer, each after its field's name, and each a text or messages.
@@ -216,7 +144,7 @@ impl<'a> Schema<'a> {
         record: &Record<'_>,
         prompt: (&str, &Value),
         completion: (&str, &Value),
-    ) -> Result<Kind, Refusal> {
+    ) -> Result<Transcript, Refusal> {
         // A table's empty cell does not make its row another kind of record.
         let has_system = find(record.fields, "system").is_some() && !same_name(prompt.0, "system");
         if is_chat(prompt.1) || completion.1.is_array() || (has_system && self.options.separator.is_none()) {
@@ -226,28 +154,32 @@ impl<'a> Schema<'a> {
         if has_system && let Some(system) = record.take_text("system")? {
             prompt.insert_str(0, &(system + ROUND_BREAK));
         }
+        record.heed(SEPARATOR);
         // A closing bracket is most likely the end of a special token.
         let is_glued = prompt.ends_with(|last: char| !last.is_whitespace() && !matches!(last, '>' | ']'))
             && completion.starts_with(|first: char| !first.is_whitespace());
         if is_glued && self.options.separator.is_none() {
             record.doubt(format!("the prompt runs into its completion with no space; pass {SEPARATOR} '\\n', or {SEPARATOR} '' to keep that"));
         }
-        Ok(Kind::Pair { prompt: prompt + self.options.separator.as_deref().unwrap_or_default(), completion })
+        Ok(Transcript::Completion {
+            prompt: prompt + self.options.separator.as_deref().unwrap_or_default(),
+            completion,
+        })
     }
 
-    fn text(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
+    fn text(&self, record: &Record<'_>) -> Result<Transcript, Refusal> {
         let text = values::text(self.text, self.require(record, self.text, TEXT_FIELD)?)?;
-        Ok(Kind::Text { text, is_chunked: self.options.chunk })
+        record.heed(CHUNK);
+        Ok(Transcript::Text { text, is_chunked: self.options.chunk })
     }
 
-    fn tokens(&self, record: &Record<'_>, ids: &Value) -> Result<Kind, Refusal> {
+    fn tokens(&self, record: &Record<'_>, ids: &Value) -> Result<Transcript, Refusal> {
         let masks = Vec::from_iter(MASKS.into_iter().filter_map(|name| Some((name, record.take(name)?))));
-        self.has_masks.fetch_or(!masks.is_empty(), Relaxed);
         let (ids, labels) = values::tokens(ids, record.take("labels"), record.take("attention_mask"), &masks)?;
-        Ok(Kind::Tokens { ids, labels })
+        Ok(Transcript::Tokens { ids, labels })
     }
 
-    pub(super) fn instruction(&self, record: &Record<'_>, answer: &str) -> Result<Kind, Refusal> {
+    pub(super) fn instruction(&self, record: &Record<'_>, answer: &str) -> Result<Transcript, Refusal> {
         let text = |name| values::text(name, self.require(record, name, COMPLETION_FIELD)?);
         let mut turns = Vec::new();
         for round in record
@@ -270,10 +202,11 @@ impl<'a> Schema<'a> {
             record.lacks("instruction");
         }
         turns.extend([Message::new("user", &request), Message::new("assistant", &text(answer)?)]);
-        chat(record, turns).map(Kind::Instruction)
+        chat(record, turns).map(Transcript::Instruction)
     }
 
-    pub(super) fn kind(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
+    /// What a row says. Of a pair, that is the answer which the options name.
+    pub fn transcript(&self, record: &Record<'_>) -> Result<Transcript, Refusal> {
         if CHOSEN.iter().any(|name| same_name(self.completion, name)) && rejected_field(record.fields).is_some() {
             return self.preference(record).map(|[chosen, _]| chosen);
         }
@@ -281,7 +214,7 @@ impl<'a> Schema<'a> {
     }
 
     /// What the record is, apart from any rejected answer.
-    pub(super) fn own_kind(&self, record: &Record<'_>) -> Result<Kind, Refusal> {
+    pub(super) fn own_kind(&self, record: &Record<'_>) -> Result<Transcript, Refusal> {
         let fields = record.fields;
         if self.names_pair() {
             return self.pair(record);
@@ -295,7 +228,7 @@ impl<'a> Schema<'a> {
         if let Some((name, value)) =
             ["messages", "conversations"].into_iter().find_map(|name| Some((name, record.take(name)?)))
         {
-            return chat(record, messages(record, name, value)?).map(Kind::Chat);
+            return chat(record, messages(record, name, value)?).map(Transcript::Chat);
         }
         let has = |name: &str| values::present(fields, name).is_some();
         let answer = ["output", "response"].into_iter().find(|name| has(name));
@@ -332,7 +265,7 @@ impl<'a> Schema<'a> {
 pub(in crate::tasks) fn is_for_writing(fields: &Fields, options: &DataOptions) -> bool {
     let names = ["prompt", "completion", "messages", "conversations", "instruction", "input_ids", CHOSEN[0]];
     let has_own_fields = options.text_field.is_none() && names.into_iter().any(|name| find(fields, name).is_some());
-    has_own_fields || options.objective.is_some() || Schema::new(options).names_pair()
+    has_own_fields || options.objective.is_some() || Transcripts::new(options).names_pair()
 }
 
 /// Whether a value is a list of messages, also as a cell's text.
@@ -347,86 +280,7 @@ pub(super) fn instruction_request(record: &Record<'_>, instruction: String) -> R
     Ok(parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
 }
 
-impl RecordReader for Schema<'_> {
-    type Parsed = Kind;
-
-    fn cut_advice(&self) -> String {
-        format!("; if it is a \"text\" record, {CHUNK} trains it whole")
-    }
-
-    fn parse(&self, record: &Record<'_>, _: &DataFile, place: Place) -> Result<Kind, Refusal> {
-        match (place, self.names_pair()) {
-            (Place::Document, true) => {
-                Err(format!("is plain text, with no field {}; leave out the field flags", quoted(self.prompt)))
-            }
-            (Place::Document, false) => {
-                Ok(Kind::Text { text: record.take_text("text")?.unwrap_or_default(), is_chunked: true })
-            }
-            _ => {
-                let kind = self.refuse_preferences(record).and_then(|()| self.kind(record))?;
-                self.take_harmless_marks(record);
-                if !matches!(kind, Kind::Text { .. } | Kind::Tokens { .. }) {
-                    self.refuse_unused_context(record)?;
-                }
-                Ok(kind)
-            }
-        }
-    }
-
-    fn objection(&self, kind: &Kind, meaning: Meaning, name: &str) -> Option<String> {
-        let (is_text, name) = (matches!(kind, Kind::Text { .. } | Kind::Tokens { .. }), shell_word(name));
-        let learn = |task| {
-            let learn = format!("pass {TASK} {task} {LABEL_FIELD} {name} to learn it, or {OBJECTIVE} sft for the text");
-            (self.options.objective != Some(Objective::Sft)).then(|| format!("would be left out; {learn}"))
-        };
-        match meaning {
-            Meaning::Label | Meaning::Class if is_text => learn("classify"),
-            Meaning::Score if is_text => learn("regress"),
-            Meaning::Label => Some(format!(
-                "labels this answer, which would be learnt as a right one; if it tells good answers from bad ones, \
-                 pass {OBJECTIVE} kto {LABEL_FIELD} {name}"
-            )),
-            Meaning::Score => Some(
-                "rates this answer, but all would be learnt alike; add a \"label\" of good or bad, or keep only the good ones"
-                    .to_owned(),
-            ),
-            Meaning::Rejected => {
-                Some(format!("holds an answer to learn against; call it \"rejected\", and pass {OBJECTIVE} dpo"))
-            }
-            _ => None,
-        }
-    }
-
-    fn encode(&self, encoding: &Encoding<'_>, kind: &Kind, doubts: &mut Vec<String>) -> Result<Vec<Sequence>> {
-        let examples = encoding.continuations(kind, doubts)?;
-        self.note(encoding, kind).map(|()| examples)
-    }
-}
-
-impl Schema<'_> {
-    /// Counts one more record among those read so far.
-    pub(super) fn note(&self, encoding: &Encoding<'_>, kind: &Kind) -> Result<()> {
-        match kind {
-            Kind::Pair { .. } => self.has_pairs.store(true, Relaxed),
-            Kind::Text { .. } => self.has_texts.store(true, Relaxed),
-            Kind::Chat(_) | Kind::Instruction(_) => self.has_chats.store(true, Relaxed),
-            Kind::Tokens { .. } => {}
-        }
-        let only = |format| Usage { format, ..Usage::default() };
-        self.shared.meet(match kind {
-            Kind::Pair { prompt, .. } => of_completion(prompt, self.options.separator.as_deref()),
-            Kind::Instruction(_) if !encoding.tokenizer()?.has_chat_template() => of_completion("", Some(ROUND_BREAK)),
-            Kind::Chat(chat) | Kind::Instruction(chat) => {
-                Usage { system: chat.system().map(str::to_owned), ..only(Some(Format::Chat)) }
-            }
-            Kind::Text { .. } => only(Some(Format::Text)),
-            Kind::Tokens { .. } => only(None),
-        });
-        Ok(())
-    }
-}
-
-impl Columns for Schema<'_> {
+impl Columns for Transcripts<'_> {
     fn is_wanted(&self, name: &str) -> bool {
         let is_among = |names: &[&str]| names.iter().any(|wanted| same_name(name, wanted));
         let named = [self.prompt, self.completion, self.text, self.options.label_field.as_deref().unwrap_or(MARKS[0])];

@@ -4,11 +4,10 @@ use std::path::Path;
 
 use candle_core::{DType, Module, Tensor};
 
-use super::network;
 use super::preamble::Preamble;
 use crate::audio::Features;
 use crate::error::{Error, Result};
-use crate::network::{EncoderDecoder, Model, Pass};
+use crate::network::{EncoderDecoder, Model, Pass, Task};
 use crate::ops::{self, Packing};
 use crate::setting::{DATA, LANGUAGE};
 use crate::tasks::opening::{Asking, Opening, likeliest};
@@ -18,7 +17,10 @@ use crate::tasks::prompt::Content;
 const SURE_ABOVE: f32 = 0.9;
 
 fn listener(model: &Model) -> Result<&dyn EncoderDecoder> {
-    network(model).ok_or_else(|| Error::invalid("this model has no encoder of speech"))
+    let Task::SpeechToText(network) = model.task() else {
+        return Err(Error::invalid("this model has no encoder of speech"));
+    };
+    Ok(network)
 }
 
 pub(super) fn encode(model: &Model, features: &Features, clips: &[&Path], pass: &Pass) -> Result<(Tensor, Packing)> {
@@ -65,7 +67,7 @@ fn sure_language<'a>(preamble: &'a Preamble, logits: &[f32]) -> Option<&'a Strin
     (scored().map(|(_, logit)| (logit - best).exp()).sum::<f32>().recip() > SURE_ABOVE).then_some(code)
 }
 
-pub(super) fn opening(Asking { content, checkpoint, tokenizer, usage, .. }: Asking<'_>) -> Result<Opening> {
+pub(in crate::tasks) fn opening(Asking { content, checkpoint, tokenizer, usage, .. }: Asking<'_>) -> Result<Opening> {
     let Content::Audio(path, language) = content else {
         return Err(Error::invalid(format!(
             "this model transcribes speech and takes no text; pass {DATA} CLIP.wav to `lora generate`"

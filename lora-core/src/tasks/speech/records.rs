@@ -157,7 +157,7 @@ fn no_transcript(fields: &Fields, wanted: &str, clip_field: &str) -> Refusal {
     format!("no {} field (found {}); {fix}", quoted(wanted), listed(fields.keys()))
 }
 
-pub(super) fn questions(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Question>> {
+pub(in crate::tasks) fn questions(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Question>> {
     let (mut all, mut warnings) = (Inputs::empty(), Warnings::default());
     for Listed { path, text, language, fields, place } in read(files, options, false, &mut warnings)?.0 {
         let prompt = Prompt::audio(path, language.as_deref().or(options.language.as_deref()));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use crate::network::{ClassScore, F1, Verdict};
+use crate::network::{ClassScore, F1, Scores};
 
 /// Where a word stands in its entity.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -74,7 +74,7 @@ impl Scheme {
     }
 
     /// An entity counts as found only with its whole span and its type. Each sentence has its true tags, and then the given.
-    pub(super) fn judge(&self, sentences: impl IntoIterator<Item = [Vec<u32>; 2]>) -> Verdict {
+    pub(super) fn score(&self, sentences: impl IntoIterator<Item = [Vec<u32>; 2]>, scores: &mut Scores) {
         let mut counts = BTreeMap::<&str, [usize; 3]>::new();
         for sentence in sentences {
             let [wanted, given] = sentence.map(|tags| HashSet::<_>::from_iter(self.entities(tags)));
@@ -84,13 +84,9 @@ impl Scheme {
         }
         let score = |[right, given, count]: [usize; 3]| ClassScore::new(right, given, count);
         let all = score([0, 1, 2].map(|column| counts.values().map(|counts| counts[column]).sum()));
-        Verdict {
-            metrics: [(F1, all.f1), ("precision", all.precision), ("recall", all.recall)]
-                .map(|(name, it)| (name.to_owned(), it))
-                .into(),
-            classes: counts.into_iter().map(|(kind, counts)| (kind.to_owned(), score(counts))).collect(),
-            confusion: None,
-        }
+        let metrics = [(F1, all.f1), ("precision", all.precision), ("recall", all.recall)];
+        scores.metrics.extend(metrics.map(|(name, value)| (name.to_owned(), value)));
+        scores.classes = counts.into_iter().map(|(kind, counts)| (kind.to_owned(), score(counts))).collect();
     }
 }
 

@@ -1,100 +1,122 @@
-//! Giving each word a tag, which makes entities of the words.
+//! Token classification: a tag for each word, which makes entities of the words.
 
-#[cfg(feature = "text")]
 mod entities;
-#[cfg(feature = "text")]
-mod examples;
-#[cfg(feature = "text")]
 mod predict;
-#[cfg(feature = "text")]
 mod records;
-#[cfg(feature = "text")]
 mod spans;
 
-use serde_json::{Map, Value};
+use candle_core::{D, Tensor};
+use lora_derive::task;
 
-#[cfg(feature = "text")]
+use self::entities::Scheme;
 pub(super) use self::records::spans_of;
-use super::classes;
-use super::kind::{TaskKind, Wording};
-#[cfg(feature = "text")]
-use super::{DataFiles, DataOptions};
-use crate::config::TaskName;
+use self::records::{Schema, Unread};
+use super::{
+    Batch, DataOptions, Decode, Encoder, Example, Input, Inputs, Metric, Prediction, Preview, Source, Stats,
+    TrainingTask,
+};
 use crate::error::Result;
-use crate::network::{Metrics, Model, Network, Task, TokenEncoder};
-use crate::registry::Loader;
+use crate::hash::Fnv;
+use crate::heads::{ClassIds, Head};
+use crate::network::{F1, Loss, Scores};
+use crate::ops;
+use crate::records::values::IGNORED;
+use crate::records::{DataFiles, Fields};
+use crate::setting::CLASS_NAMES;
+use crate::terminal::counted;
 
-impl Loader {
-    /// Finishes the load of a model that gives each token the logits of its tags.
-    pub fn tagger(&self, model: impl TokenEncoder + Clone + 'static) -> Result<Model> {
-        let network = Network::new(model, |model| Task::Tagger(model));
-        self.finish(network, self.classifier_conventions()?.task_type("TOKEN_CLS"), Some(TaskName::Tag))
-    }
-}
+/// Each word's first token has the word's tag as its target.
+#[derive(Debug)]
+struct Tagging(ClassIds);
 
-fn tagger(model: &Model) -> Option<&dyn TokenEncoder> {
-    if let Task::Tagger(tagger) = model.task() { Some(tagger) } else { None }
-}
+#[task(id = "tag", before = ["embed", "multi-label"])]
+impl TrainingTask for Tagging {
+    type Target = Vec<Unread>;
 
-pub(super) struct Tags;
+    const HEAD: Head = Head::TAGS;
+    const UNIT: &str = "word";
+    const METRICS: &[Metric] =
+        &[Metric::ACCURACY, Metric::share(F1), Metric::share("precision"), Metric::share("recall")];
+    const FIELDS: &[&str] = &["tokens", "entities", "spans"];
 
-impl TaskKind for Tags {
-    fn is_run_by(&self, model: &Model) -> bool {
-        tagger(model).is_some()
-    }
-
-    fn name(&self) -> Option<TaskName> {
-        Some(TaskName::Tag)
-    }
-
-    fn wording(&self) -> Wording {
-        Wording { tokens: "tokens", target: "word", usage: ["predict", "TEXT"], feature: "text" }
-    }
-
-    #[cfg(feature = "text")]
-    fn telling_fields(&self) -> &'static [&'static str] {
-        &["tokens", "entities", "spans"]
-    }
-
-    #[cfg(feature = "text")]
-    fn recognises(&self, record: &crate::records::Fields, options: &DataOptions) -> bool {
-        records::Schema::new(options, Vec::new()).fits(record)
+    fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<Self::Target>>)> {
+        let schema = Schema::new(source.encoder.options, source.encoder.model.labels());
+        let examples = source.examples(&schema)?;
+        if schema.tags.are_unnamed() {
+            let fix = format!("{CLASS_NAMES} O,B-PER,... names them for entities");
+            source
+                .warnings
+                .add(source.files.name.display(), format!("the tags are numbers, so only words are scored; {fix}"));
+        }
+        Ok((Self(schema.tags), examples))
     }
 
-    #[cfg(feature = "text")]
-    fn classes_in(&self, files: &DataFiles, options: &DataOptions) -> Result<Vec<String>> {
-        records::Schema::new(options, Vec::new()).tags_in(files)
+    /// An example's outputs are the tags that its words were given.
+    fn loss(&self, batch: &Batch<'_, Self::Target>) -> Result<Loss> {
+        let targets = (0u32..).zip(batch.sequences().into_iter().flat_map(|it| it.targets.iter().copied()));
+        let (rows, wanted): (Vec<u32>, Vec<u32>) = targets.filter(|&(_, tag)| tag != IGNORED).unzip();
+        let device = batch.model().device();
+        let logits = batch.outputs()?.contiguous()?.index_select(&Tensor::new(rows, device)?, 0)?;
+        let given: Vec<u32> = logits.detach().argmax(D::Minus1)?.to_vec1()?;
+        let correct = wanted.iter().zip(&given).filter(|(wanted, given)| wanted == given).count();
+        let mut given = given.into_iter().map(|tag| tag as f32);
+        let outputs = batch.examples().map(|example| given.by_ref().take(example.supervised).collect()).collect();
+        Ok(Loss::from(ops::cross_entropy(&logits, &Tensor::new(wanted, device)?)?).correct(correct).outputs(outputs))
     }
 
-    #[cfg(feature = "text")]
-    fn examples(
-        &self,
-        files: &DataFiles,
-        reading: super::Reading<'_>,
-        warnings: &mut super::Warnings,
-    ) -> Result<Box<dyn super::kind::Examples>> {
-        Ok(Box::new(examples::Sentences::read(files, reading, warnings)?))
+    fn preview(&self, example: &Example<Self::Target>, decode: Decode<'_>) -> Result<Preview> {
+        let token = |(&id, &tag): (&u32, &u32)| {
+            let tag = if tag == IGNORED { String::new() } else { format!("⟦{}⟧", self.0.name(tag)) };
+            Ok(format!("{}{tag}", decode(&[id])?.trim()))
+        };
+        let sequence = &example.sequences[0];
+        Ok(sequence.ids.iter().zip(sequence.targets.iter()).map(token).collect::<Result<Vec<_>>>()?.join(" ").into())
     }
 
-    #[cfg(feature = "text")]
-    fn predict(
-        &self,
-        batches: &[&[super::kind::Input<'_>]],
-        reading: super::Reading<'_>,
-    ) -> Result<Vec<super::Prediction>> {
-        predict::entities(batches, reading)
+    /// The parts of a sentence are joined again, since an entity may lie across two.
+    fn score(&self, outputs: &[(&Example<Self::Target>, &[f32])], scores: &mut Scores) -> Result<()> {
+        let scheme = Scheme::of(self.0.names());
+        let whole = |parts: &[(&Example<Self::Target>, &[f32])]| {
+            let mut words = Vec::new();
+            for (part, given) in parts {
+                let wanted = part.sequences[0].targets.iter().copied().filter(|&tag| tag != IGNORED);
+                let (mut read, mut taken) = (wanted.zip(given.iter().map(|&tag| tag as u32)), 0);
+                for &Unread { after, tag } in part.target.iter().filter(|unread| !scheme.is_outside(unread.tag)) {
+                    words.extend(read.by_ref().take(after - taken).chain([(tag, IGNORED)]));
+                    taken = after;
+                }
+                words.extend(read);
+            }
+            <(Vec<u32>, Vec<u32>)>::from_iter(words).into()
+        };
+        if !self.0.are_unnamed() {
+            scheme.score(outputs.chunk_by(|_, (next, _)| next.continues).map(whole), scores);
+        }
+        Ok(())
     }
 
-    #[cfg(feature = "text")]
-    fn inputs(&self, files: &DataFiles, options: &DataOptions) -> Result<super::Inputs<String>> {
+    fn describe(&self, _: &[&Example<Self::Target>], stats: &Stats) -> String {
+        let tags = counted(self.0.names().len(), "tag");
+        stats.with_details("", &format!(", {} with one of {tags}", counted(stats.supervised, "word")))
+    }
+
+    fn recognises(record: &Fields, options: &DataOptions) -> bool {
+        Schema::new(options, Vec::new()).fits(record)
+    }
+
+    fn classes(files: &DataFiles, options: &DataOptions) -> Result<Vec<String>> {
+        Schema::new(options, Vec::new()).tags_in(files)
+    }
+
+    fn inputs(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Input>> {
         records::inputs(files, options)
     }
 
-    fn describe_metrics(&self, metrics: &Metrics) -> String {
-        classes::describe_metrics(metrics)
+    fn predict(batches: &[&[Input]], encoder: &Encoder<'_>) -> Result<Vec<Prediction>> {
+        predict::entities(batches, encoder)
     }
 
-    fn record_head(&self, model: &Model, config: &mut Map<String, Value>) {
-        classes::record_head(config, &model.labels(), "ForTokenClassification", None);
+    fn fingerprint(&self, example: &Example<Self::Target>, hash: &mut Fnv) {
+        example.add_to(hash, []);
     }
 }

@@ -3,13 +3,9 @@
 use std::ops::Range;
 
 use super::entities::Scheme;
-use super::tagger;
 use crate::error::Result;
-use crate::network::Pass;
-use crate::tasks::classes;
-use crate::tasks::kind::{Input, Reading};
 use crate::tasks::prediction::{Answer, Entity, Prediction, require_finite, rows};
-use crate::tasks::sequences::{check_vocabulary, pack};
+use crate::tasks::{Encoder, Input, Sequence, classes};
 use crate::tokenizer::{Tokenizer, word_spans};
 
 /// As many whole words of one text as the model reads at once.
@@ -20,37 +16,33 @@ struct Window {
     words: Vec<(Range<usize>, usize)>,
 }
 
-pub(super) fn entities(
-    batches: &[&[Input<'_>]],
-    Reading { model, checkpoint, options }: Reading<'_>,
-) -> Result<Vec<Prediction>> {
-    let Some(tagger) = tagger(model) else { return Ok(Vec::new()) };
-    let (tokenizer, scheme, mut predictions) =
-        (Tokenizer::required(checkpoint)?, Scheme::of(&model.labels()), Vec::new());
-    let room = tokenizer.room_within(options.token_limit(tagger.context_len()))?;
+pub(super) fn entities(batches: &[&[Input]], encoder: &Encoder<'_>) -> Result<Vec<Prediction>> {
+    let (tokenizer, scheme, mut predictions) = (encoder.tokenizer()?, Scheme::of(&encoder.model.labels()), Vec::new());
+    let room = tokenizer.room_within(encoder.max_len)?;
     for batch in batches {
+        let texts = batch.iter().map(|input| input.single(encoder.model)).collect::<Result<Vec<_>>>()?;
         let mut tagged = vec![Vec::new(); batch.len()];
-        for windows in windows(batch, &tokenizer, room)?.chunks(batch.len()) {
-            let framed = Vec::from_iter(windows.iter().map(|window| tokenizer.framed(&window.ids)));
-            framed.iter().try_for_each(|ids| check_vocabulary(ids, model))?;
-            let (ids, pass) = pack(framed.iter().map(Vec::as_slice), &Pass::default(), model.device())?;
-            let (logits, mut start) = (rows(&tagger.encode(&ids, &pass)?)?, tokenizer.start_tokens().len());
+        for windows in windows(&texts, tokenizer, room)?.chunks(batch.len()) {
+            let framed = windows.iter().map(|window| encoder.checked(Sequence::new(tokenizer.framed(&window.ids), 0)));
+            let framed = framed.collect::<Result<Vec<_>>>()?;
+            let (logits, mut start) =
+                (rows(&encoder.outputs(&Vec::from_iter(&framed))?)?, tokenizer.start_tokens().len());
             logits.iter().try_for_each(|row| require_finite(row))?;
             for (window, framed) in windows.iter().zip(&framed) {
                 let tag = |first: usize| classes::best(&logits[start + first]) as u32;
                 tagged[window.text].extend(window.words.iter().map(|(bytes, first)| (bytes.clone(), tag(*first))));
-                start += framed.len();
+                start += framed.ids.len();
             }
         }
-        let found = batch.iter().zip(&tagged).map(|((text, _), words)| Answer::Entities(located(text, words, &scheme)));
+        let found = texts.iter().zip(&tagged).map(|(text, words)| Answer::Entities(located(text, words, &scheme)));
         predictions.extend(found.map(|answer| Prediction::new(answer, Vec::new())));
     }
     Ok(predictions)
 }
 
-fn windows(batch: &[Input<'_>], tokenizer: &Tokenizer, room: usize) -> Result<Vec<Window>> {
+fn windows(texts: &[&str], tokenizer: &Tokenizer, room: usize) -> Result<Vec<Window>> {
     let mut windows: Vec<Window> = Vec::new();
-    for (index, (text, _)) in batch.iter().enumerate() {
+    for (index, text) in texts.iter().enumerate() {
         for bytes in word_spans(text)? {
             let mut ids = tokenizer.encode_word(&text[bytes.clone()])?;
             ids.truncate(room);

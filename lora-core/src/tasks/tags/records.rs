@@ -1,15 +1,17 @@
 //! Records of words and their tags, or of a text and its entities.
 
+use serde::Serialize;
 use serde_json::Value;
 
 use super::spans::{self, Span};
 use crate::error::Result;
+use crate::heads::{ClassIds, normalised};
+use crate::records::meaning::Meaning;
 use crate::records::values::{self, IGNORED, Refusal, present, same_name};
-use crate::records::{AnyOf, Columns, DataFile, DataFiles, Fields, Place, Record, meaning};
+use crate::records::{AnyOf, Columns, DataFiles, Fields, Record, meaning};
 use crate::setting::{LABEL_FIELD, TEXT_FIELD};
-use crate::tasks::classes::{Census, ClassIds, labels, normalised};
-use crate::tasks::sequences::{Encoding, RecordReader, Sequence, check_vocabulary};
-use crate::tasks::{DataOptions, Inputs};
+use crate::tasks::classes::{Census, labels};
+use crate::tasks::{DataOptions, Encoder, Example, Input, Inputs, Reader, Sequence};
 use crate::terminal::quoted;
 
 const WORDS: &str = "tokens";
@@ -107,12 +109,21 @@ pub(in crate::tasks) fn spans_of<'f>(fields: &'f Fields, options: &DataOptions) 
     values::find(fields, span_field(fields, options)?)
 }
 
-impl RecordReader for Schema<'_> {
-    /// Each word with the id of its tag.
-    type Parsed = Vec<(String, u32)>;
+/// A word that has no token.
+#[derive(Debug, Serialize)]
+pub(super) struct Unread {
+    /// How many tagged words of its part come before it.
+    pub(super) after: usize,
+    pub(super) tag: u32,
+}
 
-    fn parse(&self, record: &Record<'_>, file: &DataFile, place: Place) -> Result<Self::Parsed, Refusal> {
-        if matches!(place, Place::Document) {
+impl Reader for Schema<'_> {
+    /// Each word with the id of its tag.
+    type Typed = Vec<(String, u32)>;
+    type Target = Vec<Unread>;
+
+    fn parse(&self, record: &Record<'_>) -> Result<Self::Typed, Refusal> {
+        if record.is_prose() {
             return Err(
                 "is plain text, but a tagger needs a word and its tag on each line, and a blank line after each \
                         sentence; if it has those, name it .conll to see where it differs"
@@ -123,17 +134,20 @@ impl RecordReader for Schema<'_> {
         let with_id = |(word, tag): (String, String)| match normalised(&tag).as_str() {
             "" => Err("a tag is empty; write O for a word that is no entity".to_owned()),
             "-100" => Ok((word, IGNORED)),
-            tag => Ok((word, labels::id(record, tag, file.class_names(field), &self.tags)?)),
+            tag => Ok((word, labels::id(record, tag, record.class_names(field), &self.tags)?)),
         };
         words.into_iter().map(with_id).collect()
     }
 
     /// A word's first token has its tag, and a long sentence is read in parts of whole words, as `predict` reads it.
-    ///
-    /// A part's `extra` has the words that have no token: for each, how many tagged words come before it, and its tag.
-    fn encode(&self, encoding: &Encoding<'_>, words: &Self::Parsed, doubts: &mut Vec<String>) -> Result<Vec<Sequence>> {
-        let tokenizer = encoding.tokenizer()?;
-        let (room, mut parts) = (tokenizer.room_within(encoding.max_len)?, Vec::new());
+    fn encode(
+        &self,
+        words: &Self::Typed,
+        encoder: &Encoder<'_>,
+        doubts: &mut Vec<String>,
+    ) -> Result<Vec<Example<Self::Target>>> {
+        let tokenizer = encoder.tokenizer()?;
+        let (room, mut parts) = (tokenizer.room_within(encoder.max_len)?, Vec::new());
         let mut part = Part::default();
         for &(ref word, tag) in words {
             let mut ids = tokenizer.encode_word(word)?;
@@ -141,7 +155,7 @@ impl RecordReader for Schema<'_> {
             if ids.is_empty() {
                 doubts
                     .push("a word has no token, so its tag is not learnt; an entity there counts as missed".to_owned());
-                part.unread.extend([part.tagged, tag]);
+                part.unread.push(Unread { after: part.tagged, tag });
                 continue;
             }
             if part.ids.len() + ids.len() > room {
@@ -150,16 +164,20 @@ impl RecordReader for Schema<'_> {
             part.ids.extend(ids);
             part.targets.push(tag);
             part.targets.resize(part.ids.len(), IGNORED);
-            (part.tagged, part.lost) = (part.tagged + u32::from(tag != IGNORED), part.lost + lost);
+            (part.tagged, part.lost) = (part.tagged + usize::from(tag != IGNORED), part.lost + lost);
         }
         let sequence = |Part { ids, targets, unread, lost, .. }| {
             let framed = tokenizer.framed(&ids);
-            check_vocabulary(&framed, encoding.reading.model)?;
             let mut aligned = [vec![IGNORED; tokenizer.start_tokens().len()], targets].concat();
             aligned.resize(framed.len(), IGNORED);
-            Ok(Sequence { continues: true, ..Sequence::new(framed, aligned, lost).with_extra(unread) })
+            Ok(Example::new([encoder.checked(Sequence::with_targets(framed, aligned, lost))?], unread))
         };
         parts.into_iter().chain([part]).map(sequence).collect()
+    }
+
+    /// A label or a score of the whole sentence says nothing of its words.
+    fn objection(&self, _: &Self::Typed, _: Meaning, _: &str) -> Option<String> {
+        None
     }
 }
 
@@ -168,8 +186,8 @@ impl RecordReader for Schema<'_> {
 struct Part {
     ids: Vec<u32>,
     targets: Vec<u32>,
-    tagged: u32,
-    unread: Vec<u32>,
+    tagged: usize,
+    unread: Vec<Unread>,
     lost: usize,
 }
 
@@ -186,13 +204,14 @@ impl Columns for Schema<'_> {
 }
 
 /// Each record's text, or its words with spaces between them.
-pub(super) fn inputs(files: &DataFiles, options: &DataOptions) -> Result<Inputs<String>> {
+pub(super) fn inputs(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Input>> {
     let text = options.text_field.as_deref().unwrap_or("text");
-    Inputs::read(files, options.encoding.as_deref(), (&AnyOf(&[text, WORDS]), text), |record| {
+    Inputs::read(files, options, &AnyOf(&[text, WORDS]), text, |record| {
         let name = if record.peek(text).is_none() && record.peek(WORDS).is_some() { WORDS } else { text };
-        match record.require(name, TEXT_FIELD, [name, "tags"])? {
-            words if words.is_array() || name == WORDS => Ok(entries(name, words)?.join(" ")),
-            text => values::text(name, text),
-        }
+        let text = match record.require(name, TEXT_FIELD, [name, "tags"])? {
+            words if words.is_array() || name == WORDS => entries(name, words)?.join(" "),
+            text => values::text(name, text)?,
+        };
+        Ok(Input::new(&text, None))
     })
 }

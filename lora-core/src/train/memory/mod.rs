@@ -5,7 +5,6 @@ mod system;
 
 use std::collections::BTreeSet;
 
-
 use self::activations::{Batch, Outline};
 pub(crate) use self::system::available;
 use super::plan::Plan;
@@ -14,9 +13,9 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::layers::Kind;
 use crate::model::{self, LoraOps, NamedLayer};
-use crate::network::Model;
+use crate::network::{Model, Task};
 use crate::ops::{self, Quantization};
-use crate::tasks::{self, Dataset};
+use crate::tasks::Dataset;
 
 /// The program, the tokenizer and the kernels' working space.
 const FIXED_BYTES: f64 = 70e6;
@@ -105,6 +104,17 @@ pub(crate) fn bytes_to_load(checkpoint: &Checkpoint, quantization: Option<Quanti
     checkpoint.names().map(bytes).sum()
 }
 
+/// An image or a clip counts as one token, and takes many positions.
+fn positions_per_token(model: &Model, checkpoint: &Checkpoint) -> f64 {
+    let setting = |key, usual| checkpoint.setting::<f64>(key).ok().flatten().unwrap_or(usual);
+    match model.task() {
+        Task::ImageClassifier(_) => (setting("image_size", 224.0) / setting("patch_size", 16.0)).powi(2) + 1.0,
+        // Only half of the blocks are the encoder's.
+        Task::SpeechToText(_) => setting("max_source_positions", 2.0) / 2.0,
+        _ => 1.0,
+    }
+}
+
 /// The batches of the run that have the most tokens.
 fn large_batches(trainer: &Trainer, model: &Model, checkpoint: &Checkpoint, dataset: &Dataset) -> Result<Vec<Batch>> {
     let mut plan = Plan::new(trainer, dataset.len(), trainer.settings.batch_size)?;
@@ -117,12 +127,12 @@ fn large_batches(trainer: &Trainer, model: &Model, checkpoint: &Checkpoint, data
             }
         }
     }
-    let per_token = tasks::of(model).positions_per_token(checkpoint);
+    let per_token = positions_per_token(model, checkpoint);
     let heads = ["num_attention_heads", "n_head"].iter().find_map(|key| checkpoint.setting::<f64>(key).ok()?);
     let sized = |(_, batch): (usize, Vec<usize>)| {
         let longest = batch.iter().map(|&index| dataset.tokens(index)).max().unwrap_or(0) as f64 * per_token;
         Batch {
-            positions: dataset.tokens_run(model, &batch) as f64 * per_token,
+            positions: dataset.tokens_at_once(model, &batch) as f64 * per_token,
             scores: heads.unwrap_or(0.0) * longest * longest.min(ops::QUERIES_AT_ONCE as f64),
             targets: batch.iter().map(|&index| dataset.supervised(index) as f64).sum(),
         }

@@ -178,7 +178,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         {
             let Some(score) = self.score(held_out, true)? else { return Ok(Ending::Interrupted) };
             self.progress.initial_eval_loss = Some(score.loss);
-            self.progress.initial_metrics.clone_from(&score.metrics);
+            self.progress.initial_metrics.clone_from(&score.scores.metrics);
             if self.trainer.settings.keep_best {
                 self.trainer.cluster.agree(self.note_score(score.loss))?;
             }
@@ -203,7 +203,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         let scored = held_out.map_or(Ok(None), |held_out| self.score(held_out, false));
         self.progress.unscored = scored.is_err().then(|| record.clone());
         if let Ok(Some(score)) = &scored {
-            record.set_eval(score.loss, &score.metrics);
+            record.set_eval(score.loss, &score.scores.metrics);
             self.progress.eval_loss = Some(score.loss);
             self.trainer.cluster.agree(self.note_score(score.loss))?;
         }

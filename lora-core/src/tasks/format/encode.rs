@@ -1,0 +1,213 @@
+//! The tokens of each kind of record, and which of them are supervised.
+
+use super::shared::of_completion;
+use super::transcript::{ROUND_BREAK, Transcript};
+use super::{Encoder, check_vocabulary};
+use crate::config::{Format, Usage};
+use crate::error::{Error, Result};
+use crate::records::values::IGNORED;
+use crate::setting::CHAT_TEMPLATE;
+use crate::tasks::example::Sequence;
+use crate::tokenizer::{Chat, Tokenizer, Turn};
+
+/// The length of a chunk with no `--max-len`. A model's whole context is often too much for memory.
+const USUAL_CHUNK: usize = 1024;
+
+/// An example that is still growing.
+#[derive(Default)]
+struct Draft {
+    ids: Vec<u32>,
+    labels: Vec<u32>,
+}
+
+impl Draft {
+    fn given(ids: Vec<u32>) -> Self {
+        Self { labels: vec![IGNORED; ids.len()], ids }
+    }
+
+    fn add(&mut self, ids: &[u32], is_supervised: bool) {
+        self.ids.extend(ids);
+        self.labels.extend(ids.iter().map(|&id| if is_supervised { id } else { IGNORED }));
+    }
+}
+
+impl Encoder<'_> {
+    /// Each target is what the tokens before it must predict. There may be nothing to supervise.
+    pub(in crate::tasks) fn continuations(
+        &self,
+        record: &Transcript,
+        doubts: &mut Vec<String>,
+    ) -> Result<Vec<Sequence>> {
+        let drafts = match record {
+            Transcript::Tokens { ids, labels } => vec![Draft { ids: ids.clone(), labels: labels.clone() }],
+            Transcript::Completion { prompt, completion } => vec![self.pair(prompt, completion)?],
+            Transcript::Text { text, is_chunked } => self.text(text, *is_chunked)?,
+            Transcript::Chat(chat) => self.chat(chat, doubts)?,
+            // `generate` uses the chat template where there is one, so instructions are learnt in that form too.
+            Transcript::Instruction(chat) if self.tokenizer()?.has_chat_template() => self.chat(chat, doubts)?,
+            Transcript::Instruction(_) => {
+                let (prompt, answer) = record.prompt_and_answer();
+                vec![self.pair(&prompt, &answer)?]
+            }
+        };
+        self.note_form(record)?;
+        drafts.into_iter().map(|draft| self.finished(draft)).collect()
+    }
+
+    /// All of a transcript with its end token, as TRL gives it to a model that judges it. A long one loses its start.
+    pub fn whole(&self, transcript: &Transcript) -> Result<Sequence> {
+        let (tokenizer, (prompt, answer)) = (self.tokenizer()?, transcript.prompt_and_answer());
+        let mut ids = match transcript {
+            Transcript::Tokens { ids, .. } => ids.clone(),
+            Transcript::Chat(chat) | Transcript::Instruction(chat)
+                if let Some(template) = tokenizer.template_for(chat)? =>
+            {
+                tokenizer.encode(&template.render_whole(chat)?, false)?
+            }
+            _ => {
+                let text = prompt + &answer;
+                let mut ids = tokenizer.encode_start(&text)?;
+                tokenizer.end(&mut ids, &text).map(|()| ids)?
+            }
+        };
+        self.note_form(transcript)?;
+        let lost = ids.drain(..ids.len().saturating_sub(self.max_len)).count();
+        self.checked(Sequence::new(ids, lost))
+    }
+
+    /// Counts how `transcript` is asked among those so far.
+    fn note_form(&self, transcript: &Transcript) -> Result<()> {
+        let only = |format| Usage { format, ..Usage::default() };
+        let usage = match transcript {
+            Transcript::Completion { prompt, .. } => of_completion(prompt, self.options.separator.as_deref()),
+            Transcript::Chat(_) | Transcript::Instruction(_) if !self.tokenizer()?.has_chat_template() => {
+                of_completion("", Some(ROUND_BREAK))
+            }
+            Transcript::Chat(chat) | Transcript::Instruction(chat) => {
+                Usage { system: chat.system(), ..only(Some(Format::Chat)) }
+            }
+            Transcript::Text { .. } => only(Some(Format::Text)),
+            Transcript::Tokens { .. } => only(None),
+        };
+        self.note(usage, matches!(transcript, Transcript::Chat(_) | Transcript::Instruction(_)));
+        Ok(())
+    }
+
+    /// One sequence in which all from the first answer on is judged, as in TRL. A blank answer is its end token.
+    pub(in crate::tasks) fn judged_answer(&self, record: &Transcript, doubts: &mut Vec<String>) -> Result<Sequence> {
+        let mut all = match record {
+            Transcript::Completion { prompt, completion } => {
+                self.note_form(record)?;
+                vec![self.finished(self.completed(prompt, completion)?)?]
+            }
+            _ => self.continuations(record, doubts)?,
+        };
+        let lost = all.iter().map(|sequence| sequence.lost).sum();
+        all.retain(|sequence| sequence.supervised() > 0);
+        if all.len() > 1 {
+            let fix = "move all but its last turn to the prompt";
+            return Err(Error::invalid(format!(
+                "an answer has several turns, which this chat template rewrites; {fix}"
+            )));
+        }
+        let (prompt, answer) = all.first().map(Sequence::prompt_and_answer).unwrap_or_default();
+        Ok(Sequence { lost, ..Sequence::answering(prompt, answer) })
+    }
+
+    fn finished(&self, Draft { mut ids, mut labels }: Draft) -> Result<Sequence> {
+        check_vocabulary(&ids, self.model).and(check_vocabulary(&labels, self.model))?;
+        let lost = ids.len().saturating_sub(self.max_len);
+        ids.truncate(self.max_len);
+        labels.truncate(self.max_len);
+        if let Some(first) = labels.first_mut() {
+            *first = IGNORED;
+        }
+        Ok(Sequence::with_targets(ids, labels, lost))
+    }
+
+    fn pair(&self, prompt: &str, completion: &str) -> Result<Draft> {
+        if completion.trim().is_empty() { Ok(Draft::default()) } else { self.completed(prompt, completion) }
+    }
+
+    /// The parts are tokenised apart, so that no token straddles them: that is also how generation sees a prompt.
+    fn completed(&self, prompt: &str, completion: &str) -> Result<Draft> {
+        let tokenizer = self.tokenizer()?;
+        let mut answer = match prompt {
+            "" => tokenizer.encode(completion, false)?,
+            _ => tokenizer.encode_continuation(completion)?,
+        };
+        tokenizer.end(&mut answer, completion)?;
+        let mut draft = Draft::given(tokenizer.encode_start(prompt)?);
+        draft.add(&answer, true);
+        Ok(draft)
+    }
+
+    /// A chunk starts as any text does, and then with the last token of the one before, so each token is learnt once.
+    fn text(&self, text: &str, is_chunked: bool) -> Result<Vec<Draft>> {
+        if text.trim().is_empty() {
+            return Ok(Vec::new());
+        }
+        let tokenizer = self.tokenizer()?;
+        let mut ids = tokenizer.encode_start(text)?;
+        tokenizer.end(&mut ids, text)?;
+        let is_limited = self.options.max_len.is_some();
+        let length = if is_chunked && !is_limited { self.max_len.min(USUAL_CHUNK) } else { self.max_len };
+        // Only a limit of the user's own cuts a text short.
+        let (first, rest) = ids.split_at(if is_chunked || !is_limited { length.min(ids.len()) } else { ids.len() });
+        let mut drafts = vec![Draft { ids: first.to_vec(), labels: first.to_vec() }];
+        let start = Some(tokenizer.start_tokens()).filter(|start| start.len() + 1 < length).unwrap_or_default();
+        let mut done = first.len();
+        for chunk in rest.chunks(length - start.len() - 1) {
+            let mut draft = Draft::given([start, &ids[done - 1..done]].concat());
+            draft.add(chunk, true);
+            drafts.push(draft);
+            done += chunk.len();
+        }
+        Ok(drafts)
+    }
+
+    /// Turns share an example for as long as each prompt is the tokens so far and then more.
+    fn chat(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Vec<Draft>> {
+        let tokenizer = self.tokenizer()?;
+        let template = tokenizer.template_for(chat)?.ok_or_else(|| {
+            Error::invalid(format!(
+                "this record is a chat, but {} has no chat template; use its instruct version, pass {CHAT_TEMPLATE} \
+                 chat_template.jinja, or write \"prompt\" and \"completion\" records",
+                self.checkpoint.name()
+            ))
+        })?;
+        if !chat.messages.iter().any(|message| message.is_supervised) {
+            return Ok(Vec::new());
+        }
+        let (mut turns, mut drafts, mut draft) = (template.turns(chat)?, Vec::new(), Draft::default());
+        // The text of the draft, while its ids are what tokenising that text gives.
+        let mut text = Some(String::new());
+        while let Some(Turn { prompt, answer }) = turns.next()? {
+            match added_by(tokenizer, &draft, text.as_deref(), &prompt)? {
+                Some(ids) => draft.add(&ids, false),
+                None => drafts.push(std::mem::replace(&mut draft, Draft::given(tokenizer.encode(&prompt, false)?))),
+            }
+            let is_past_limit = draft.ids.len() >= self.max_len;
+            let joined = tokenizer.encode_after(&draft.ids, &prompt, &answer)?;
+            text = joined.is_some().then(|| prompt + &answer);
+            draft.add(&joined.map_or_else(|| tokenizer.encode_continuation(&answer), Ok)?, true);
+            if is_past_limit {
+                break;
+            }
+        }
+        // What follows the last answer is not learnt, but it counts among the record's tokens.
+        let rest = turns.whole().ok().map(|whole| added_by(tokenizer, &draft, text.as_deref(), &whole));
+        draft.add(&rest.transpose()?.flatten().unwrap_or_default(), false);
+        drafts.push(draft);
+        doubts.append(&mut turns.doubts);
+        Ok(drafts)
+    }
+}
+
+/// The ids that `longer` has after those of the draft, if it starts with them.
+fn added_by(tokenizer: &Tokenizer, draft: &Draft, text: Option<&str>, longer: &str) -> Result<Option<Vec<u32>>> {
+    match text.and_then(|text| Some((text, longer.strip_prefix(text)?))) {
+        Some((text, more)) => tokenizer.encode_after(&draft.ids, text, more),
+        None => Ok(None),
+    }
+}

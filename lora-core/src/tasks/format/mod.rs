@@ -1,0 +1,144 @@
+//! How typed records become tokens.
+
+mod encode;
+mod shared;
+mod transcript;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use candle_core::Tensor;
+
+use self::shared::Shared;
+pub(super) use self::shared::of_completion;
+pub(super) use self::transcript::ROUND_BREAK;
+pub use self::transcript::Transcript;
+use super::DataOptions;
+use super::batch::head_outputs;
+use super::example::Sequence;
+use super::number::Number;
+use crate::checkpoint::Checkpoint;
+use crate::config::Usage;
+use crate::error::{Error, Result};
+use crate::heads::OWN_TASK;
+use crate::model::Snapshot;
+use crate::network::{Model, Pass, Task};
+use crate::records::values::IGNORED;
+use crate::setting::MAX_LEN;
+use crate::terminal::quoted;
+use crate::tokenizer::Tokenizer;
+
+/// Makes the tokens that one model reads, within its limit.
+#[derive(Debug)]
+pub struct Encoder<'a> {
+    pub(super) model: &'a Model,
+    pub(super) checkpoint: &'a Checkpoint,
+    pub(super) options: &'a DataOptions,
+    pub(super) max_len: usize,
+    /// Token records need none.
+    tokenizer: Option<Tokenizer>,
+    /// What the transcripts so far have in common.
+    shared: Shared,
+    pub(super) has_text: AtomicBool,
+    pub(super) has_chats: AtomicBool,
+}
+
+impl<'a> Encoder<'a> {
+    pub(super) fn new(model: &'a Model, checkpoint: &'a Checkpoint, options: &'a DataOptions) -> Result<Self> {
+        let max_len = options.token_limit(model.context_len().unwrap_or(usize::MAX));
+        if max_len < 2 {
+            return Err(Error::setting(MAX_LEN, format!("must be at least 2, not {max_len}")));
+        }
+        let parse = |date| {
+            let bad =
+                |_| Error::invalid(format!("the date {} is not written as 2026-01-31T09:00:00+01:00", quoted(date)));
+            chrono::DateTime::parse_from_rfc3339(date).map_err(bad)
+        };
+        let date = options.date.as_deref().map(parse).transpose()?;
+        let tokenizer = model.vocab_size().map(|_| Tokenizer::from_checkpoint(checkpoint)).transpose()?.flatten();
+        let (tokenizer, (shared, has_text, has_chats)) = (tokenizer.map(|it| it.at(date)), Default::default());
+        Ok(Self { model, checkpoint, options, max_len, tokenizer, shared, has_text, has_chats })
+    }
+
+    /// The model that is to read the tokens.
+    pub fn model(&self) -> &'a Model {
+        self.model
+    }
+
+    /// What the user has said about reading the data.
+    pub fn options(&self) -> &'a DataOptions {
+        self.options
+    }
+
+    /// The model's tokenizer. It is an error if it has none.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.as_ref().ok_or_else(|| Tokenizer::missing(self.checkpoint))
+    }
+
+    /// The most tokens of a sequence: the user's limit, or else `usual`, and never more than the model's context.
+    pub fn max_len_or(&self, usual: usize) -> usize {
+        if self.options.max_len.is_some() { self.max_len } else { self.max_len.min(usual) }
+    }
+
+    /// The value that the user gave, or else the one that the model was trained with, or else the default.
+    pub fn setting(&self, number: Number) -> Result<f64> {
+        let name = number.setting.name();
+        let of_adapter = || Snapshot::of(self.model).ok()?.usage().settings.get(name).copied();
+        let of_checkpoint = || self.checkpoint.config()?[OWN_TASK]["settings"][name].as_f64();
+        let found = self.options.numbers.get(name).copied().or_else(of_adapter).or_else(of_checkpoint);
+        found.map_or(Ok(number.default), |value| number.checked(value))
+    }
+
+    /// A text, or a pair of them, with the tokenizer's special tokens. The longer one is cut first.
+    pub fn texts(&self, text: &str, pair: Option<&str>) -> Result<Sequence> {
+        let Some(pair) = pair else {
+            let (ids, lost) = self.tokenizer()?.encode_within(text, self.max_len)?;
+            return self.checked(Sequence::new(ids, lost));
+        };
+        let ([ids, types], lost) = self.tokenizer()?.encode_pair_within([text, pair], self.max_len)?;
+        self.checked(Sequence { types: types.into(), ..Sequence::new(ids, lost) })
+    }
+
+    /// How many tokens two texts may have together, so that their pair has no more than `max_len`.
+    pub fn room_of_pair(&self, max_len: usize) -> Result<usize> {
+        self.tokenizer()?.room_of_pair(max_len)
+    }
+
+    /// The tokens of two texts as a pair, and where in it the second starts.
+    pub fn joined(&self, first: &[u32], second: &[u32]) -> Result<(Sequence, usize)> {
+        let ([ids, types], start) = self.tokenizer()?.joined([first, second])?;
+        Ok((self.checked(Sequence { types: types.into(), ..Sequence::new(ids, 0) })?, start))
+    }
+
+    /// What the model's head gives: `[sequences, outputs]` for whole texts, and else `[tokens, outputs]`.
+    pub fn outputs(&self, sequences: &[&Sequence]) -> Result<Tensor> {
+        head_outputs(self.model, sequences, &Pass::default())
+    }
+
+    /// Refuses a sequence that the model cannot read.
+    pub(super) fn checked(&self, sequence: Sequence) -> Result<Sequence> {
+        if !sequence.types.is_empty() && matches!(self.model.task(), Task::TextClassifier(it) if !it.takes_pairs()) {
+            let fix = "join them in one text, or have it use Pass::token_types and return true from `takes_pairs`";
+            return Err(Error::invalid(format!("this is a pair of texts, but this architecture reads one; {fix}")));
+        }
+        check_vocabulary(&sequence.ids, self.model).map(|()| sequence)
+    }
+
+    /// Counts one more prompt that is asked in this way.
+    pub(super) fn note(&self, usage: Usage, is_chat: bool) {
+        self.has_text.fetch_or(usage.format.is_some(), Relaxed);
+        self.shared.meet(usage);
+        self.has_chats.fetch_or(is_chat, Relaxed);
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        self.shared.usage()
+    }
+}
+
+pub(crate) fn check_vocabulary(ids: &[u32], model: &Model) -> Result<()> {
+    let size = model.vocab_size().unwrap_or(usize::MAX);
+    ids.iter().find(|&&id| id != IGNORED && id as usize >= size).map_or(Ok(()), |id| {
+        let fix = "use the tokenizer that the model was made with";
+        Err(Error::invalid(format!("token id {id} is past the model's vocabulary of {size}; {fix}")))
+    })
+}

@@ -1,0 +1,89 @@
+//! Has a model's task read a data set.
+
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::entry::TaskEntry;
+use super::facts::Facts;
+use super::format::Encoder;
+use super::source::Source;
+use super::{DataOptions, Dataset, Objective};
+use crate::checkpoint::Checkpoint;
+use crate::config::{TaskName, Usage};
+use crate::error::{Error, Result};
+use crate::network::{Model, Task};
+use crate::records::DataFiles;
+use crate::setting::{COMPLETION_FIELD, LABEL_FIELD, OBJECTIVE, PAIR_FIELD, PROMPT_FIELD, SEPARATOR, TEXT_FIELD};
+
+impl Dataset {
+    /// Reads records, prose or a folder of `CLASS/image`, with the tokenizer or preprocessing of `checkpoint`. `path` is
+    /// any location that [`DataFiles`] takes. Show the user its [`warnings`](Self::warnings).
+    ///
+    /// # Errors
+    /// The first bad record or image is named with its place. Data with nothing to supervise is an error too.
+    pub fn load(path: impl AsRef<Path>, model: &Model, checkpoint: &Checkpoint, options: &DataOptions) -> Result<Self> {
+        Self::from_files(&DataFiles::open([path])?, model, checkpoint, options)
+    }
+
+    /// Reads records from JSON Lines, JSON or CSV in memory. Errors give `name` as the file.
+    pub fn from_text(
+        name: &str,
+        text: &str,
+        model: &Model,
+        checkpoint: &Checkpoint,
+        options: &DataOptions,
+    ) -> Result<Self> {
+        Self::from_files(&DataFiles::in_memory(name, text), model, checkpoint, options)
+    }
+
+    /// As [`load`](Self::load), for data in any number of places.
+    pub fn from_files(
+        files: &DataFiles,
+        model: &Model,
+        checkpoint: &Checkpoint,
+        options: &DataOptions,
+    ) -> Result<Self> {
+        if let Some(objective) = options.objective.filter(|&it| it != Objective::Sft)
+            && !matches!(model.task(), Task::CausalLm(_))
+        {
+            let why = format!("{objective} is for decoders that write text, but this model does {}", model.task());
+            return Err(Error::setting(OBJECTIVE, why));
+        }
+        let (entry, mut source) =
+            (TaskEntry::of(model)?, Source::new(files, Encoder::new(model, checkpoint, options)?));
+        entry.settings.iter().try_for_each(|&number| source.derive(number, number.default).map(drop))?;
+        let examples = (entry.read)(&mut source)?;
+
+        let Source { encoder, mut warnings, facts, mut heeded, .. } = source;
+        heeded.extend(facts.settings.iter().map(|&(setting, _)| setting));
+        options.warn_of_idle(&heeded, &mut warnings);
+        let given = |setting, value: &Option<String>| value.clone().filter(|_| heeded.contains(&setting));
+        let is_chosen = |&&(setting, value): &&(_, f64)| {
+            entry.settings.iter().any(|number| number.setting == setting && number.default != value)
+        };
+        let is_pair = |index| examples.get(index).sequences.first().is_some_and(|first| !first.types.is_empty());
+        let shared = encoder.usage();
+        let usage = Usage {
+            prompt_field: given(PROMPT_FIELD, &options.prompt_field),
+            completion_field: given(COMPLETION_FIELD, &options.completion_field),
+            text_field: given(TEXT_FIELD, &options.text_field),
+            pair_field: given(PAIR_FIELD, &options.pair_field),
+            label_field: given(LABEL_FIELD, &options.label_field),
+            separator: given(SEPARATOR, &options.separator).or(shared.separator.clone()),
+            ignored_fields: options.ignored_fields.clone(),
+            has_pairs: (0..examples.count()).all(is_pair),
+            task: model.task_name().filter(|&task| task != TaskName::Classify).map(|task| task.to_string()),
+            settings: facts
+                .settings
+                .iter()
+                .filter(is_chosen)
+                .map(|&(it, value)| (it.name().to_owned(), value))
+                .collect(),
+            language: facts.usage.language.clone(),
+            ..shared
+        };
+        let [has_text, has_chats] = [&encoder.has_text, &encoder.has_chats].map(|has| has.load(Relaxed));
+        let is_dated = has_chats && encoder.tokenizer()?.tells_date();
+        Ok(Self::whole(entry, examples, Facts { usage, has_text, has_chats, is_dated, ..facts }, warnings.lines()))
+    }
+}
