@@ -53,7 +53,7 @@ def leaves(tree: str) -> Iterator[Names]:
 
 
 def imports(module: Names) -> list[Names]:
-    return [names for tree in re.findall(r"\buse ([^;\"]+);", FILES[module]) for names in leaves(tree)]
+    return [names for tree in re.findall(r"\buse ([^;\"$]+);", FILES[module]) for names in leaves(tree)]
 
 
 def defining_file(module: Names, names: Names) -> Names | None:

@@ -45,7 +45,8 @@
 //! | convert a model | [`replace_layer_fields`], [`LoraModel`](macro@LoraModel), [`with_checkpoint_names`], [`check_gradients`] |
 //! | add, switch and merge adapters | [`LoraConfig`], [`LoraOps`] |
 //! | save and load them | [`AdapterFiles`] |
-//! | train | [`train::Trainer`], or any of candle's optimisers |
+//! | do what `lora train` does | `RunSpec` |
+//! | train a model and a loss of your own | [`train::Trainer`], or any of candle's optimisers |
 //! | write a faster forward pass | [`ops`], [`checkpointed`] |
 //! | load a checkpoint, or add an architecture | [`ModelFiles`], [`ArchRegistry`], [`architecture`] |
 //! | add a task or an objective | [`declare`] |
@@ -96,6 +97,8 @@ pub mod prelude;
 mod records;
 mod registry;
 mod results;
+#[cfg(feature = "text")]
+mod runs;
 #[cfg(feature = "serve")]
 pub mod serve;
 mod setting;
@@ -134,4 +137,6 @@ pub use network::{CausalLm, EncoderDecoder, ImageClassifier, Model, Pass, Task, 
 pub use open::ModelFiles;
 pub use ops::Precision;
 pub use registry::{ArchEntry, ArchOrder, ArchRegistry, Architecture, Loader};
+#[cfg(feature = "text")]
+pub use runs::{RunSpec, Trained};
 pub use setting::Setting;

@@ -68,15 +68,3 @@ pub(crate) fn size(bytes: f64) -> String {
         _ => format!("{:.1} GB", bytes / 1e9),
     }
 }
-
-/// Reads a flag's value as the name of one of `all`, and lists the names in the help.
-#[cfg(feature = "cli")]
-pub(crate) fn one_of<T: Copy + Send + Sync>(
-    all: &'static [T],
-    name: fn(T) -> &'static str,
-) -> impl clap::builder::TypedValueParser<Value = T> {
-    use clap::builder::{PossibleValuesParser, TypedValueParser};
-
-    PossibleValuesParser::new(all.iter().map(|&each| name(each)))
-        .try_map(move |given| all.iter().copied().find(|&each| name(each) == given).ok_or("no such value"))
-}

@@ -26,7 +26,7 @@ pub(super) struct Flags {
     #[command(flatten)]
     model: ModelFlags,
     /// A Jinja chat template to use instead of the model's
-    #[arg(long, value_name = "FILE")]
+    #[arg(id = "chat-template", long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     #[command(flatten)]
     generation: GenerateFlags,

@@ -7,8 +7,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::flags::{DeviceFlags, With};
-use super::job::Job;
-use super::load::{load, open};
+use super::load::load;
 use super::output::Output;
 use super::{INTERRUPTED, program_name};
 use crate::config::LoraConfig;
@@ -18,6 +17,7 @@ use crate::generate::{GenerateOptions, Generator};
 use crate::model::LoraOps;
 use crate::network::Model;
 use crate::outputs::Outputs;
+use crate::runs::{Job, open};
 use crate::terminal::shell_word;
 use crate::train::{Ending, Trainer};
 
@@ -67,9 +67,10 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<ExitCode> {
 
     let before = answer(&model, "Before training")?;
     model.inject(&LoraConfig::new(16, 32.0, None).seed(0))?;
-    let mut job = Job { trainer, model, dataset, held_out: None, rewards: Vec::new() };
+    let mut job =
+        Job { trainer, model, dataset, held_out: None, rewards: Vec::new(), checkpointing: flags.device.checkpointing };
     job.describe(&files.checkpoint, output)?;
-    if job.train(flags.device.checkpointing, output)?.ending() == Ending::Interrupted {
+    if job.train_showing(output)?.ending() == Ending::Interrupted {
         return Ok(ExitCode::from(INTERRUPTED));
     }
     let after = answer(&job.model, "After training")?;

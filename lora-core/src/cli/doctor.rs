@@ -6,20 +6,21 @@ use candle_core::{DType, Device};
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::flags::{DeviceName, Float, parse_device};
 use super::output::Output;
+use super::table_flags::{choice, word};
 use crate::error::Result;
 use crate::ops::{self, OpCheck, Precision};
+use crate::runs::DeviceName;
 use crate::terminal::counted;
 
 #[derive(Debug, Args)]
 pub(super) struct Flags {
     /// cpu, cuda, cuda:N or metal [default: the CPU, and the GPU that this build has]
-    #[arg(long, value_parser = parse_device)]
+    #[arg(long, value_parser = word::<DeviceName>())]
     device: Option<DeviceName>,
     /// The type of the arithmetic [default: f32 and bf16]
-    #[arg(long, value_name = "TYPE")]
-    dtype: Option<Float>,
+    #[arg(long, value_name = "TYPE", value_parser = choice::<DType>())]
+    dtype: Option<DType>,
 }
 
 pub(super) fn run(flags: &Flags, output: &Output) -> Result<ExitCode> {
@@ -29,7 +30,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<ExitCode> {
         (cfg!(feature = "metal"), DeviceName::Metal(None)),
     ];
     let names = flags.device.map_or_else(|| built.iter().filter(|it| it.0).map(|it| it.1).collect(), |name| vec![name]);
-    let dtypes = flags.dtype.map_or_else(|| vec![DType::F32, DType::BF16], |dtype| vec![dtype.into()]);
+    let dtypes = flags.dtype.map_or_else(|| vec![DType::F32, DType::BF16], |dtype| vec![dtype]);
     let mut paths = Vec::new();
     for device in names.into_iter().map(DeviceName::open).collect::<Result<Vec<_>>>()? {
         paths.extend(dtypes.iter().map(|&dtype| (label(&device), dtype, ops::check_ops(&device, dtype))));

@@ -1,20 +1,19 @@
 //! `lora eval`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
 
 use super::class_report;
 use super::eval_text::Exam;
-use super::flags::{DATA_HELP, DataFlags, DeviceFlags, ModelFlags, With};
+use super::flags::{DeviceFlags, With};
 use super::generate_flags::GenerateFlags;
-use super::load::load_by;
-use super::objective_flags::{self, ObjectiveFlags, examples};
+use super::job::note_settings;
 use super::output::Output;
 use super::progress::Bar;
 use super::results::OutFlags;
+use super::table_flags::FlagsOf;
 use crate::checkpoint::Checkpoint;
 use crate::data::{DataFiles, DataOptions, Dataset, Objective};
 use crate::error::{Error, Result};
@@ -22,6 +21,8 @@ use crate::generate::{Generator, writes_no_text};
 use crate::model::LoraOps;
 use crate::network::{Confusion, Model, Task};
 use crate::outputs::Outputs;
+use crate::runs::{self, Numbers, Purpose, Rewards, Sources, examples};
+use crate::tasks::Records;
 use crate::terminal::counted;
 use crate::train::{self, Reward};
 
@@ -33,12 +34,11 @@ const PREVIEWED_EXAMPLES: usize = 3;
 Examples:
   lora eval --model HuggingFaceTB/SmolLM2-135M-Instruct --data test.jsonl
   lora eval --adapter my-adapter --data test.jsonl --generate --compare-base")]
-#[command(mut_arg("out", |out| out.requires("generate")))]
+#[command(mut_arg("out", |out| out.requires("generate")), mut_arg("data", |data| data.required(true)))]
+#[command(mut_arg("model", |model| model.required_unless_present("adapter")))]
 pub(super) struct Flags {
     #[command(flatten)]
-    model: ModelFlags,
-    #[arg(long, value_name = "PATH", required = true, num_args = 1.., help = DATA_HELP)]
-    data: Vec<PathBuf>,
+    sources: FlagsOf<Sources>,
     /// Examples that go through the model at once [default: 8, and 16 while generating]
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
@@ -53,43 +53,48 @@ pub(super) struct Flags {
     #[command(flatten)]
     generation: GenerateFlags,
     #[command(flatten)]
-    objective: ObjectiveFlags,
+    purpose: FlagsOf<Purpose>,
     #[command(flatten)]
-    reading: DataFlags,
+    reading: FlagsOf<DataOptions>,
+    #[command(flatten)]
+    rewards: FlagsOf<Rewards>,
+    #[command(flatten)]
+    numbers: FlagsOf<Numbers>,
     #[command(flatten)]
     device: DeviceFlags,
 }
 
 pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
-    let load_options = flags.device.load_options()?.task(flags.reading.task).class_names(flags.reading.classes.names());
+    let load_options = flags.device.load_options()?.task(flags.purpose.task).class_names(flags.purpose.classes());
     flags.device.warn_of_idle(output);
     let asking = flags.generate.then(|| flags.generation.options(flags.batch_size, output)).transpose()?;
-    let (rewards, max_tokens) =
-        (flags.objective.rewards()?, flags.generation.max_tokens.filter(|_| flags.objective.is_grpo()));
+    let (reading, rewards) = flags.rewards.parsed(flags.numbers.added_to(flags.reading.clone()), &flags.device)?;
+    let is_sampled = reading.objective.is_some_and(|objective| objective.records() == Records::Sampled);
+    let max_tokens = flags.generation.max_tokens.filter(|_| is_sampled);
     if !flags.generate && flags.generation != GenerateFlags::limited_to(max_tokens) {
         output.warning("the flags of generation have no effect without --generate");
     }
-    let data = DataFiles::open_held_out(&flags.data)?;
-    let files = flags.model.open(flags.reading.chat_template.as_deref())?;
+    let data = DataFiles::open_held_out(&flags.sources.data)?;
+    let (Sources { model, adapter, .. }, template) = (&*flags.sources, flags.purpose.chat_template.as_deref());
+    let files = runs::open(model.as_deref(), adapter.as_deref(), template)?;
     let mut outputs = Outputs::default();
     rewards.iter().for_each(|reward| reward.protect(&mut outputs));
-    let file = if flags.reading.dry_run { None } else { flags.out.claim(outputs, (&files, &load_options), &data)? };
-    let data_options = flags.objective.added_to(flags.reading.options()).with(max_tokens, DataOptions::max_tokens);
-    let data_options = data_options.recalling(&files.usage(), &data);
-    let model = load_by(&files, load_options, output, |registry, options| {
+    let file = if flags.purpose.dry_run { None } else { flags.out.claim(outputs, (&files, &load_options), &data)? };
+    let data_options = reading.with(max_tokens, DataOptions::max_tokens).recalling(&files.usage(), &data);
+    let model = runs::load_by(&files, load_options, &|warning| output.warning(warning), |registry, options| {
         files.load_for_scoring(registry, options, &data, &data_options)
     })?;
     if flags.generate && model.task().decoder().is_none() {
         return Err(Error::invalid(format!("{}; leave out --generate", writes_no_text(&model))));
     }
     let dataset = Dataset::from_files(&data, &model, &files.checkpoint, &data_options)?;
-    let warnings = flags.reading.warnings([&dataset]);
+    let warnings = runs::data_warnings(&[&dataset], template.is_some());
     warnings.iter().for_each(|warning| output.warning(warning));
-    if flags.reading.dry_run {
+    if flags.purpose.dry_run {
         return preview(&dataset, None, &warnings, output);
     }
     crate::ops::keep_freed_memory();
-    objective_flags::note(&dataset, output);
+    note_settings(&dataset, output);
     output.note("Data", dataset.stats());
     let exam = |options| {
         Exam::new(

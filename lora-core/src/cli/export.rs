@@ -2,18 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
+use candle_core::DType;
 use clap::Args;
 use serde_json::json;
 
-use super::flags::{ClassNamesFlag, Float, ModelFlags, UnusedDeviceFlag};
-use super::load::{load, open};
+use super::flags::{ClassNamesFlag, ModelFlags, UnusedDeviceFlag};
+use super::load::load;
 use super::output::Output;
+use super::table_flags::choice;
 use crate::checkpoint::LoadOptions;
 use crate::error::Result;
 use crate::export::{GgufExport, GgufType, Original, Written};
 use crate::open::ModelFiles;
 use crate::registry::ArchRegistry;
-use crate::terminal::{one_of, shell_word};
+use crate::runs::open;
+use crate::terminal::shell_word;
 
 #[derive(Debug, Args)]
 #[command(after_help = "Example:\n  lora merge --adapter my-adapter --out my-model")]
@@ -28,8 +31,8 @@ pub(super) struct MergeFlags {
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// The type of the written weights [default: the checkpoint's, or f32 if that would lose the update]
-    #[arg(long, value_name = "TYPE")]
-    dtype: Option<Float>,
+    #[arg(long, value_name = "TYPE", value_parser = choice::<DType>())]
+    dtype: Option<DType>,
     #[command(flatten)]
     classes: ClassNamesFlag,
     /// Write into a folder that is not empty, replacing a model there
@@ -54,7 +57,7 @@ pub(super) struct ExportFlags {
     #[arg(long, requires = "adapter")]
     adapter_only: bool,
     /// The type of the written weights [default: f16, or f32 if that would lose the update]
-    #[arg(long, value_name = "TYPE", value_parser = one_of(GgufType::ALL, GgufType::name))]
+    #[arg(long, value_name = "TYPE", value_parser = choice::<GgufType>())]
     dtype: Option<GgufType>,
     /// Also write a Modelfile beside it, for `ollama create`
     #[arg(long)]
@@ -72,7 +75,7 @@ pub(super) fn merge(flags: &MergeFlags, output: &Output) -> Result<()> {
     let options = LoadOptions::default().class_names(flags.classes.names());
     let (registry, load) = (&ArchRegistry::linked()?, &|| load(&files, options.clone(), output));
     let original = Original { files: &files, registry, load };
-    let written = original.merge(&flags.out, flags.dtype.map(Into::into), flags.overwrite)?;
+    let written = original.merge(&flags.out, flags.dtype, flags.overwrite)?;
     remind_of_usage(&files, output);
     report(&flags.out, &written, output)
 }

@@ -54,7 +54,7 @@ pub(super) struct Flags {
     ignore_field: Vec<String>,
     /// Ask with no chat template, and put this after each prompt [default: the adapter's]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = unescaped)]
-    #[arg(conflicts_with_all = ["system", "chat_template"])]
+    #[arg(conflicts_with_all = ["system", "chat-template"])]
     separator: Option<String>,
     /// The encoding of text files, such as windows-1250 [default: detected]
     #[arg(long, value_name = "NAME")]
@@ -66,7 +66,7 @@ pub(super) struct Flags {
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
     /// A Jinja chat template to use instead of the model's
-    #[arg(long, value_name = "FILE")]
+    #[arg(id = "chat-template", long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     #[command(flatten)]
     generation: GenerateFlags,

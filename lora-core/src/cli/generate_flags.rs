@@ -14,7 +14,7 @@ pub(super) struct GenerateFlags {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
     /// Continue the prompt as it is, with no chat template or separator
-    #[arg(long, conflicts_with_all = ["chat_template", "system"])]
+    #[arg(long, conflicts_with_all = ["chat-template", "system"])]
     raw: bool,
     /// Stop after this many new tokens [default: 256; in eval, at least twice the longest reference]
     #[arg(long, value_name = "N")]

@@ -1,23 +1,23 @@
-//! A run that is ready to start, and what the command says of it.
+//! What the command says of a run.
 
-use super::objective_flags::{self, examples};
 use super::output::Output;
 use super::progress::TrainingProgress;
 use crate::checkpoint::Checkpoint;
 use crate::data::Dataset;
 use crate::error::Result;
 use crate::model::LoraOps;
-use crate::network::Model;
+use crate::runs::Job;
+use crate::setting::OBJECTIVE;
 use crate::terminal::{counted, with_commas};
-use crate::train::{Ending, Report, Reward, Trainer};
+use crate::train::{Ending, Report};
 
-/// A run that has been checked and is ready to start.
-pub(super) struct Job {
-    pub(super) trainer: Trainer,
-    pub(super) model: Model,
-    pub(super) dataset: Dataset,
-    pub(super) held_out: Option<Dataset>,
-    pub(super) rewards: Vec<Reward<'static>>,
+/// Says what the data was taken for, unless that is supervised training, and with which values of its own settings.
+pub(super) fn note_settings(dataset: &Dataset, output: &Output) {
+    let shown = |(setting, value): (_, String)| if setting == OBJECTIVE { value } else { format!("{setting} {value}") };
+    let settings = Vec::from_iter(dataset.settings().into_iter().map(shown));
+    if !settings.is_empty() {
+        output.note(if dataset.settings()[0].0 == OBJECTIVE { "Objective" } else { "Settings" }, settings.join(", "));
+    }
 }
 
 impl Job {
@@ -25,7 +25,7 @@ impl Job {
         let (architecture, parameters) = (self.model.architecture(), with_commas(checkpoint.parameter_count()));
         output.note("Model", format!("{} ({architecture}, {parameters} parameters)", checkpoint.name()));
         self.model.task_name().iter().for_each(|task| output.note("Task", task));
-        objective_flags::note(&self.dataset, output);
+        note_settings(&self.dataset, output);
         let summary = self.model.summary()?;
         let (layers, trained) = (counted(summary.layers().len(), "layer"), summary.trainable_parameters());
         let share = 100.0 * trained as f64 / summary.total_parameters() as f64;
@@ -35,11 +35,9 @@ impl Job {
         Ok(())
     }
 
-    pub(super) fn train(&mut self, checkpointing: bool, output: &Output) -> Result<Report> {
+    pub(super) fn train_showing(&mut self, output: &Output) -> Result<Report> {
         let mut progress = TrainingProgress::new(&self.model, &self.dataset, output);
-        let held_out = self.held_out.as_ref().map(|held_out| examples(held_out, &self.rewards, false)).transpose()?;
-        let examples = examples(&self.dataset, &self.rewards, checkpointing)?;
-        let report = self.trainer.run(&mut self.model, &examples, held_out.as_ref(), &mut progress)?;
+        let report = self.train(&mut progress)?;
 
         let pace = progress.finish().map(|pace| format!(" ({pace})")).unwrap_or_default();
         let loss = report.loss().map(|loss| format!("; last loss {loss:.4}")).unwrap_or_default();

@@ -1,27 +1,10 @@
 //! Says how much memory a job will take, and which flags would make it fit.
 
 use super::output::Output;
-use crate::checkpoint::{Checkpoint, LoadOptions};
+use crate::checkpoint::LoadOptions;
 use crate::ops::Quantization;
 use crate::terminal::size;
 use crate::train::memory::{self, Estimate};
-
-/// Loading a model that does not fit gets the process killed with no word of why, so this comes first.
-pub(super) fn warn_before_loading(checkpoint: &Checkpoint, options: &LoadOptions, output: &Output) {
-    let needed = memory::bytes_to_load(checkpoint, options.quantization);
-    if let Some(available) = memory::available().filter(|&available| options.device.is_cpu() && needed > available) {
-        let least = memory::bytes_to_load(checkpoint, Some(Quantization::Q4_0));
-        let advice = match least < available {
-            true => format!("--quantize q4_0 would bring them to about {}", size(least)),
-            false => "choose a smaller model".to_owned(),
-        };
-        output.warning(format!(
-            "the weights take {} and only {} is available; {advice}",
-            size(needed),
-            size(available)
-        ));
-    }
-}
 
 pub(super) fn report(estimate: &Estimate, options: &LoadOptions, batch_size: usize, output: &Output) {
     let [total, weights, activations] = [estimate.total(), estimate.weights, estimate.activations].map(size);

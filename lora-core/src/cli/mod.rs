@@ -21,22 +21,20 @@ mod inspect;
 mod job;
 mod load;
 mod memory;
-mod objective_flags;
 mod output;
 mod predict;
 mod progress;
 mod results;
-mod run_file;
 mod serve;
+mod table_flags;
 mod threads;
 mod train;
-mod train_flags;
 
 use std::io::ErrorKind;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use crate::error::{Error, Result};
@@ -74,7 +72,7 @@ enum Command {
     /// Fine-tune a small model on built-in data, and show an answer before and after
     Demo(demo::Flags),
     /// Train an adapter
-    Train(Box<train_flags::Flags>),
+    Train(Box<train::Flags>),
     /// Score a data set
     Eval(Box<eval::Flags>),
     /// Answer or continue a prompt or each one in a file, or transcribe clips
@@ -108,8 +106,7 @@ enum Command {
 /// The status is 0 when done, 1 on failure, 2 for wrong usage, and 130 when training was interrupted.
 pub fn main() -> ExitCode {
     crate::setting::spell_with(|name| format!("--{name}"));
-    let matches = Cli::command().get_matches();
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let cli = Cli::parse();
     let mut output = Output::new(cli.json);
     let outcome = threads::limit(cli.threads).and_then(|()| {
         if std::env::var_os("LORA_KERNELS")
@@ -117,7 +114,7 @@ pub fn main() -> ExitCode {
         {
             output.warning("LORA_KERNELS has no effect unless it is avx2, portable or plain");
         }
-        run(cli.command, &matches, &mut output)
+        run(cli.command, &mut output)
     });
     conclude(outcome, &output)
 }
@@ -135,10 +132,10 @@ fn conclude(outcome: Result<ExitCode>, output: &Output) -> ExitCode {
     }
 }
 
-fn run(command: Command, matches: &ArgMatches, output: &mut Output) -> Result<ExitCode> {
+fn run(command: Command, output: &mut Output) -> Result<ExitCode> {
     match command {
         Command::Demo(flags) => return demo::run(&flags, output),
-        Command::Train(_) => return train::run(matches.subcommand_matches("train").unwrap_or(matches), output),
+        Command::Train(flags) => return train::run(*flags, output),
         Command::Doctor(flags) => return doctor::run(&flags, output),
         Command::Eval(flags) => eval::run(&flags, output),
         Command::Generate(flags) => generate::run(&flags, output),

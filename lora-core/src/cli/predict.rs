@@ -8,6 +8,7 @@ use super::flags::{ClassNamesFlag, DeviceFlags, ModelFlags, With};
 use super::load::load;
 use super::output::Output;
 use super::results::{self, OutFlags, one_line};
+use super::table_flags::{FlagsOf, choice};
 use crate::checkpoint::LoadOptions;
 use crate::config::TaskName;
 use crate::data::{DataFiles, DataOptions};
@@ -15,10 +16,12 @@ use crate::error::{Error, Result};
 use crate::outputs::Outputs;
 use crate::records::{Row, has_data_ending};
 use crate::results::{Predicted, predict_all};
+use crate::runs::Numbers;
 use crate::tasks::{self, Input};
 use crate::terminal::{counted, quoted, shell_word};
 
 #[derive(Debug, Args)]
+#[command(mut_args(|flag| if flag.get_help_heading() == Some("Preferences and rewards") { flag.hide(true) } else { flag }))]
 #[command(after_help = "\
 Examples:
   lora predict --model VISION_MODEL cat.jpg dog.png
@@ -35,13 +38,15 @@ pub(super) struct Flags {
     #[arg(long, value_name = "NAME", conflicts_with = "inputs")]
     pair_field: Option<String>,
     /// What the model is for [default: what the adapter or the model says]
-    #[arg(long, value_parser = super::flags::task_names())]
+    #[arg(long, value_parser = choice::<TaskName>())]
     task: Option<TaskName>,
     /// With several labels a text, the probability above which one is given [default: 0.5]
     #[arg(long, value_name = "PROBABILITY")]
     threshold: Option<f64>,
     #[command(flatten)]
     classes: ClassNamesFlag,
+    #[command(flatten)]
+    numbers: FlagsOf<Numbers>,
 }
 
 #[derive(Debug, Args)]
@@ -87,7 +92,9 @@ struct CommonFlags {
 }
 
 pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
-    let options = DataOptions::default()
+    let options = flags
+        .numbers
+        .added_to(DataOptions::default())
         .with(flags.pair_field.as_ref(), DataOptions::pair_field)
         .with(flags.threshold, DataOptions::threshold);
     let (texts, pairs) = (&flags.common.inputs, &flags.pair);

@@ -6,10 +6,11 @@ use clap::Args;
 use serde_json::json;
 
 use super::flags::{DeviceFlags, With};
-use super::load::{load, open};
+use super::load::load;
 use super::output::Output;
 use crate::adapter::AdapterInfo;
 use crate::error::{Error, Result};
+use crate::runs::open;
 use crate::serve::{ServeOptions, Server};
 use crate::terminal::{listed, quoted};
 

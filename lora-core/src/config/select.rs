@@ -160,18 +160,6 @@ impl<'a> Selector<'a> {
         Ok(None)
     }
 
-    /// How many exclusions, rank patterns and alpha patterns match none of `paths`.
-    pub(crate) fn idle_patterns(&self, paths: &[&str]) -> Result<usize> {
-        let mut idle = match &self.exclude {
-            Matcher::List(names) => names.iter().filter(|name| !Self::entry_matches(name, paths, false)).count(),
-            Matcher::Regex(pattern) => usize::from(!pattern.matches(paths)?),
-        };
-        for pattern in self.ranks.iter().map(|rank| &rank.0).chain(self.alphas.iter().map(|alpha| &alpha.0)) {
-            idle += usize::from(!pattern.matches(paths)?);
-        }
-        Ok(idle)
-    }
-
     pub(crate) fn is_saved_whole(&self, spellings: &[&str]) -> bool {
         self.config.modules_to_save.iter().any(|name| spellings.iter().any(|path| names_module(name, path)))
     }

@@ -6,6 +6,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::network::Task;
+use crate::setting::Choice;
 use crate::terminal::{listed, quoted};
 
 /// What a task needs on top of a model. Start from one of the constants, which every architecture knows how to build.
@@ -102,7 +103,7 @@ pub(super) fn named_heads() -> Vec<(TaskName, Head)> {
     built_in.chain(further).collect()
 }
 
-pub(crate) fn task_names() -> Vec<&'static str> {
+fn task_names() -> Vec<&'static str> {
     named_heads().into_iter().map(|(task, _)| task.0).collect()
 }
 
@@ -114,6 +115,12 @@ impl TaskName {
     /// The built-in task whose head it has.
     pub(crate) fn like(self) -> Self {
         self.head().like.unwrap_or(self)
+    }
+}
+
+impl Choice for TaskName {
+    fn all() -> Vec<(&'static str, Self)> {
+        task_names().into_iter().map(|id| (id, Self(id))).collect()
     }
 }
 

@@ -13,7 +13,6 @@ mod saved;
 pub(crate) use self::choice::{OWN_TASK, task_of_checkpoint};
 pub use self::head::Head;
 pub(crate) use self::head::HeadEntry;
-pub(crate) use self::head::task_names;
 pub(crate) use self::ids::{ClassIds, folded, normalised};
 pub(crate) use self::merged::{further_files, record_in_config};
 pub(crate) use self::recipe::{Pooling, Recipe};

@@ -65,11 +65,14 @@ pub(crate) fn classes_of_saved_head(
     Some(names.into_iter().flatten().find(|names| names.len() == rows).unwrap_or_else(|| unnamed(rows)))
 }
 
-/// The task that an adapter was trained for. PEFT's files do not tell one class from several labels, so `likely` does.
+/// The task that an adapter was trained for. PEFT's files do not tell one class from several labels, or one
+/// number from another, so `likely` does.
 pub(crate) fn task_of_adapter(saved: &SavedAdapter, likely: Option<TaskName>) -> Option<TaskName> {
     let own = saved.usage.task.as_deref().and_then(|id| id.parse().ok());
     own.or_else(|| match saved.config.task_type.as_deref()? {
-        "SEQ_CLS" if saved.head_rows() == Some(1) => Some(TaskName::Regress),
+        "SEQ_CLS" if saved.head_rows() == Some(1) => {
+            likely.filter(|task| task.like() == TaskName::Regress).or(Some(TaskName::Regress))
+        }
         "SEQ_CLS" if saved.config.labels.is_empty() && likely == Some(TaskName::MultiLabel) => likely,
         other => named_heads().into_iter().find(|(_, head)| head.peft_task == other).map(|(task, _)| task),
     })

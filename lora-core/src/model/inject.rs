@@ -60,23 +60,13 @@ pub(super) fn without_indices(path: &str) -> String {
     parts.collect::<Vec<_>>().join(".")
 }
 
-/// What a config makes of a model's layers under one kind of path.
-struct Selection {
-    config: LoraConfig,
-    roles: Vec<Role>,
-    idle_patterns: usize,
-}
-
 impl Snapshot {
-    /// Adds a fresh adapter, switched off. The config speaks of the fields' paths if it fits those better.
+    /// Adds a fresh adapter, switched off.
     pub(super) fn add_fresh(&mut self, name: &str, config: &LoraConfig) -> Result<()> {
         self.check_name_is_free(name)?;
-        let Selection { config, roles, .. } = match (self.select(config), self.by_fields().map(|it| it.select(config)))
-        {
-            (Ok(own), Some(Ok(by_fields))) if by_fields.idle_patterns < own.idle_patterns => by_fields,
-            (Err(_), Some(Ok(by_fields))) => by_fields,
-            (own, _) => own?,
-        };
+        let config = self.completed(config);
+        let roles = roles(&self.layers, &config)?;
+        self.check_matches(&config, &roles)?;
         let adapter = Arc::new(Adapter::new(name, config));
         let part = |(position, role): (usize, Role)| {
             let named = &self.layers[position];
@@ -95,15 +85,6 @@ impl Snapshot {
             self.layers[position].add(part);
         }
         Ok(())
-    }
-
-    fn select(&self, config: &LoraConfig) -> Result<Selection> {
-        let config = self.completed(config);
-        let roles = roles(&self.layers, &config)?;
-        self.check_matches(&config, &roles)?;
-        let paths: Vec<_> = self.layers.iter().flat_map(NamedLayer::spellings).collect();
-        let idle_patterns = Selector::new(&config)?.idle_patterns(&paths)?;
-        Ok(Selection { config, roles, idle_patterns })
     }
 
     /// The config with what the model's conventions add to it.

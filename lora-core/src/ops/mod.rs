@@ -56,7 +56,6 @@ pub use activation::{activate, gated, log_sigmoid};
 pub(crate) use adamw::{AdamWStep, adamw_update};
 pub use add::add;
 pub(crate) use attention::PositionBias;
-#[cfg(feature = "cli")]
 pub(crate) use attention::QUERIES_AT_ONCE;
 pub use attention::{Attention, KvCache, Packing, Rope};
 pub(crate) use backend::Backend;

@@ -24,9 +24,6 @@ pub enum Precision {
 thread_local!(static IS_HELD_EXACT: Cell<bool> = const { Cell::new(false) });
 
 impl Precision {
-    #[cfg(feature = "cli")]
-    pub(crate) const ALL: &[Self] = &[Self::Fast, Self::Exact];
-
     /// The faster of the two on this processor: `Fast` with VNNI, or with AVX2 on AMD's cores.
     pub fn fastest() -> Self {
         if cpu::beats_floats() && cpu::is_enabled() { Self::Fast } else { Self::Exact }

@@ -82,6 +82,11 @@ impl<'a> Record<'a> {
         values::text(name, self.field(name, setting)?)
     }
 
+    /// Whether it has a field called `name`, even an empty one.
+    pub fn has(&self, name: &str) -> bool {
+        values::find(self.fields, name).is_some()
+    }
+
     /// The field called `name` unless it is null or blank, without counting it as used.
     pub fn peek(&self, name: &str) -> Option<&'a Value> {
         values::filled(self.fields, name)

@@ -12,7 +12,7 @@ impl DataOptions {
     }
 
     pub(super) fn ignores(&self, name: &str) -> bool {
-        self.ignored_fields.iter().any(|ignored| same_name(name, ignored))
+        self.ignore_field.iter().any(|ignored| same_name(name, ignored))
     }
 
     /// The first record that `is_it`. What is wrong with the files is reported when they are read in earnest.

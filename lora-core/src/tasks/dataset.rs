@@ -166,7 +166,7 @@ impl Dataset {
     }
 
     /// Whether a tokenizer, or the reading of labels, stands between its files and its examples.
-    pub(crate) fn is_made_from_text(&self) -> bool {
+    pub(crate) fn is_from_text(&self) -> bool {
         self.facts.has_text || self.task.head.like.is_some()
     }
 

@@ -110,6 +110,12 @@ impl Sequence {
         Self::with_targets([prompt, answer].concat(), [&vec![IGNORED; prompt.len()], answer].concat(), 0)
     }
 
+    /// Says how many tokens the length limit cut off.
+    #[must_use]
+    pub fn having_lost(self, lost: usize) -> Self {
+        Self { lost, ..self }
+    }
+
     /// Its tokens.
     pub fn ids(&self) -> &[u32] {
         &self.ids

@@ -151,7 +151,7 @@ impl<T> Inputs<T> {
         let (mut all, mut warnings) = (Self::empty(), Warnings::default());
         let add = |all: &mut Self, path: &Path, place: Place, fields: Fields| {
             let mut heeded = Cow::Borrowed(&fields);
-            if !options.ignored_fields.is_empty() {
+            if !options.ignore_field.is_empty() {
                 heeded.to_mut().retain(|name, _| !options.ignores(name));
             }
             let input = parse(&Record::new(&heeded)).map_err(|why| place.error(path, why))?;

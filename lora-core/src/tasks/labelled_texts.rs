@@ -31,6 +31,10 @@ impl<T: Clone + Send + Sync> Reader for Labelled<'_, T> {
     type Typed = (Content, T);
     type Target = T;
 
+    fn columns(&self) -> &dyn Columns {
+        &self.names
+    }
+
     fn parse(&self, record: &Record<'_>) -> Result<Self::Typed, Refusal> {
         if record.is_prose() {
             return Err("is plain text, but a classifier needs records with a \"text\" and a \"label\"".to_owned());
@@ -60,16 +64,6 @@ impl<T: Clone + Send + Sync> Reader for Labelled<'_, T> {
     /// Any other label or score is one more thing that could be learnt.
     fn objection(&self, _: &Self::Typed, _: Meaning, _: &str) -> Option<String> {
         None
-    }
-}
-
-impl<T> Columns for Labelled<'_, T> {
-    fn is_wanted(&self, name: &str) -> bool {
-        self.names.is_wanted(name)
-    }
-
-    fn make_a_record(&self, names: &[String]) -> bool {
-        self.names.make_a_record(names)
     }
 }
 

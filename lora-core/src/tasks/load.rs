@@ -70,7 +70,7 @@ impl Dataset {
             pair_field: given(PAIR_FIELD, &options.pair_field),
             label_field: given(LABEL_FIELD, &options.label_field),
             separator: given(SEPARATOR, &options.separator).or(shared.separator.clone()),
-            ignored_fields: options.ignored_fields.clone(),
+            ignored_fields: options.ignore_field.clone(),
             has_pairs: (0..examples.count()).all(is_pair),
             task: model.task_name().filter(|&task| task != TaskName::Classify).map(|task| task.to_string()),
             settings: facts

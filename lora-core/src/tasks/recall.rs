@@ -37,7 +37,7 @@ impl DataOptions {
         }
         let named = [&self.prompt_field, &self.completion_field, &self.text_field, &self.label_field, &self.pair_field];
         let is_unnamed = |ignored: &&String| !named.iter().copied().flatten().any(|name| same_name(name, ignored));
-        self.ignored_fields.extend(usage.ignored_fields.iter().filter(is_unnamed).cloned());
+        self.ignore_field.extend(usage.ignored_fields.iter().filter(is_unnamed).cloned());
         if self.separator.is_none() {
             self.separator.clone_from(&usage.separator);
             self.recalled.push(SEPARATOR);

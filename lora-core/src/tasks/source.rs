@@ -22,11 +22,14 @@ const ROUND: usize = 4096;
 const GRAIN: usize = 1024;
 
 /// How a task reads the rows of a file.
-pub trait Reader: Columns + Sync {
+pub trait Reader: Sync {
     /// What a row means.
     type Typed: Sync;
     /// The [task's target](super::TrainingTask::Target).
     type Target: Send;
+
+    /// The fields that it reads.
+    fn columns(&self) -> &dyn Columns;
 
     /// Tells what a row means, or why it cannot be used. The file and the line are added to that.
     fn parse(&self, record: &Record<'_>) -> Result<Self::Typed, Refusal>;
@@ -144,7 +147,7 @@ impl<'a> Source<'a> {
 
     /// Returns the number of records.
     fn add_file<R: Reader>(&mut self, file: &DataFile, reader: &R, all: &mut Vec<Example<R::Target>>) -> Result<usize> {
-        let columns = &self.encoder.options.columns(reader);
+        let columns = &self.encoder.options.columns(reader.columns());
         let parse =
             |place: Place, record: &Record<'_>| meant(reader, record).map_err(|why| place.error(&file.path, why));
         // Parsing is far quicker than tokenising, so a first pass reports a broken last line without the wait.

@@ -90,6 +90,10 @@ impl Reader for Schema<'_> {
     type Typed = [String; 2];
     type Target = ();
 
+    fn columns(&self) -> &dyn Columns {
+        self
+    }
+
     fn parse(&self, record: &Record<'_>) -> Result<Self::Typed, Refusal> {
         if record.is_prose() || record.peek("messages").is_some() {
             return Err("is plain text or a chat, but this model needs records with a \"prompt\" and a \"completion\""

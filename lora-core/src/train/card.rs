@@ -1,14 +1,17 @@
 //! What a model card says of the run.
 
+use super::examples::Examples;
 use super::identity::{DATA, HELD_OUT_DATA, RunIdentity};
 use super::metrics::StepRecord;
 use super::state::Progress;
 use super::trainer::Trainer;
 use crate::adapter::Section;
 use crate::network::Metrics;
+use crate::setting::REWARD;
 
-pub(super) fn sections(
+pub(super) fn sections<M: ?Sized>(
     trainer: &Trainer,
+    examples: &Examples<'_, M>,
     identity: &RunIdentity,
     progress: &Progress,
     records: &[StepRecord],
@@ -18,10 +21,12 @@ pub(super) fn sections(
         true => Section::new("Data", counted.into_iter().flatten()),
         false => Section::new("Data", trainer.data_in_words.clone()),
     };
-    let own = ["quantize", "dtype", "max-len", "class-weights", "base-dropout", "random-crop", "random-flip"]
-        .into_iter()
-        .chain(["objective", "beta", "generations", "max-tokens"])
-        .filter_map(|name| Some((name.to_owned(), identity.get(name)?.to_owned())));
+    // A reward may name a user's files, or hold a key.
+    let own = examples
+        .settings
+        .iter()
+        .filter(|(it, _)| *it != REWARD)
+        .map(|(it, value)| (it.name().to_owned(), value.clone()));
     let settings = trainer.settings_in_words().into_iter().chain(own);
 
     let kept = progress.best.filter(|_| trainer.settings.keep_best).map_or(progress.step, |(step, _)| step);

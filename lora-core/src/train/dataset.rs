@@ -25,10 +25,10 @@ impl<'a> Examples<'a, Model> {
     }
 
     pub(super) fn described_by(mut self, dataset: &'a Dataset, reference: Option<Rc<Reference>>) -> Self {
-        self.are_interpreted = dataset.is_made_from_text();
+        self.is_from_text = dataset.is_from_text();
         self.judge = Box::new(|outputs, scores| dataset.score(outputs, scores));
         self.usage = dataset.usage().clone();
-        self.settings = dataset.settings().into_iter().map(|(setting, value)| (setting.name(), value)).collect();
+        self.settings = dataset.settings();
         self.regime = match dataset.objective().records() {
             Records::Supervised => Regime::Supervised,
             Records::Marked => Regime::ComparedInFixedBatches,

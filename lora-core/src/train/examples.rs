@@ -10,6 +10,7 @@ use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::network::{Confusion, F1, Loss, Metrics, Scores};
 use crate::ops;
+use crate::setting::Setting;
 
 /// Also gets the key of the step's random choices.
 type LossFn<'a, M> = Box<dyn Fn(&M, &[usize], u64) -> Result<Loss> + 'a>;
@@ -33,15 +34,14 @@ pub(super) enum Regime {
 pub struct Examples<'a, M: ?Sized> {
     pub(super) count: usize,
     pub(super) fingerprint: Option<String>,
-    /// Whether they were made from text, in ways that a later release may correct.
-    pub(super) are_interpreted: bool,
+    pub(super) is_from_text: bool,
     /// What the adapter is to remember of them.
     pub(super) usage: Usage,
     pub(super) judge: Judge<'a>,
     pub(super) begin: Begin<'a, M>,
     pub(super) regime: Regime,
-    /// What must stay the same when a run is resumed, under its flag's name.
-    pub(super) settings: Vec<(&'static str, String)>,
+    /// What must stay the same when a run is resumed.
+    pub(super) settings: Vec<(Setting, String)>,
     is_batched: bool,
     loss: LossFn<'a, M>,
 }
@@ -56,7 +56,7 @@ impl<'a, M: ?Sized> Examples<'a, M> {
         Self {
             count,
             fingerprint: None,
-            are_interpreted: false,
+            is_from_text: false,
             usage: Usage::default(),
             judge: Box::new(|_, _| Ok(())),
             begin: Box::new(|_| Ok(None)),

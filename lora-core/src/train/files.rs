@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::reward::Reward;
 use super::trainer::Trainer;
 use crate::adapter;
 use crate::checkpoint::TOKENIZER_FILES;
@@ -84,15 +83,5 @@ impl Trainer {
             self.extras.side_file = Some(Arc::new((outputs.file(path, self.settings.overwrite)?, bytes)));
         }
         Ok(self)
-    }
-}
-
-impl Reward<'_> {
-    /// Keeps `outputs` off this reward's program, and off the files that its command names.
-    pub(crate) fn protect(&self, outputs: &mut Outputs) {
-        let Some(spec) = &self.spec else { return };
-        let words = spec.strip_prefix("program:").and_then(shlex::split).unwrap_or_else(|| vec![spec.clone()]);
-        let named = words.iter().flat_map(|word| [&**word, word.split_once('=').unwrap_or_default().1]);
-        outputs.protect(named.filter(|word| Path::new(word).is_file()), "a file of the reward's program");
     }
 }

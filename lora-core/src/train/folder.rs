@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::identity::RunChecks;
+use super::identity::RunIdentity;
 use super::metrics::{MetricsFile, StepRecord};
 use super::parameter::Parameter;
 use super::plot;
@@ -141,17 +141,17 @@ impl Folder {
     pub(super) fn finish_save(
         &mut self,
         target: &Path,
-        (checks, progress): (&RunChecks, &Progress),
+        (identity, progress): (&RunIdentity, &Progress),
         parameters: &[Parameter],
     ) -> Result<()> {
         self.metrics.iter().try_for_each(MetricsFile::sync)?;
         let kept = progress.best.filter(|_| parameters.iter().any(|parameter| !parameter.best.is_empty()));
         atomic::write(&target.join(PLOT), plot::svg(self.records(), progress.initial_eval_loss, kept))?;
-        state::write(&target.join(STATE), checks, progress, parameters)?;
+        state::write(&target.join(STATE), identity, progress, parameters)?;
         if self.is_replacing() { self.take_over(target, progress) } else { self.claim.remove(PENDING) }
     }
 
-    /// Ends a save that has an adapter but no state, so that `--resume` does not start afresh over that adapter.
+    /// Ends a save that has an adapter but no state, so that resuming does not start afresh over that adapter.
     pub(super) fn finish_without_state(&self) -> Result<()> {
         self.claim.remove(PENDING)
     }

@@ -23,7 +23,7 @@ impl<'a> Examples<'a, Model> {
         let (sampling, members) = prompts.prompts().ok_or_else(no_prompts)?;
         if rewards.is_empty() {
             return Err(Error::invalid(format!(
-                "GRPO needs a reward; pass {REWARD} equals:FIELD, regex:PATTERN, json or program:COMMAND"
+                "GRPO needs a reward; pass {REWARD} equals:FIELD, regex:PATTERN, json, model:ADAPTER or program:COMMAND"
             )));
         }
         for reward in rewards {
@@ -55,7 +55,7 @@ impl<'a> Examples<'a, Model> {
         let is_free = prompts.numbers().any(|number| number == (BETA, 0.0));
         let mut examples = examples.described_by(prompts, (!is_free).then_some(start));
         let specs = Vec::from_iter(rewards.iter().filter_map(|reward| reward.spec.as_deref()));
-        examples.settings.extend((!specs.is_empty()).then(|| ("reward", specs.join(" + "))));
+        examples.settings.extend((!specs.is_empty()).then(|| (REWARD, specs.join(" + "))));
         Ok(examples)
     }
 }

@@ -6,23 +6,16 @@ use std::fmt::Display;
 use serde::{Deserialize, Serialize};
 
 pub(super) const DATA: &str = "the data";
-/// Absent when it is exact, as in the earliest states.
-pub(super) const PRECISION: &str = "precision";
 pub(super) const HELD_OUT_DATA: &str = "the held-out data";
-
-/// All that is compared when a run is resumed.
-#[derive(Debug, Clone, Default)]
-pub(super) struct RunChecks {
-    pub(super) settings: RunIdentity,
-    /// What the earliest states lack, and are therefore not held to.
-    pub(super) further: RunIdentity,
-    /// Whether the examples were made from text, in ways that a later release may have corrected.
-    pub(super) is_data_interpreted: bool,
-}
+pub(crate) const BASE_CHECKSUM: &str = "the base model's checksum";
+/// The time that chat templates are told.
+pub(crate) const DATE: &str = "the date";
+/// Absent when it is exact.
+pub(crate) const PRECISION: &str = "precision";
 
 /// Values by name. A setting that is off is absent, so one that a later release adds leaves older states valid.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct RunIdentity(BTreeMap<String, String>);
+pub(crate) struct RunIdentity(BTreeMap<String, String>);
 
 impl RunIdentity {
     pub(super) fn set(&mut self, name: &str, value: impl Display) {
@@ -37,15 +30,16 @@ impl RunIdentity {
         self.0.extend(other.0.clone());
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&str> {
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }
 
-    /// Takes the value that `other` has for `name`, and says whether that is a change.
-    pub(super) fn adopt(&mut self, name: &str, other: &Self) -> bool {
-        let value = other.get(name).filter(|&value| self.get(name).is_some_and(|own| own != value));
-        self.set_if(name, value);
-        value.is_some()
+    pub(super) fn remove(&mut self, name: &str) -> Option<String> {
+        self.0.remove(name)
+    }
+
+    pub(super) fn each(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (&**name, &**value))
     }
 
     /// Describes how these settings differ from `earlier`, if they do.

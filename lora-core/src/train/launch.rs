@@ -32,7 +32,6 @@ impl<F: Fn(&str) -> Option<String>> Launch<F> {
     }
 
     /// The device of this process's rank on its machine, or the only one that it is shown.
-    #[cfg(any(feature = "cli", test))]
     pub(crate) fn own_device<D, E>(&self, open: impl Fn(usize) -> Result<D, E>) -> Result<D, E> {
         let rank =
             self.first(&["MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"]).map_or(0, |(_, rank)| rank);

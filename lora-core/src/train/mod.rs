@@ -32,12 +32,13 @@ mod folder;
 mod gradients;
 #[cfg(feature = "text")]
 mod grpo;
-mod identity;
+pub(crate) mod identity;
 mod interrupt;
 mod launch;
-#[cfg(feature = "cli")]
+#[cfg(feature = "text")]
 pub(crate) mod memory;
 mod metrics;
+mod migration;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod optimizer;
@@ -57,19 +58,15 @@ mod trainer;
 
 pub use cluster::Cluster;
 pub use examples::Examples;
-#[cfg(feature = "cli")]
 pub(crate) use launch::Launch;
-#[cfg(feature = "cli")]
 pub(crate) use report::Observer;
 pub use report::{Ending, Report, Step};
 #[cfg(feature = "text")]
 pub use reward::{Answer, Reward};
 pub use schedule::Schedule;
-#[cfg(feature = "cli")]
 pub(crate) use score::{Evaluation, evaluate_with_progress};
 pub use score::{Score, confusion, evaluate, metrics};
-#[cfg(feature = "cli")]
-pub(crate) use trainer::SettingFlags;
-pub use trainer::Trainer;
+pub(crate) use trainer::Settings;
+pub use trainer::{Amount, Trainer};
 
 pub use crate::network::{ClassScore, Confusion, Loss};

@@ -3,14 +3,12 @@
 use candle_core::{DType, Tensor, Var};
 
 use crate::error::{Error, Result};
-use crate::model::{LoraModel, LoraOps, var_names_by_field};
+use crate::model::{LoraModel, LoraOps};
 use crate::ops::Buffer;
 
 #[derive(Debug)]
 pub(super) struct Parameter {
     pub(super) name: String,
-    /// The name that it has in a run that was saved before its layer took the checkpoint's.
-    pub(super) name_by_field: String,
     pub(super) var: Var,
     pub(super) moments: [Buffer; 2],
     /// Counted for each tensor, as torch does, since a step that gives one no gradient leaves it alone.
@@ -25,14 +23,14 @@ impl Parameter {
         if vars.is_empty() {
             return Err(Error::invalid("the model has nothing to train; call `inject` or `load_adapter` first"));
         }
-        let parameter = |((name, var), name_by_field): ((String, Var), String)| {
+        let parameter = |(name, var): (String, Var)| {
             if var.dtype() != DType::F32 {
                 return Err(Error::invalid(format!("{name} is {:?}; trainable tensors must be f32", var.dtype())));
             }
             let zeros = || Buffer::beside(&var, vec![0.0; var.elem_count()]);
-            Ok(Self { moments: [zeros()?, zeros()?], updates: 0, best: Vec::new(), name, name_by_field, var })
+            Ok(Self { moments: [zeros()?, zeros()?], updates: 0, best: Vec::new(), name, var })
         };
-        vars.into_iter().zip(var_names_by_field(model)).map(parameter).collect()
+        vars.into_iter().map(parameter).collect()
     }
 
     pub(super) fn values(&self) -> Result<Vec<f32>> {

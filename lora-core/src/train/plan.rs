@@ -3,7 +3,7 @@
 use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::trainer::Trainer;
+use super::trainer::{Settings, Trainer};
 use crate::error::{Error, Result};
 use crate::setting::BATCH_SIZE;
 
@@ -45,7 +45,7 @@ impl Plan {
             batch_size,
             step_size,
             seed: trainer.settings.seed,
-            shuffle: trainer.settings.shuffle,
+            shuffle: !trainer.settings.no_shuffle,
             is_fixed: false,
             order: (0..examples).collect(),
             ordered_epoch: None,
@@ -94,16 +94,17 @@ impl Plan {
     }
 }
 
-#[cfg(feature = "cli")]
 impl Trainer {
     /// How many steps a run on so many examples takes.
     pub(crate) fn total_steps(&self, examples: usize) -> Result<usize> {
         Ok(Plan::new(self, examples, self.settings.batch_size)?.total_steps)
     }
 
-    /// How many passes over so many examples that makes.
-    pub(crate) fn total_epochs(&self, examples: usize) -> Result<f64> {
-        Plan::new(self, examples, self.settings.batch_size)
-            .map(|plan| plan.total_steps as f64 / plan.steps_per_epoch as f64)
+    /// Its settings, with the passes that it makes over so many examples, unless it counts in steps.
+    pub(crate) fn settings_for(&self, examples: usize) -> Result<Settings> {
+        let plan = Plan::new(self, examples, self.settings.batch_size)?;
+        let epochs =
+            self.settings.steps.is_none().then(|| (plan.total_steps as f64 / plan.steps_per_epoch as f64).into());
+        Ok(Settings { epochs, ..self.settings.clone() })
     }
 }

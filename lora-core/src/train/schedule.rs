@@ -2,6 +2,8 @@
 
 use std::f64::consts::PI;
 
+use crate::setting::Choice;
+
 /// How the learning rate changes after the warm-up. Each gives the rates of transformers' schedule of that name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -15,8 +17,6 @@ pub enum Schedule {
 }
 
 impl Schedule {
-    pub(super) const ALL: &[Self] = &[Self::Constant, Self::Linear, Self::Cosine];
-
     /// The share of the peak rate for the update that follows `done` others.
     pub(super) fn factor(self, done: usize, warmup: usize, total: usize) -> f64 {
         if done < warmup {
@@ -29,12 +29,10 @@ impl Schedule {
             Self::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
         }
     }
+}
 
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Constant => "constant",
-            Self::Linear => "linear",
-            Self::Cosine => "cosine",
-        }
+impl Choice for Schedule {
+    fn all() -> Vec<(&'static str, Self)> {
+        vec![("constant", Self::Constant), ("linear", Self::Linear), ("cosine", Self::Cosine)]
     }
 }

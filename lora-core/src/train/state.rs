@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::identity::{DATA, HELD_OUT_DATA, RunChecks, RunIdentity};
+use super::identity::RunIdentity;
 use super::parameter::Parameter;
 use crate::atomic;
 use crate::error::{Error, Result};
@@ -25,6 +25,8 @@ use crate::setting::{ADAPTER, OUT, OVERWRITE, RESUME};
 
 const MAGIC: [u8; 8] = *b"LORA-RUN";
 const VERSION: u64 = 1;
+/// Of the header within that version.
+pub(super) const REVISION: u32 = 2;
 const PREAMBLE_BYTES: u64 = 24;
 const CHECKSUM_BYTES: u64 = 8;
 const LONGEST_HEADER: u64 = 64 << 20;
@@ -47,24 +49,27 @@ pub(super) struct Progress {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Header {
-    settings: RunIdentity,
-    /// Absent from the first release's states.
-    further: Option<RunIdentity>,
+pub(super) struct Header {
+    #[serde(default)]
+    pub(super) revision: u32,
+    pub(super) settings: RunIdentity,
+    /// Only in revision 1.
+    #[serde(default, skip_serializing)]
+    pub(super) further: Option<RunIdentity>,
     progress: Progress,
-    tensors: Vec<Entry>,
+    pub(super) tensors: Vec<Entry>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Entry {
-    name: String,
+pub(super) struct Entry {
+    pub(super) name: String,
     shape: Vec<usize>,
     updates: usize,
     has_best: bool,
 }
 
 /// Writes the state one tensor at a time.
-pub(super) fn write(path: &Path, checks: &RunChecks, progress: &Progress, parameters: &[Parameter]) -> Result<()> {
+pub(super) fn write(path: &Path, identity: &RunIdentity, progress: &Progress, parameters: &[Parameter]) -> Result<()> {
     let failed = |cause| Error::io(path, cause);
     let entry = |parameter: &Parameter| Entry {
         name: parameter.name.clone(),
@@ -73,12 +78,8 @@ pub(super) fn write(path: &Path, checks: &RunChecks, progress: &Progress, parame
         has_best: !parameter.best.is_empty(),
     };
     let tensors = parameters.iter().map(entry).collect();
-    let header = Header {
-        settings: checks.settings.clone(),
-        further: Some(checks.further.clone()),
-        progress: progress.clone(),
-        tensors,
-    };
+    let header =
+        Header { revision: REVISION, settings: identity.clone(), further: None, progress: progress.clone(), tensors };
     let header = serde_json::to_vec(&header).map_err(|cause| failed(cause.into()))?;
     atomic::write_with(path, |file| {
         let mut writer = Hashing::new(file);
@@ -99,7 +100,7 @@ pub(super) fn write(path: &Path, checks: &RunChecks, progress: &Progress, parame
 #[derive(Debug)]
 pub(super) struct SavedState {
     path: PathBuf,
-    header: Header,
+    pub(super) header: Header,
     /// Stands at the first tensor.
     reader: BufReader<File>,
     tensor_bytes: u64,
@@ -129,33 +130,26 @@ impl SavedState {
             return Err(damaged(path, "it is cut short or its checksum is wrong"));
         }
         reader.seek(SeekFrom::Start(PREAMBLE_BYTES)).map_err(failed)?;
-        let header = serde_json::from_reader(reader.by_ref().take(header_bytes)).map_err(|it| damaged(path, it))?;
-        Ok(Self { path: path.to_owned(), header, reader, tensor_bytes: body_bytes - header_bytes })
-    }
-
-    #[cfg(feature = "cli")]
-    pub(super) fn setting(&self, name: &str) -> Option<&str> {
-        self.header.settings.get(name).or_else(|| self.header.further.as_ref()?.get(name))
+        let header: Header =
+            serde_json::from_reader(reader.by_ref().take(header_bytes)).map_err(|it| damaged(path, it))?;
+        Ok(Self {
+            path: path.to_owned(),
+            header: header.with_present_keys(),
+            reader,
+            tensor_bytes: body_bytes - header_bytes,
+        })
     }
 
     /// Checks that this is the same run, and only then loads it into `parameters`.
     pub(super) fn restore(
         mut self,
-        checks: &RunChecks,
+        identity: &RunIdentity,
         total: usize,
         parameters: &mut [Parameter],
     ) -> Result<Progress> {
-        let Header { settings: mut saved, further, progress, tensors } = self.header;
-        // The first release read some text otherwise, and its states cannot tell that from a change of the data.
-        let may_differ = further.is_none() && checks.is_data_interpreted;
-        let is_read_otherwise =
-            may_differ && (saved.adopt(DATA, &checks.settings) | saved.adopt(HELD_OUT_DATA, &checks.settings));
-        if is_read_otherwise {
-            saved.adopt("steps", &checks.settings);
-        }
+        let Header { settings, progress, tensors, .. } = self.header;
         let too_far = || format!("it has taken {} steps and only {total} are asked for", progress.step);
-        let change = checks.settings.changes_from(&saved).or_else(|| checks.further.changes_from(further.as_ref()?));
-        let change = change.or_else(|| tensor_change(&tensors, parameters));
+        let change = identity.changes_from(&settings).or_else(|| tensor_change(&tensors, parameters));
         if let Some(change) = change.or_else(|| (progress.step > total).then(too_far)) {
             let advice = format!(
                 "Go back to what it had, start again with {OVERWRITE} in place of {RESUME}, \
@@ -176,13 +170,6 @@ impl SavedState {
             parameter.best = if entry.has_best { next()? } else { Vec::new() };
             parameter.updates = entry.updates;
         }
-        if is_read_otherwise {
-            crate::terminal::warn(format_args!(
-                "{}: the data gives other tokens than when an earlier release saved this run, which goes on with the new \
-                 ones. This release corrects how some records are read; if you changed the data, start again with {OVERWRITE}",
-                self.path.display()
-            ));
-        }
         Ok(progress)
     }
 }
@@ -191,9 +178,7 @@ fn tensor_change(saved: &[Entry], parameters: &[Parameter]) -> Option<String> {
     if saved.len() != parameters.len() {
         return Some(format!("it trained {} tensors and the model now has {}", saved.len(), parameters.len()));
     }
-    let differs = |(was, now): &(&Entry, &Parameter)| {
-        (was.name != now.name && was.name != now.name_by_field) || was.shape != now.var.dims()
-    };
+    let differs = |(was, now): &(&Entry, &Parameter)| was.name != now.name || was.shape != now.var.dims();
     let (was, now) = saved.iter().zip(parameters).find(differs)?;
     Some(format!("it trained {} {:?} where the model now has {} {:?}", was.name, was.shape, now.name, now.var.dims()))
 }

@@ -29,6 +29,7 @@ mod results;
 mod run_file;
 mod saving;
 mod serving;
+mod spec;
 mod state;
 mod tags;
 mod tasks;

@@ -34,9 +34,13 @@ pub(super) enum Storage {
     Quantized(Quantization),
 }
 
-impl GgufType {
-    pub(crate) const ALL: &[Self] = &[Self::F32, Self::F16, Self::Q8_0, Self::Q4_0, Self::Q4_K_M];
+impl crate::setting::Choice for GgufType {
+    fn all() -> Vec<(&'static str, Self)> {
+        [Self::F32, Self::F16, Self::Q8_0, Self::Q4_0, Self::Q4_K_M].map(|it| (it.name(), it)).into()
+    }
+}
 
+impl GgufType {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",

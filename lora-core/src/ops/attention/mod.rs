@@ -19,7 +19,6 @@ use candle_core::{Result, Tensor, bail};
 
 pub(crate) use bias::PositionBias;
 pub use cache::KvCache;
-#[cfg(feature = "cli")]
 pub(crate) use chunked::CHUNK as QUERIES_AT_ONCE;
 pub use packing::Packing;
 pub use plain::plain_attention;

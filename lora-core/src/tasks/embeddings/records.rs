@@ -70,6 +70,10 @@ impl Reader for Schema<'_> {
     type Typed = Texts;
     type Target = Vec<u64>;
 
+    fn columns(&self) -> &dyn Columns {
+        self
+    }
+
     fn parse(&self, record: &Record<'_>) -> Result<Texts, Refusal> {
         if record.is_prose() {
             return Err("is plain text, but an embedder needs records with an \"anchor\" and a \"positive\"".to_owned());

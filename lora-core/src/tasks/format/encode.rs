@@ -5,12 +5,14 @@ use super::transcript::{ROUND_BREAK, Transcript};
 use super::{Encoder, check_vocabulary};
 use crate::config::{Format, Usage};
 use crate::error::{Error, Result};
+use crate::model::Snapshot;
 use crate::records::values::IGNORED;
 use crate::setting::CHAT_TEMPLATE;
 use crate::tasks::example::Sequence;
+use crate::tasks::inputs::Input;
 use crate::tokenizer::{Chat, Tokenizer, Turn};
 
-/// The length of a chunk with no `--max-len`. A model's whole context is often too much for memory.
+/// The length of a chunk with no limit of the user's. A model's whole context is often too much for memory.
 const USUAL_CHUNK: usize = 1024;
 
 /// An example that is still growing.
@@ -73,6 +75,24 @@ impl Encoder<'_> {
         self.note_form(transcript)?;
         let lost = ids.drain(..ids.len().saturating_sub(self.max_len)).count();
         self.checked(Sequence::new(ids, lost))
+    }
+
+    /// An input as the model was asked in training: a pair of texts is a prompt and its answer, in a chat or not.
+    pub fn as_trained(&self, input: &Input) -> Result<Transcript> {
+        let usage = Snapshot::of(self.model)?.usage();
+        let is_chat = self.tokenizer()?.has_chat_template() && !usage.is_plain();
+        Ok(match (input.transcript(), input.pair()) {
+            (Some(own @ (Transcript::Chat(_) | Transcript::Instruction(_))), _) if is_chat => own.clone(),
+            (Some(own @ Transcript::Completion { .. }), _) if usage.format.is_none() => own.clone(),
+            (_, Some(answer)) if is_chat => {
+                Transcript::Chat(Chat::new([("user", input.text()), ("assistant", answer)]))
+            }
+            (_, Some(answer)) => {
+                Transcript::Completion { prompt: usage.ended(input.text()), completion: answer.to_owned() }
+            }
+            (Some(own), None) => own.clone(),
+            (None, None) => Transcript::Text { text: input.text().to_owned(), is_chunked: false },
+        })
     }
 
     /// Counts how `transcript` is asked among those so far.

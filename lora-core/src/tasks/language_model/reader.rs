@@ -48,6 +48,10 @@ impl Reader for Answering<'_> {
     type Typed = Answered;
     type Target = Verdict;
 
+    fn columns(&self) -> &dyn Columns {
+        &self.schema
+    }
+
     fn parse(&self, record: &Record<'_>) -> Result<Answered, Refusal> {
         let schema = &self.schema;
         let answered = match self.records {
@@ -158,16 +162,6 @@ impl Answering<'_> {
             }
             _ => None,
         }
-    }
-}
-
-impl Columns for Answering<'_> {
-    fn is_wanted(&self, name: &str) -> bool {
-        self.schema.is_wanted(name)
-    }
-
-    fn make_a_record(&self, names: &[String]) -> bool {
-        self.schema.make_a_record(names)
     }
 }
 

@@ -84,6 +84,11 @@ impl Answers<'_> {
         self.records.iter().map(|record| &record.verdicts[..])
     }
 
+    /// `[answers]`: how many tokens each has.
+    pub fn lengths(&self) -> Result<Tensor> {
+        Ok(Tensor::from_iter(self.sequences().iter().map(|sequence| sequence.supervised() as f64), &Device::Cpu)?)
+    }
+
     /// How many tokens all answers have.
     pub fn token_count(&self) -> usize {
         self.sequences().into_iter().map(Sequence::supervised).sum()

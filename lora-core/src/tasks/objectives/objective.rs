@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::answers::Answers;
 use crate::error::{Error, Result};
 use crate::network::{Loss, Metrics};
+use crate::setting::Choice;
 use crate::tasks::metric::Metric;
 use crate::tasks::number::Number;
 use crate::terminal::{listed, quoted};
@@ -107,7 +108,7 @@ impl Objective {
     /// Group relative policy optimisation, on the rewards of answers that the model writes itself.
     pub const Grpo: Self = Self("grpo");
 
-    pub(crate) fn ids() -> Vec<&'static str> {
+    fn ids() -> Vec<&'static str> {
         ObjectiveEntry::linked().into_iter().map(|entry| entry.id).collect()
     }
 
@@ -132,6 +133,12 @@ impl FromStr for Objective {
             }
             _ => Err(Error::invalid(format!("two objectives have the id {}; give one another", quoted(id)))),
         }
+    }
+}
+
+impl Choice for Objective {
+    fn all() -> Vec<(&'static str, Self)> {
+        Self::ids().into_iter().map(|id| (id, Self(id))).collect()
     }
 }
 

@@ -122,6 +122,10 @@ impl Reader for Schema<'_> {
     type Typed = Vec<(String, u32)>;
     type Target = Vec<Unread>;
 
+    fn columns(&self) -> &dyn Columns {
+        self
+    }
+
     fn parse(&self, record: &Record<'_>) -> Result<Self::Typed, Refusal> {
         if record.is_prose() {
             return Err(

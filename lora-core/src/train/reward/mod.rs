@@ -1,16 +1,21 @@
 //! What GRPO learns to get more of.
 
 mod group;
+mod model;
 mod program;
 
 use std::fmt::{self, Debug};
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
 
+use self::model::RewardModel;
+use crate::checkpoint::LoadOptions;
 use crate::error::{Error, Result};
 use crate::generate::Generation;
+use crate::outputs::Outputs;
 use crate::records::values;
 use crate::setting::REWARD;
 use crate::tasks::SampledPrompt;
@@ -51,10 +56,11 @@ type ScoreAll<'a> = Box<dyn Fn(&[Answer<'_>], Duration) -> Result<Vec<Option<f64
 
 /// Gives each answer a number, which is higher for a better one. Only its differences among a prompt's answers count.
 pub struct Reward<'a> {
-    /// As `--reward` spells it, if it was parsed.
+    /// As the user wrote it, if it was parsed.
     pub(super) spec: Option<String>,
     /// The field that every record must have.
     field: Option<String>,
+    model: Option<Rc<RewardModel>>,
     timeout: Duration,
     score: ScoreAll<'a>,
 }
@@ -71,12 +77,17 @@ impl<'a> Reward<'a> {
     }
 
     fn timed(score: impl Fn(&[Answer<'_>], Duration) -> Result<Vec<Option<f64>>> + 'a) -> Self {
-        Self { spec: None, field: None, timeout: USUAL_TIMEOUT, score: Box::new(score) }
+        Self { spec: None, field: None, model: None, timeout: USUAL_TIMEOUT, score: Box::new(score) }
     }
 
-    /// One of `equals:FIELD`, `regex:PATTERN`, `json` and `program:COMMAND`, or the path of a program, as `--reward`
-    /// takes them. The first three give 1 or 0, and ignore white space around the answer.
+    /// One of `equals:FIELD`, `regex:PATTERN`, `json`, `model:ADAPTER` and `program:COMMAND`, or the path of a program.
+    /// The first three give 1 or 0, and ignore white space around the answer.
     pub fn parse(spec: &str) -> Result<Self> {
+        Self::parse_for(spec, LoadOptions::default())
+    }
+
+    /// The same, with the options by which a reward model is loaded.
+    pub(crate) fn parse_for(spec: &str, loading: LoadOptions) -> Result<Self> {
         let refused = |why: &dyn fmt::Display| Error::invalid(format!("{REWARD} {}: {why}", quoted(spec)));
         let running = |words: Vec<String>| Self::timed(move |answers, timeout| program::run(&words, answers, timeout));
         let reward = match spec.split_once(':').unwrap_or((spec, "")) {
@@ -97,6 +108,10 @@ impl<'a> Reward<'a> {
                 };
                 Self::of_batch(move |answers| answers.iter().map(&matches).collect())
             }
+            ("model", location) if !location.is_empty() => {
+                let model = Rc::new(RewardModel::load(location.as_ref(), loading).map_err(|cause| refused(&cause))?);
+                Self { model: Some(model.clone()), ..Self::timed(move |answers, _| model.score(answers)) }
+            }
             ("program", command) => {
                 let words = shlex::split(command).filter(|words| !words.is_empty());
                 running(words.ok_or_else(|| refused(&"the command is empty, or has a quote that is not closed"))?)
@@ -104,7 +119,7 @@ impl<'a> Reward<'a> {
             _ if Path::new(spec).is_file() => running(vec![Path::new(".").join(spec).display().to_string()]),
             _ => {
                 return Err(refused(
-                    &"expected equals:FIELD, regex:PATTERN, json, program:COMMAND or a program's path",
+                    &"expected equals:FIELD, regex:PATTERN, json, model:ADAPTER, program:COMMAND or a program's path",
                 ));
             }
         };
@@ -115,6 +130,15 @@ impl<'a> Reward<'a> {
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Keeps `outputs` off this reward's model, its program, and the files that its command names.
+    pub(crate) fn protect(&self, outputs: &mut Outputs) {
+        self.model.iter().for_each(|model| model.files.protect(outputs));
+        let Some(spec) = &self.spec else { return };
+        let words = spec.strip_prefix("program:").and_then(shlex::split).unwrap_or_else(|| vec![spec.clone()]);
+        let named = words.iter().flat_map(|word| [&**word, word.split_once('=').unwrap_or_default().1]);
+        outputs.protect(named.filter(|word| Path::new(word).is_file()), "a file of the reward's program");
     }
 
     fn name(&self) -> String {

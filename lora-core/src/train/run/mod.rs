@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::examples::{Examples, Regime, Totals};
 use super::folder::Folder;
 use super::gradients::Gradients;
-use super::identity::{DATA, HELD_OUT_DATA, PRECISION, RunChecks, RunIdentity};
+use super::identity::{DATA, HELD_OUT_DATA, PRECISION, RunIdentity};
 use super::interrupt::Interrupt;
 use super::metrics::StepRecord;
 use super::optimizer;
@@ -70,7 +70,7 @@ struct Run<'r, 'e, 'h, M: ?Sized> {
     held_out: Option<&'r Examples<'h, M>>,
     observer: &'r mut dyn Observer,
     plan: Plan,
-    checks: RunChecks,
+    identity: RunIdentity,
     parameters: Vec<Parameter>,
     progress: Progress,
     folder: Option<Folder>,
@@ -101,25 +101,20 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             identity.set(DATA, describe(examples));
             identity.set_if(HELD_OUT_DATA, held_out.map(describe));
             identity.set_if(PRECISION, inexact_precision(model));
-            examples.settings.iter().for_each(|(name, value)| identity.set(name, value));
+            examples.settings.iter().for_each(|(name, value)| identity.set(name.name(), value));
             identity
                 .set_if("the reference adapter", (examples.begin)(model)?.map(|checksum| format!("{checksum:016x}")));
             held_out.map(|held_out| (held_out.begin)(model)).transpose()?;
-            let mut checks = RunChecks {
-                settings: identity,
-                further: trainer.further.clone(),
-                is_data_interpreted: examples.are_interpreted,
-            };
-            note_adapters(model, &mut checks);
+            note_adapters(model, &mut identity);
             let (parameters, folder) = (Parameter::all(model)?, trainer.claim_folder()?);
             ops::require_sound(parameters[0].var.device(), candle_core::DType::F32)?;
             // The adapter, and in the state its values, two moments and perhaps the best values.
             let copies = 4 + u64::from(trainer.settings.keep_best);
             let values: usize = parameters.iter().map(|parameter| parameter.var.elem_count()).sum();
             folder.iter().try_for_each(|folder| folder.check_room(copies * 4 * values as u64))?;
-            Ok((plan, checks, parameters, folder))
+            Ok((plan, identity, parameters, folder))
         });
-        let (plan, checks, parameters, folder) = trainer.cluster.agree(checked)?;
+        let (plan, identity, parameters, folder) = trainer.cluster.agree(checked)?;
         let (progress, saved_step, previous, interrupt) = Default::default();
         let mut run = Self {
             trainer,
@@ -128,7 +123,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             held_out,
             observer,
             plan,
-            checks,
+            identity,
             parameters,
             progress,
             folder,
@@ -316,15 +311,12 @@ fn describe<M: ?Sized>(examples: &Examples<'_, M>) -> String {
 }
 
 /// Records what the tensors' names and shapes do not show of each adapter's config.
-fn note_adapters<M: LoraModel + ?Sized>(model: &M, checks: &mut RunChecks) {
+fn note_adapters<M: LoraModel + ?Sized>(model: &M, identity: &mut RunIdentity) {
     let names = [("rank", "r"), ("alpha", "lora_alpha"), ("dropout", "lora_dropout"), ("rslora", "use_rslora")];
     let names = names.into_iter().chain([("dora", "use_dora"), ("alpha_pattern", "alpha_pattern")]);
     for adapter in model.adapter_names() {
         let Some(config) = model.adapter_config(&adapter).map(|config| config.to_json()) else { continue };
-        let (identity, owner): (&mut RunIdentity, _) = match adapter == DEFAULT_ADAPTER {
-            true => (&mut checks.settings, String::new()),
-            false => (&mut checks.further, format!(" of the adapter {adapter:?}")),
-        };
+        let owner = if adapter == DEFAULT_ADAPTER { String::new() } else { format!(" of the adapter {adapter:?}") };
         names.clone().for_each(|(name, key)| identity.set_if(&format!("{name}{owner}"), config.get(key)));
     }
 }

@@ -8,8 +8,7 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
     /// Gives every rank the state of rank 0, so that they need share neither a disk nor a random generator.
     pub(super) fn follow_first_rank(&mut self) -> Result<()> {
         let cluster = &self.trainer.cluster;
-        let mut own = self.checks.settings.clone();
-        own.extend(&self.checks.further);
+        let mut own = self.identity.clone();
         self.trainer.add_for_ranks(&mut own, self.plan.total_steps);
         self.parameters.iter().for_each(|each| own.set(&each.name, format_args!("{:?}", each.var.dims())));
         let changes = own.changes_from(&cluster.broadcast_value(0, &own)?);

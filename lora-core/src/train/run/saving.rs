@@ -12,10 +12,13 @@ use crate::train::parameter::Parameter;
 
 impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
     pub(super) fn restore(&mut self) -> Result<()> {
-        if let Some(state) = self.folder.as_ref().map(Folder::saved_state).transpose()?.flatten() {
-            self.progress = state.restore(&self.checks, self.plan.total_steps, &mut self.parameters)?;
-            self.saved_step = Some(self.progress.step);
-        }
+        let Some(mut state) = self.folder.as_ref().map(Folder::saved_state).transpose()?.flatten() else {
+            return Ok(());
+        };
+        let warning = state.header.migrate(&self.identity, self.model, self.examples);
+        self.progress = state.restore(&self.identity, self.plan.total_steps, &mut self.parameters)?;
+        self.saved_step = Some(self.progress.step);
+        warning.into_iter().for_each(crate::terminal::warn);
         Ok(())
     }
 
@@ -31,7 +34,7 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         let Some(folder) = &mut self.folder else { return Ok(()) };
         let target = folder.start_save(self.progress.step)?;
         self.write_adapter(&target)?;
-        let run = (&self.checks, &self.progress);
+        let run = (&self.identity, &self.progress);
         self.folder.as_mut().map_or(Ok(()), |folder| folder.finish_save(&target, run, &self.parameters))
     }
 
@@ -45,7 +48,7 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
 
     fn write_adapter(&mut self, target: &Path) -> Result<()> {
         let records = self.folder.as_ref().map_or(&[][..], Folder::records);
-        let sections = card::sections(self.trainer, &self.checks.settings, &self.progress, records);
+        let sections = card::sections(self.trainer, self.examples, &self.identity, &self.progress, records);
         self.parameters.iter_mut().try_for_each(Parameter::swap_best)?;
         let saved = adapter::save_active(self.model, target, &sections);
         self.parameters.iter_mut().try_for_each(Parameter::swap_best)?;

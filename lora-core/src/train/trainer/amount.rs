@@ -1,10 +1,12 @@
 //! A setting that is a whole number as a rule, but may be a fraction.
 
-use std::num::ParseFloatError;
-use std::str::FromStr;
+use std::ffi::{OsStr, OsString};
 
+use crate::setting::{Kind, Word};
+
+/// A whole number, or a fraction that is rounded up to whole steps.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Amount(pub(super) f64);
+pub struct Amount(pub(super) f64);
 
 impl Amount {
     /// This many times `count`, rounded up. 0.1 times 30 is 3, though not in floating point.
@@ -24,10 +26,26 @@ impl From<usize> for Amount {
     }
 }
 
-impl FromStr for Amount {
-    type Err = ParseFloatError;
+impl From<i32> for Amount {
+    fn from(count: i32) -> Self {
+        Self(count.into())
+    }
+}
 
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        text.parse().map(Self)
+impl From<f64> for Amount {
+    fn from(number: f64) -> Self {
+        Self(number)
+    }
+}
+
+impl Word for Amount {
+    const KIND: Kind = Kind::Number;
+
+    fn parse(word: &OsStr) -> Result<Self, String> {
+        f64::parse(word).map(Self)
+    }
+
+    fn word(&self) -> OsString {
+        self.0.word()
     }
 }

@@ -9,17 +9,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-#[cfg(feature = "cli")]
-pub(crate) use self::settings::SettingFlags;
-use self::settings::Settings;
+pub use self::amount::Amount;
+pub(crate) use self::settings::Settings;
 use super::cluster::Cluster;
 use super::folder::{Extras, Folder, IfUsed};
 use super::identity::RunIdentity;
 use super::schedule::Schedule;
+use super::state::SavedState;
 use crate::error::{Error, Result};
-#[cfg(feature = "cli")]
-use crate::ops::Precision;
-use crate::setting::{EPOCHS, LR, STEPS, WARMUP};
+use crate::setting::{EPOCHS, LR, STEPS, Setting, Table, WARMUP};
 
 /// Trains a model's adapter with AdamW (betas 0.9 and 0.999, epsilon 1e-8), step for step as torch does.
 ///
@@ -28,7 +26,7 @@ use crate::setting::{EPOCHS, LR, STEPS, WARMUP};
 #[must_use = "a trainer does nothing until `train` is called"]
 pub struct Trainer {
     pub(super) settings: Settings,
-    pub(super) out: Option<PathBuf>,
+    pub(crate) out: Option<PathBuf>,
     pub(super) allow_missing_gradients: bool,
     pub(super) stop_flag: Option<Arc<AtomicBool>>,
     pub(super) cluster: Cluster,
@@ -36,8 +34,8 @@ pub struct Trainer {
     /// For the model card.
     pub(super) data_in_words: Vec<(&'static str, String)>,
     own_settings: RunIdentity,
-    /// Settings that the earliest states lack.
-    pub(super) further: RunIdentity,
+    /// Those of them that a model card shows.
+    public_settings: Vec<(String, String)>,
 }
 
 impl Default for Trainer {
@@ -58,7 +56,7 @@ impl Trainer {
             extras: Extras::default(),
             data_in_words: Vec::new(),
             own_settings: RunIdentity::default(),
-            further: RunIdentity::default(),
+            public_settings: Vec::new(),
         }
     }
 
@@ -92,13 +90,11 @@ impl Trainer {
         Self { cluster: cluster.clone(), ..self }
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn companions(mut self, companions: Vec<(&'static str, Vec<u8>)>) -> Self {
         self.extras.companions = companions;
         self
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn described(
         mut self,
         first_files: Vec<(&'static str, Vec<u8>)>,
@@ -108,42 +104,27 @@ impl Trainer {
         Self { data_in_words, ..self }
     }
 
-    /// Each setting that shapes the adapter and has a value, under its flag's name.
-    pub(crate) fn settings_in_words(&self) -> Vec<(String, String)> {
-        let shaping =
-            self.settings.each().into_iter().filter(|setting| setting.recorded().is_some() || setting.name == "epochs");
-        shaping.filter_map(|setting| Some((setting.name, setting.value?))).collect()
+    /// As [`setting`](Self::setting), for one that the model card shows.
+    pub(crate) fn public_setting(mut self, setting: Setting, value: String) -> Self {
+        self.public_settings.push((setting.name().to_owned(), value.clone()));
+        self.setting(setting.name(), value)
     }
 
-    /// Each setting that has a value, under its name.
-    #[cfg(feature = "cli")]
-    pub(crate) fn all_settings(&self) -> impl Iterator<Item = (String, String)> {
-        self.settings.each().into_iter().filter_map(|setting| Some((setting.name, setting.value?)))
+    /// Each setting that shapes the adapter and has a value, under its name.
+    pub(super) fn settings_in_words(&self) -> Vec<(String, String)> {
+        let shaping = self.settings.values().into_iter().filter(|(row, _)| row.is_compared() || row.name == "epochs");
+        shaping.map(|(row, value)| (row.name.clone(), value)).chain(self.public_settings.clone()).collect()
     }
 
-    /// As [`setting`](Self::setting), for one that the earliest states lack.
-    #[cfg(feature = "cli")]
-    pub(crate) fn further_setting(mut self, name: &str, value: impl Display) -> Self {
-        self.further.set(name, value);
-        self
-    }
-
-    /// The setting `date` and the precision of the run to be resumed, or else those that are given as `fresh`. Every
-    /// rank gets those of the first.
-    #[cfg(feature = "cli")]
-    pub(crate) fn kept_settings(&self, date: &str, fresh: (String, Precision)) -> Result<(String, Precision)> {
+    /// Those of the run that is to be resumed, if there is one. Every rank gets what the first finds.
+    pub(crate) fn saved_settings(&self) -> Result<Option<RunIdentity>> {
         // What is wrong with the folder or the state is reported when the run starts.
         let out = self.out.as_ref().filter(|_| self.settings.resume && self.cluster.rank() == 0);
-        let state =
-            out.and_then(|out| super::state::SavedState::open(&out.join(crate::outputs::run_files::STATE)).ok());
-        let date = state.as_ref().and_then(|state| state.setting(date)).unwrap_or(&fresh.0);
-        let precision = state.as_ref().map_or(Some(fresh.1.name()), |state| state.setting(super::identity::PRECISION));
-        let (date, name) = self.cluster.broadcast_value(0, &(date.to_owned(), precision.map(str::to_owned)))?;
-        Ok((date, Precision::ALL.iter().copied().find(|it| Some(it.name()) == name.as_deref()).unwrap_or_default()))
+        let state = out.and_then(|out| SavedState::open(&out.join(crate::outputs::run_files::STATE)).ok());
+        self.cluster.broadcast_value(0, &state.map(|state| state.header.settings))
     }
 
     /// The settings that will change nothing, or leave nothing to learn.
-    #[cfg(feature = "cli")]
     pub(crate) fn warnings(&self, total: usize) -> Vec<String> {
         let settings = &self.settings;
         let doubts = [
@@ -158,14 +139,15 @@ impl Trainer {
     }
 
     /// Finds what is wrong with the settings and the folder. It needs no model, so it can come before a long load.
-    #[cfg(feature = "cli")]
     pub(crate) fn check(&self, has_held_out: bool) -> Result<()> {
         self.check_settings(has_held_out)?;
         self.claim_folder().map(drop)
     }
 
     pub(crate) fn check_settings(&self, has_held_out: bool) -> Result<()> {
-        self.settings.each().iter().try_for_each(|setting| setting.check(has_held_out, self.out.is_some()))?;
+        for (row, value) in self.settings.values() {
+            rules::check(row, &value, has_held_out, self.out.is_some())?;
+        }
         if self.settings.resume && self.settings.overwrite {
             return Err(Error::invalid("resume and overwrite exclude each other; choose one"));
         }
@@ -186,8 +168,8 @@ impl Trainer {
     /// Everything here that must be the same when the run is resumed.
     pub(super) fn identity(&self, total_steps: usize) -> RunIdentity {
         let mut identity = self.own_settings.clone();
-        for setting in self.settings.each() {
-            identity.set_if(&setting.name, setting.recorded());
+        for (row, value) in self.settings.values().into_iter().filter(|(row, _)| row.is_compared()) {
+            identity.set(&row.name, value);
         }
         identity.set("warmup", self.settings.warmup.out_of(total_steps));
         identity.set("the number of ranks", self.cluster.size());
@@ -203,8 +185,11 @@ impl Trainer {
         identity.set_if("out", self.out.as_ref().map(|_| "set"));
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    pub(crate) fn with_settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
     }
 }

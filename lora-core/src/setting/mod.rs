@@ -1,7 +1,13 @@
-//! The name of a setting, as messages give it.
+//! Settings: their names in messages, and the tables that declare them.
+
+mod table;
+mod value;
 
 use std::fmt;
 use std::sync::OnceLock;
+
+pub(crate) use self::table::{Row, Rule, Table, settings};
+pub(crate) use self::value::{Choice, Kind, Value, Word, unescaped};
 
 type Spelling = fn(&str) -> String;
 
@@ -58,6 +64,7 @@ named_in_messages! {
     ADD_TOKENS = "add-tokens",
     ALPHA = "alpha",
     API_KEY = "api-key",
+    BASE_DROPOUT = "base-dropout",
     BATCH_SIZE = "batch-size",
     BETA = "beta",
     CACHE_MB = "cache-mb",
@@ -68,6 +75,9 @@ named_in_messages! {
     COMPLETION_FIELD = "completion-field",
     DATA = "data",
     DEVICE = "device",
+    DORA = "dora",
+    DROPOUT = "dropout",
+    DRY_RUN = "dry-run",
     DTYPE = "dtype",
     ENCODING = "encoding",
     EPOCHS = "epochs",
@@ -90,21 +100,26 @@ named_in_messages! {
     PAIR = "pair",
     PAIR_FIELD = "pair-field",
     PORT = "port",
+    PRECISION = "precision",
     PROMPT = "prompt",
     PROMPT_FIELD = "prompt-field",
     PROMPT_NAME = "prompt-name",
     QUANTIZE = "quantize",
     RANDOM_CROP = "random-crop",
     RANDOM_FLIP = "random-flip",
+    RANK = "rank",
     RAW = "raw",
     REPETITION_PENALTY = "repetition-penalty",
     RESUME = "resume",
     REWARD = "reward",
     REWARD_TIMEOUT = "reward-timeout",
+    RSLORA = "rslora",
+    SAVE_EVAL_SPLIT = "save-eval-split",
     SEPARATOR = "separator",
     STEPS = "steps",
     STOP = "stop",
     SYSTEM = "system",
+    TARGET = "target",
     TASK = "task",
     TEMPERATURE = "temperature",
     TEXT_FIELD = "text-field",
