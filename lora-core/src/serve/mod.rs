@@ -13,6 +13,7 @@
 //! # Ok::<(), lora_core::Error>(())
 //! ```
 
+mod connections;
 mod engine;
 mod http;
 mod options;

@@ -1,13 +1,16 @@
 //! OpenAI's form of error.
 
-use hyper::StatusCode;
+use axum::Json;
+use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
+use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use crate::error::Error;
 
 #[derive(Debug)]
 pub(super) struct Refusal {
-    pub(super) status: StatusCode,
+    status: StatusCode,
     message: String,
     code: Option<&'static str>,
     parameter: Option<String>,
@@ -37,6 +40,13 @@ impl Refusal {
             _ => "invalid_request_error",
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.parameter, "code": self.code}})
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "1")]);
+        (self.status, retry, Json(self.json())).into_response()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reads a request's body. A parameter is followed or refused, never ignored.
 
-use hyper::StatusCode;
+use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
