@@ -70,12 +70,12 @@ impl Annotation {
     }
 
     /// How many files were read.
-    pub fn files_read(&self) -> usize {
+    pub(crate) fn files_read(&self) -> usize {
         self.files_read
     }
 
     /// The files that get an insertion.
-    pub fn changed_files(&self) -> impl ExactSizeIterator<Item = &Path> {
+    pub(crate) fn changed_files(&self) -> impl ExactSizeIterator<Item = &Path> {
         self.changes.iter().map(|change| change.path.as_path())
     }
 

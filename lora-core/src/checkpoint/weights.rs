@@ -224,7 +224,7 @@ impl Checkpoint {
     }
 
     /// Uses the Jinja chat template in `file` instead of the model's own.
-    pub fn with_chat_template(self, file: impl AsRef<Path>) -> Result<Self> {
+    pub(crate) fn with_chat_template(self, file: impl AsRef<Path>) -> Result<Self> {
         read_text(file.as_ref())?;
         Ok(Self { chat_template: Some(file.as_ref().to_owned()), ..self })
     }

@@ -88,7 +88,7 @@ impl Reference {
     }
 
     /// The same for `model`'s base with the adapter that [`save_gguf_adapter`](super::save_gguf_adapter) wrote to `file`.
-    pub fn compare_gguf_adapter(&self, model: &Model, file: impl AsRef<Path>) -> Result<Agreement> {
+    pub(crate) fn compare_gguf_adapter(&self, model: &Model, file: impl AsRef<Path>) -> Result<Agreement> {
         self.compare(&with_gguf_adapter(model, file.as_ref())?)
     }
 

@@ -14,7 +14,7 @@ pub use agreement::{Agreement, Reference};
 #[cfg(feature = "text")]
 pub(crate) use checked::{GgufExport, Original, Written};
 #[cfg(feature = "text")]
-pub use gguf::{GgufType, modelfile, save_gguf, save_gguf_adapter};
+pub use gguf::{GgufType, save_gguf, save_gguf_adapter};
 pub use merged::save_merged;
 
 pub use crate::network::{GgufLayer, GgufLayout};

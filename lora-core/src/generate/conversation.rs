@@ -28,7 +28,7 @@ impl<'a> Conversation<'a> {
     }
 
     /// Whether an answer sees the earlier turns. It does not if the model is asked in plain text.
-    pub fn has_history(&self) -> bool {
+    pub(crate) fn has_history(&self) -> bool {
         !self.options.raw && !self.usage.is_plain() && self.generator.tokenizer.has_chat_template()
     }
 

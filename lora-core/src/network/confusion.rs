@@ -55,7 +55,7 @@ impl Confusion {
     }
 
     /// The mean F1 of the classes that occur or were given, if there are any.
-    pub fn macro_f1(&self) -> Option<f64> {
+    pub(crate) fn macro_f1(&self) -> Option<f64> {
         let classes = self.classes();
         let sum: f64 = classes.iter().map(|&class| self.class(class).f1).sum();
         (!classes.is_empty()).then(|| sum / classes.len() as f64)

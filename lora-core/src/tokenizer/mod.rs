@@ -182,7 +182,7 @@ impl Tokenizer {
 
     /// The ids of a chat of one user message, up to where the assistant's answer begins. A model with no chat
     /// template gets the plain text.
-    pub fn encode_prompt(&self, message: &str) -> Result<Vec<u32>> {
+    pub(crate) fn encode_prompt(&self, message: &str) -> Result<Vec<u32>> {
         if self.has_chat_template() {
             self.encode_chat(&Chat::new([("user", message)]))
         } else {

@@ -69,7 +69,7 @@ fn the_loader_names_layers_after_the_checkpoint() -> lora_core::Result<()> {
         }
 
         fn default_targets() -> &'static [&'static str] {
-            &["first", "second"]
+            &["stages.0", "stages.1"]
         }
     }
 

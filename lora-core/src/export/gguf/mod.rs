@@ -13,7 +13,7 @@ use candle_core::{DType, Device, Tensor};
 pub use self::adapter::save_gguf_adapter;
 pub(super) use self::adapter::{with_gguf_adapter, write_gguf_adapter};
 use self::file::{GgufFile, Meta};
-pub use self::ollama::modelfile;
+pub(super) use self::ollama::modelfile;
 pub use self::storage::GgufType;
 use self::storage::Storage;
 use crate::checkpoint::Checkpoint;

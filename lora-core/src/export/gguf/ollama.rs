@@ -16,7 +16,7 @@ const MARKS: [&str; 4] = ["\u{fdd1}", "\u{fdd2}", "\u{fdd3}", "\u{fdd4}"];
 ///
 /// It has the chat template in Go's language, without tools, or else the plain prompt that the active adapter was
 /// trained on; that adapter's system prompt; and the tokens that end an answer.
-pub fn modelfile(model: &Model, checkpoint: &Checkpoint, from: &Path, adapter: Option<&Path>) -> Result<String> {
+pub(crate) fn modelfile(model: &Model, checkpoint: &Checkpoint, from: &Path, adapter: Option<&Path>) -> Result<String> {
     let (tokenizer, usage) = (Tokenizer::required(checkpoint)?, Snapshot::of(model)?.usage());
     let mut lines = vec![format!("FROM {}", path_word(from)?)];
     lines.extend(adapter.map(path_word).transpose()?.map(|adapter| format!("ADAPTER {adapter}")));
