@@ -8,6 +8,9 @@
 //! | Speech to text | [`Whisper`] |
 //! | Image classification | [`Vit`], [`Dinov2`], [`ResNet`] |
 //!
+//! It also declares the tasks `qa` and `reward`, and the objectives `simpo`, `orpo` and `ipo`. To learn how a model is
+//! converted, read [`plain`].
+//!
 //! Each registers itself when this crate is linked. A program that names nothing else of it needs
 //! `use lora_models as _;`.
 
@@ -18,12 +21,15 @@ mod gpt2;
 mod head;
 mod llama;
 mod modernbert;
+mod objectives;
+pub mod plain;
 mod position_bias;
 mod projections;
 mod qwen3_5;
 mod resnet;
 mod settings;
 mod t5;
+mod tasks;
 mod tensors;
 mod vit;
 mod whisper;

@@ -1,4 +1,4 @@
-"""Follows real TRL step for step with DPO, KTO and GRPO. For GRPO, TRL is given the answers that `lora` sampled.
+"""Follows real TRL step for step with each objective, and a reward model. For GRPO, TRL is given the answers that `lora` sampled.
 
 Usage: python tests/python/check_objectives.py PATH_TO_LORA [FILTER]
 """
@@ -17,7 +17,7 @@ import trl
 from check_interop import Gaps, run_checks
 from reference import Lora, Options, train_flags, write_lines
 from safetensors.torch import load_file
-from trl_runs import CASES, LR, MODEL, START, STEPS, Case, Run, pair, run
+from trl_runs import CASES, DECLARED, LR, MODEL, REWARD_START, START, STEPS, Case, Run, pair, policy, run
 
 GENERATIONS, PROMPTS = 4, 2
 # It keeps what it is given. Every answer to a prompt on rain gets the same reward.
@@ -36,7 +36,8 @@ def lines(path: Path) -> list[Options]:
 
 
 def train(lora: Lora, records: list[Options], batch_size: int, work: Path, *flags: object) -> None:
-    job = ["--model", MODEL, "--adapter", START, "--data", write_lines(work / "data.jsonl", records), *flags]
+    start = REWARD_START if "reward" in flags else START
+    job = ["--model", MODEL, "--adapter", start, "--data", write_lines(work / "data.jsonl", records), *flags]
     lora.run("train", *job, "--out", work / "ours", *train_flags(LR, batch_size, STEPS))
 
 
@@ -52,10 +53,11 @@ def gaps(theirs: Run, work: Path, **names: str) -> Gaps:
 
 
 def check_preferences(lora: Lora, case: Case, work: Path) -> Gaps:
-    train(lora, case.records(), case.batch_size, work)
+    train(lora, case.records(), case.batch_size, work, *case.flags())
     with torch.enable_grad():
         theirs = case.run()
-    yield from gaps(theirs, work, **({"margin": "rewards/margins"} if case.objective == "dpo" else {"kl": "kl"}))
+    names = {"kto": {"kl": "kl"}, "reward": {}}
+    yield from gaps(theirs, work, **names.get(case.objective, {"margin": "rewards/margins"}))
 
 
 def check_grpo(lora: Lora, form: str, beta: float, work: Path) -> Gaps:
@@ -80,13 +82,15 @@ def check_grpo(lora: Lora, form: str, beta: float, work: Path) -> Gaps:
     settings = {"per_device_train_batch_size": GENERATIONS * PROMPTS, "num_generations": GENERATIONS, "beta": beta}
     settings |= {"shuffle_dataset": False, "disable_dropout": True}
     with torch.enable_grad():
-        theirs = run(trl.GRPOConfig, trl.GRPOTrainer, records, settings, reward_funcs=reward, rollout_func=replay)
+        theirs = run(
+            trl.GRPOConfig, trl.GRPOTrainer, records, settings, policy(), reward_funcs=reward, rollout_func=replay
+        )
     yield from gaps(theirs, work, reward="reward")
 
 
 def checks(lora: Lora) -> dict[str, Callable[[Path], Gaps]]:
     preferences: dict[str, Callable[[Path], Gaps]] = {
-        case.name: partial(check_preferences, lora, case) for case in CASES
+        case.name: partial(check_preferences, lora, case) for case in CASES + DECLARED
     }
     return preferences | {
         f"grpo-{form}": partial(check_grpo, lora, form, beta) for form, beta in [("texts", 0.0), ("chats", 0.3)]

@@ -3,7 +3,7 @@
 `python tests/python/trl_runs.py` writes tests/fixtures/preferences.
 """
 
-import json
+import importlib
 import os
 import tempfile
 from collections.abc import Callable
@@ -15,12 +15,22 @@ import datasets
 import peft
 import transformers as hf
 import trl
-from reference import FIXTURES, MODELS, Options, load_decoder, write_lines
+from reference import FIXTURES, MODELS, Options, load_base, load_decoder, random_adapter, write_lines
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 datasets.disable_progress_bars()
+cpo, orpo = (importlib.import_module(f"trl.experimental.{name}") for name in ["cpo", "orpo"])
+TRAINERS: dict[str, tuple[Any, Any, Options]] = {
+    "dpo": (trl.DPOConfig, trl.DPOTrainer, {}),
+    "kto": (trl.KTOConfig, trl.KTOTrainer, {}),
+    "ipo": (trl.DPOConfig, trl.DPOTrainer, {"loss_type": ["ipo"]}),
+    "simpo": (cpo.CPOConfig, cpo.CPOTrainer, {"loss_type": "simpo", "beta": 2.0, "cpo_alpha": 0.0}),
+    "orpo": (orpo.ORPOConfig, orpo.ORPOTrainer, {}),
+    "reward": (trl.RewardConfig, trl.RewardTrainer, {}),
+}
 
 MODEL, START = MODELS / "llama", FIXTURES / "peft" / "llama-start"
+REWARD_START = FIXTURES / "preferences" / "reward-start"
 LR, STEPS, SEED = 0.005, 6, 42
 TOPICS = ["the sea", "a cat", "rain", "two old trees", "the moon", "bread", "a long road", "tea"]
 
@@ -53,13 +63,14 @@ class Case:
     objective: str
     form: str
     batch_size: int
+    settings: tuple[tuple[str, float], ...] = ()
 
     @property
     def name(self) -> str:
         return f"{self.objective}-{self.form}"
 
     def given(self) -> list[Options]:
-        return [(pair if self.objective == "dpo" else marked)(index, self.form) for index in range(len(TOPICS))]
+        return [(marked if self.objective == "kto" else pair)(index, self.form) for index in range(len(TOPICS))]
 
     def records(self) -> list[Options]:
         """In the order that TRL trains on. It shuffles KTO's once."""
@@ -67,14 +78,32 @@ class Case:
         return list(data.shuffle(seed=SEED) if self.objective == "kto" else data)
 
     def run(self) -> "Run":
-        config, trainer = (
-            (trl.DPOConfig, trl.DPOTrainer) if self.objective == "dpo" else (trl.KTOConfig, trl.KTOTrainer)
-        )
-        return run(config, trainer, self.given(), {"per_device_train_batch_size": self.batch_size})
+        config, trainer, fixed = TRAINERS[self.objective]
+        settings = {"per_device_train_batch_size": self.batch_size, **fixed, **dict(self.settings)}
+        return run(config, trainer, self.given(), settings, self.model())
+
+    def model(self) -> Any:
+        if self.objective != "reward":
+            return policy()
+        base = load_base(hf.AutoModelForSequenceClassification, MODEL, num_labels=1)
+        return peft.PeftModel.from_pretrained(base, REWARD_START, is_trainable=True)
+
+    def flags(self) -> list[object]:
+        kind = ["--task" if self.objective == "reward" else "--objective", self.objective]
+        return [*kind, *(word for name, value in self.settings for word in (f"--{name.replace('_', '-')}", value))]
 
 
 CASES = [Case("dpo", form, 3) for form in ["texts", "chats", "whole-texts", "whole-chats"]]
 CASES += [Case("kto", form, 4) for form in ["texts", "chats"]]
+# Those that `examples/` declares. They train on the files of DPO.
+DECLARED = [
+    Case("simpo", "texts", 3, (("simpo_gamma", 0.7),)),
+    Case("simpo", "whole-texts", 3, (("beta", 0.5), ("cpo_alpha", 0.3))),
+    Case("orpo", "texts", 3, (("beta", 0.4),)),
+    Case("ipo", "chats", 3, (("beta", 0.5),)),
+    Case("reward", "texts", 3),
+    Case("reward", "chats", 3),
+]
 
 
 @dataclass(frozen=True)
@@ -83,31 +112,50 @@ class Run:
     trainer: Any
 
 
-def run(config: Any, trainer: Callable[..., Any], records: list[Options], settings: Options, **parts: Any) -> Run:
-    """Goes on from an adapter that has been trained, which TRL then takes as the reference."""
-    model = peft.PeftModel.from_pretrained(load_decoder(MODEL), START, is_trainable=True)
+def policy() -> Any:
+    """An adapter that has been trained, which TRL then takes as the reference."""
+    return peft.PeftModel.from_pretrained(load_decoder(MODEL), START, is_trainable=True)
+
+
+def run(
+    config: Any, trainer: Callable[..., Any], records: list[Options], settings: Options, model: Any, **parts: Any
+) -> Run:
     with tempfile.TemporaryDirectory() as out:
         plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "seed": SEED}
         plain |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "max_steps": STEPS}
         plain |= {"learning_rate": LR, "lr_scheduler_type": "constant", "weight_decay": 0.01}
         args = config(out, train_sampling_strategy="sequential", **plain, **settings)
         tokenizer, data = hf.AutoTokenizer.from_pretrained(MODEL), datasets.Dataset.from_list(records)
+        if trainer in (cpo.CPOTrainer, orpo.ORPOTrainer):
+            # These two would add a start token that the tokenizer does not, and that no prompt has in use.
+            tokenizer.bos_token = None
         built = trainer(model, args=args, train_dataset=data, processing_class=tokenizer, **parts)
         built.remove_callback(hf.PrinterCallback)
         built.train()
     return Run(built.state.log_history[:STEPS], built)
 
 
+def outcome(case: Case) -> Options:
+    steps = case.run().steps
+    numbers = {key: [round(step[key], 6) for step in steps] for key in ["loss", "grad_norm"]}
+    return {"name": case.name, "batch_size": case.batch_size, **numbers}
+
+
 def write_fixtures(folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    expected = []
+    base = load_base(hf.AutoModelForSequenceClassification, MODEL, num_labels=1)
+    base.name_or_path = "llama"
+    random_adapter(base, {"task_type": "SEQ_CLS", "target_modules": ["v_proj"]}).save_pretrained(
+        REWARD_START, save_embedding_layers=False
+    )
+    (REWARD_START / "README.md").unlink()
     for case in CASES:
         write_lines(folder / f"{case.name}.jsonl", case.records())
-        steps = case.run().steps
-        numbers = {key: [round(step[key], 6) for step in steps] for key in ["loss", "grad_norm"]}
-        expected.append({"name": case.name, "batch_size": case.batch_size, **numbers})
-    write_lines(folder / "expected.jsonl", expected)
-    print(json.dumps(expected))
+    write_lines(folder / "expected.jsonl", map(outcome, CASES))
+    declared = (
+        {"data": f"dpo-{case.form}", "flags": " ".join(map(str, case.flags())), **outcome(case)} for case in DECLARED
+    )
+    write_lines(folder / "declared.jsonl", declared)
 
 
 if __name__ == "__main__":

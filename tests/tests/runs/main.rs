@@ -5,6 +5,7 @@ mod asking;
 mod bad_input;
 mod classifiers;
 mod command;
+mod declared;
 mod decoders;
 mod evaluation;
 mod exporting;
@@ -22,6 +23,7 @@ mod optimizer;
 #[cfg(unix)]
 mod outputs;
 mod precision;
+mod qa;
 mod recovery;
 #[cfg(unix)]
 mod replacing;

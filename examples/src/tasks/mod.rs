@@ -1,0 +1,4 @@
+//! Further tasks. Each is all in its own file or folder.
+
+mod qa;
+mod reward;
