@@ -10,6 +10,7 @@ mod merged;
 mod mock_hub;
 mod own_architecture;
 mod parity;
+mod plain;
 mod registry;
 mod running;
 mod settings;
