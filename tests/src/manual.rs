@@ -24,6 +24,7 @@ pages! {
     command: "docs/command.md",
     converting: "docs/converting.md",
     data: "docs/data.md",
+    declaring: "docs/declaring.md",
     expand: "docs/expand.md",
     interop: "docs/interop.md",
     judging: "docs/judging.md",
