@@ -1,4 +1,6 @@
-"""Follows real TRL step for step with each objective, and a reward model. For GRPO, TRL is given the answers that `lora` sampled.
+"""Follows real TRL step for step with each objective, and a reward model.
+
+For GRPO, TRL is given the answers that `lora` sampled.
 
 Usage: python tests/python/check_objectives.py PATH_TO_LORA [FILTER]
 """

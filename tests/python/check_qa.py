@@ -95,8 +95,11 @@ def check_training(lora: Lora, name: str, work: Path) -> Gaps:
             first, last = (held[0], held[-1]) if is_whole else (0, 0)
             examples.append(inputs | {"start_positions": torch.tensor([first]), "end_positions": torch.tensor([last])})
     batches = ([examples[at : at + BATCH] for at in range(0, len(examples), BATCH)] * STEPS)[:STEPS]
+    # PEFT's own wrapper would drop the token types.
     with torch.enable_grad():
-        theirs = train(model, batches, lambda it, batch: torch.stack([it(**one).loss for one in batch]).mean(), LR)
+        theirs = train(
+            model.base_model, batches, lambda it, batch: torch.stack([it(**one).loss for one in batch]).mean(), LR
+        )
 
     data = ["--data", write_lines(work / "data.jsonl", records), "--max-len", 48]
     job = ["--model", MODELS / name, "--adapter", work / "start", *data, "--doc-stride", 12]
@@ -107,7 +110,7 @@ def check_training(lora: Lora, name: str, work: Path) -> Gaps:
     lora.run("merge", "--adapter", work / "ours", "--out", work / "merged")
     base = load_base(hf.AutoModelForQuestionAnswering, MODELS / name, num_labels=2)
     for flags, peer in [
-        (["--adapter", work / "ours"], peft.PeftModel.from_pretrained(base, work / "ours")),
+        (["--adapter", work / "ours"], peft.PeftModel.from_pretrained(base, work / "ours").base_model),
         (["--model", work / "merged"], load_base(hf.AutoModelForQuestionAnswering, work / "merged")),
     ]:
         expected = [answer(peer, tokenizer, record, 48, 12) for record in records]
