@@ -27,8 +27,8 @@ impl Class {
         Some(match settings["tokenizer_class"].as_str()?.trim_end_matches("Fast") {
             "BertTokenizer" | "DistilBertTokenizer" => Self::Bert,
             "GPT2Tokenizer" => Self::Gpt2,
-            // For this type of model, transformers disregards the class.
-            "LlamaTokenizer" if model_type != Some("mistral") => Self::Llama,
+            // For these types of model, transformers disregards the class.
+            "LlamaTokenizer" if !matches!(model_type, Some("mistral" | "mixtral" | "phi3")) => Self::Llama,
             "Qwen2Tokenizer" => Self::Qwen2,
             "RobertaTokenizer" => Self::Roberta,
             "T5Tokenizer" | "XLMRobertaTokenizer" => Self::Unigram,
