@@ -16,7 +16,7 @@ LEVELS = [
     "error setting atomic outputs hash terminal untrusted parallel ops shapes capture",
     "layers config",
     "model network manual",
-    "records tokenizer images audio adapter checkpoint registry",
+    "records tokenizer format images audio adapter checkpoint registry",
     "heads",
     "tasks",
     "train generate serve export annotate open results",

@@ -12,6 +12,7 @@
 pub use lora_derive::{objective, task};
 
 pub use crate::data::{DataFiles, DataOptions, Inputs, Prediction, Stats};
+pub use crate::format::Transcript;
 pub use crate::hash::Fnv;
 pub use crate::heads::Head;
 pub use crate::network::{Loss, Metrics, Scores};
@@ -22,6 +23,6 @@ pub use crate::records::{AnyOf, Columns, Fields, Record};
 pub use crate::setting::{LABEL_FIELD, PAIR_FIELD, TEXT_FIELD};
 pub use crate::tasks::{
     Answers, Batch, Decode, Encoder, Example, Input, LogProbs, Metric, Number, Preview, Reader, Records, Sequence,
-    Source, TrainingObjective, TrainingTask, Transcript, Transcripts, chosen_and_rejected,
+    Source, TrainingObjective, TrainingTask, Transcripts, chosen_and_rejected,
 };
 pub use crate::tokenizer::{Chat, Message, Part};

@@ -78,6 +78,7 @@ pub mod data;
 pub mod declare;
 mod error;
 pub mod export;
+mod format;
 pub mod generate;
 mod hash;
 #[cfg_attr(not(feature = "text"), allow(unreachable_pub, reason = "`declare` exports these"))]

@@ -106,7 +106,9 @@ impl ModelFiles {
 
     /// How the adapter was asked in training.
     pub(crate) fn usage(&self) -> Usage {
-        self.adapter.as_ref().map(|(_, saved)| saved.usage.clone()).unwrap_or_default()
+        let of_adapter =
+            self.adapter.as_ref().map(|(_, saved)| saved.usage.clone()).filter(|it| *it != Usage::default());
+        of_adapter.or_else(|| self.checkpoint.usage()).unwrap_or_default()
     }
 
     /// Loads the model, and switches to the adapter. A classifier has the adapter's head and classes if it brings any.

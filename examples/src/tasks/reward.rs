@@ -17,6 +17,7 @@ impl TrainingTask for RewardModel {
     const METRICS: &[Metric] = Metric::OF_PAIRS;
 
     fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<f32>>)> {
+        source.decide_format()?;
         Ok((Self, source.examples(&Pairs(Transcripts::new(source.encoder().options())))?))
     }
 
@@ -52,7 +53,7 @@ impl TrainingTask for RewardModel {
     fn predict(batches: &[&[Input]], encoder: &Encoder<'_>) -> Result<Vec<Prediction>> {
         let mut predictions = Vec::new();
         for batch in batches {
-            let sequences = batch.iter().map(|input| tokens(&encoder.as_trained(input)?, encoder));
+            let sequences = batch.iter().map(|input| tokens(input, encoder, || encoder.whole_as_trained(input)));
             let sequences = sequences.collect::<Result<Vec<_>>>()?;
             let values = encoder.outputs(&Vec::from_iter(&sequences))?.to_dtype(DType::F32)?.flatten_all()?;
             let scored = values.to_vec1()?.into_iter().zip(&sequences);
@@ -62,16 +63,14 @@ impl TrainingTask for RewardModel {
     }
 }
 
-fn tokens(transcript: &Transcript, encoder: &Encoder<'_>) -> Result<Sequence> {
+fn tokens(input: &Input, encoder: &Encoder<'_>, whole: impl Fn() -> Result<Sequence>) -> Result<Sequence> {
     let tokenizer = encoder.tokenizer()?;
     // An encoder reads the prompt and the answer as a pair, and gives its number at their first token.
     if tokenizer.special_id("cls_token").is_some() {
-        let (prompt, answer) = transcript.prompt_and_answer();
-        return encoder.texts(&prompt, Some(&answer));
+        return encoder.texts(input.text(), input.pair());
     }
     // TRL takes a decoder's number at the last token that is not its padding, and pads with the end token if need be.
-    let (whole, padding) =
-        (encoder.whole(transcript)?, tokenizer.special_id("pad_token").or(tokenizer.special_id("eos_token")));
+    let (whole, padding) = (whole()?, tokenizer.special_id("pad_token").or(tokenizer.special_id("eos_token")));
     let last = whole.ids().iter().rposition(|&id| Some(id) != padding).unwrap_or(0);
     Ok(Sequence::new(whole.ids().iter().copied().take(last + 1).collect(), whole.lost_tokens()))
 }
@@ -98,7 +97,8 @@ impl Reader for Pairs<'_> {
         encoder: &Encoder<'_>,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Example<f32>>> {
-        let [chosen, rejected] = [tokens(&pair[0], encoder)?, tokens(&pair[1], encoder)?];
+        let [chosen, rejected] = pair.each_ref().map(|own| tokens(&own.clone().into(), encoder, || encoder.whole(own)));
+        let (chosen, rejected) = (chosen?, rejected?);
         if chosen.ids() == rejected.ids() {
             warnings.push("the chosen and the rejected answer have the same tokens, so they teach nothing".to_owned());
         }

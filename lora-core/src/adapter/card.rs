@@ -49,13 +49,21 @@ pub(crate) fn public_name(location: &str) -> String {
 }
 
 /// Writes the card, unless the folder has a README of someone's own.
-pub(super) fn write(folder: &Path, config: &LoraConfig, parameters: usize, sections: &[Section]) -> Result<()> {
+pub(super) fn write(
+    folder: &Path,
+    (config, snippet): (&LoraConfig, &str),
+    parameters: usize,
+    sections: &[Section],
+) -> Result<()> {
     let path = folder.join(CARD_FILE);
     if path.exists() && !is_card(&path) {
         return Ok(());
     }
     let sections: String = sections.iter().filter(|section| !section.rows.is_empty()).map(Section::markdown).collect();
-    atomic::write(&path, format!("---\n{}---\n{MARK}\n\n{}{sections}", front_matter(config), body(config, parameters)))
+    atomic::write(
+        &path,
+        format!("---\n{}---\n{MARK}\n\n{}{snippet}{sections}", front_matter(config), body(config, parameters)),
+    )
 }
 
 fn front_matter(config: &LoraConfig) -> String {

@@ -30,6 +30,15 @@ pub(crate) fn save_active<M: LoraModel + ?Sized>(model: &M, folder: &Path, secti
     }
 }
 
+/// The weights file of the one active adapter, which holds its config too.
+pub(crate) fn weights_file<M: LoraModel + ?Sized>(model: &M) -> Result<Option<Vec<u8>>> {
+    let snapshot = Snapshot::of(model)?;
+    let [adapter] = &snapshot.active_adapters()[..] else { return Ok(None) };
+    let folder = tempfile::tempdir().map_err(|cause| Error::io(std::env::temp_dir(), cause))?;
+    save(&snapshot, adapter, folder.path(), &[])?;
+    crate::checkpoint::read_bytes(&folder.path().join(WEIGHTS_FILE)).map(Some)
+}
+
 pub(super) fn save(snapshot: &Snapshot, adapter: &Adapter, folder: &Path, sections: &[Section]) -> Result<()> {
     let role = |named: &NamedLayer| named.layer.part(&adapter.name).map(|part| part.role).unwrap_or_default();
     let (mut tensors, roles) = (Vec::new(), Vec::from_iter(snapshot.layers.iter().map(role)));
@@ -49,7 +58,9 @@ pub(super) fn save(snapshot: &Snapshot, adapter: &Adapter, folder: &Path, sectio
     write_pair(folder, &tensors, &config, &usage)?;
     let asking = Section::new("Asked in training", usage.facts());
     let parameters = tensors.iter().map(|(_, tensor)| tensor.elem_count()).sum();
-    card::write(folder, &config, parameters, &[&[asking], sections].concat())
+    let has_towers = tensors.iter().any(|(name, _)| name.contains(".language_model."));
+    let snippet = crate::format::python_snippet(&config, &usage, has_towers).unwrap_or_default();
+    card::write(folder, (&config, &snippet), parameters, &[&[asking], sections].concat())
 }
 
 /// Two files cannot be replaced in one step. So a config that changes is taken away before the new weights arrive, and

@@ -4,6 +4,9 @@ use std::path::{Component, Path};
 
 /// The file by which a folder is an adapter's, and no model's.
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The files that an adapter may be read from.
+pub(crate) const ADAPTER_FILES: [&str; 3] = ["adapter_model.safetensors", "adapter_model.bin", ADAPTER_CONFIG];
+pub(crate) const CARD_FILE: &str = "README.md";
 
 /// By preference.
 pub(super) const WEIGHT_FILES: [&str; 4] =

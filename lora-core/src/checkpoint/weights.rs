@@ -161,6 +161,11 @@ impl Checkpoint {
         }
     }
 
+    /// That of the adapter which was merged into it.
+    pub(crate) fn usage(&self) -> Option<crate::config::Usage> {
+        self.setting(crate::config::USAGE_IN_CONFIG).ok()?
+    }
+
     /// An error that names `config.json` and the setting `key`.
     pub fn setting_error(&self, key: &str, message: impl std::fmt::Display) -> Error {
         let message = format!("{key:?}: {message}");

@@ -7,8 +7,8 @@ use super::output::Output;
 use super::results::{self, one_line};
 use crate::config::Usage;
 use crate::data::{Inputs, Question};
-use crate::error::Result;
-use crate::generate::{Answered, GenerateOptions, Generator, TextScores, references, word_error_rate};
+use crate::error::{Error, Result};
+use crate::generate::{Answered, GenerateOptions, Generator, JsonScores, TextScores, references, word_error_rate};
 use crate::network::Model;
 use crate::records::Row;
 use crate::results::ResultsFile;
@@ -18,13 +18,13 @@ use crate::terminal::counted;
 /// Of the answers of the model, and of those of its base.
 const FIELDS: [&str; 2] = [FIELD, "base_generated"];
 const SHOWN_ANSWERS: usize = 3;
+const SHOWN_FIELDS: usize = 12;
 const SHOWN_CHARACTERS: usize = 300;
 
-/// One set of questions, which every model is asked in the same words.
+/// One set of questions, which the model and its base are asked.
 pub(super) struct Exam {
     generator: Generator,
     questions: Inputs<Question>,
-    usage: Usage,
     options: GenerateOptions,
     file: Option<ResultsFile>,
     /// Those of the model, and then those of its base.
@@ -35,23 +35,37 @@ impl Exam {
     pub(super) fn new(
         generator: Generator,
         questions: Inputs<Question>,
-        usage: Usage,
+        usage: &Usage,
         (options, has_limit): (GenerateOptions, bool),
         file: Option<ResultsFile>,
         output: &Output,
     ) -> Result<Self> {
-        generator.doubts(&questions, &usage, &options).iter().for_each(|doubt| output.warning(doubt));
+        generator.doubts(&questions, usage, &options).iter().for_each(|doubt| output.warning(doubt));
         let references = references(&questions)?;
         let options = if has_limit { options } else { generator.with_room_for(&references, options)? };
-        Ok(Self { generator, questions, usage, options, file, answers: Vec::new() })
+        Ok(Self { generator, questions, options, file, answers: Vec::new() })
     }
 
-    /// Adds the model's scores to `json`, and gives them in words.
-    pub(super) fn score(&mut self, model: &Model, json: &mut Value, output: &Output) -> Result<String> {
-        let (asking, file) = ((&self.usage, &self.options), (self.file.as_ref(), FIELDS[self.answers.len()]));
-        let journal = answer_all(&self.generator, model, &self.questions, asking, file, output)?;
-        let texts = (0..self.questions.inputs().len()).map(|index| journal.get(index).map(|it: Answered| it.text));
-        let answers: Vec<String> = texts.collect::<Result<_>>()?;
+    /// Asks the model in each of these `ways`. Adds the scores of the best, or else of the first, to `json`, and gives them in
+    /// words with that way.
+    pub(super) fn score<'a>(
+        &mut self,
+        model: &Model,
+        ways: &'a [Usage],
+        json: &mut Value,
+        output: &Output,
+    ) -> Result<(String, &'a Usage)> {
+        let mut tries = Vec::new();
+        for usage in ways {
+            let (asking, file) = ((usage, &self.options), (self.file.as_ref(), FIELDS[self.answers.len()]));
+            let journal = answer_all(&self.generator, model, &self.questions, asking, file, output)?;
+            let texts = (0..self.questions.inputs().len()).map(|index| journal.get(index).map(|it: Answered| it.text));
+            let answers: Vec<String> = texts.collect::<Result<_>>()?;
+            let rouge_l = TextScores::of(answers.iter().map(String::as_str).zip(references(&self.questions)?)).rouge_l;
+            tries.push((rouge_l, answers, usage));
+        }
+        let best = tries.into_iter().rev().max_by(|left, right| left.0.total_cmp(&right.0));
+        let (_, answers, usage) = best.ok_or_else(|| Error::invalid("there is no way to ask this model"))?;
         let TextScores { exact_match, rouge_l, bleu } =
             TextScores::of(answers.iter().map(String::as_str).zip(references(&self.questions)?));
         (json["exact_match"], json["rouge_l"], json["bleu"]) = (exact_match.into(), rouge_l.into(), bleu.into());
@@ -61,8 +75,22 @@ impl Exam {
             let rate = word_error_rate(answers.iter().map(String::as_str).zip(references(&self.questions)?));
             (json["wer"], wer) = (rate.into(), format!("word error rate {:.1}%, ", 100.0 * rate));
         }
+        let mut text =
+            format!("{wer}exact match {:.1}%, ROUGE-L {rouge_l:.4}, BLEU {bleu:.2} over {count}", 100.0 * exact_match);
+        if let Some(JsonScores { valid, fields }) =
+            JsonScores::of(answers.iter().map(String::as_str).zip(references(&self.questions)?))
+        {
+            text += &format!("\nvalid JSON {:.1}%", 100.0 * valid);
+            text.extend(
+                fields
+                    .iter()
+                    .take(SHOWN_FIELDS)
+                    .map(|(name, share)| format!(", {} {:.1}%", one_line(name), 100.0 * share)),
+            );
+            (json["valid_json"], json["fields"]) = (valid.into(), fields.into_iter().collect());
+        }
         self.answers.push(answers);
-        Ok(format!("{wer}exact match {:.1}%, ROUGE-L {rouge_l:.4}, BLEU {bleu:.2} over {count}", 100.0 * exact_match))
+        Ok((text, usage))
     }
 
     /// Writes each record with its answers, if there is a file for them.

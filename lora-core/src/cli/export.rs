@@ -13,7 +13,6 @@ use super::table_flags::choice;
 use crate::checkpoint::LoadOptions;
 use crate::error::Result;
 use crate::export::{GgufExport, GgufType, Original, Written};
-use crate::open::ModelFiles;
 use crate::registry::ArchRegistry;
 use crate::runs::open;
 use crate::terminal::shell_word;
@@ -76,21 +75,7 @@ pub(super) fn merge(flags: &MergeFlags, output: &Output) -> Result<()> {
     let (registry, load) = (&ArchRegistry::linked()?, &|| load(&files, options.clone(), output));
     let original = Original { files: &files, registry, load };
     let written = original.merge(&flags.out, flags.dtype, flags.overwrite)?;
-    remind_of_usage(&files, output);
     report(&flags.out, &written, output)
-}
-
-/// Only an adapter's own file says how it was asked.
-fn remind_of_usage(files: &ModelFiles, output: &Output) {
-    let usage = files.usage();
-    let advice = match (usage.ended(""), &usage.system) {
-        _ if usage.language.is_some() => return,
-        (ending, _) if usage.is_plain() && ending.is_empty() => "with no chat template (--raw)".to_owned(),
-        (ending, _) if usage.is_plain() => format!("with no chat template (--raw), ending the prompt in {ending:?}"),
-        (_, Some(system)) => format!("with the system prompt {} (--system)", crate::terminal::quoted(system)),
-        _ => return,
-    };
-    output.note("Ask it", advice);
 }
 
 pub(super) fn export(flags: &ExportFlags, output: &Output) -> Result<()> {
@@ -98,6 +83,11 @@ pub(super) fn export(flags: &ExportFlags, output: &Output) -> Result<()> {
     let files = flags.model.open(None)?;
     let (registry, load) = (&ArchRegistry::linked()?, &|| load(&files, LoadOptions::default(), output));
     let &ExportFlags { ref out, dtype, adapter_only, ollama, overwrite, .. } = flags;
+    if let Some(format) = files.usage().format_in_words().filter(|format| adapter_only && format != "chat") {
+        output.warning(format!(
+            "a GGUF adapter cannot hold its format ({format}); ask it so, or leave out --adapter-only"
+        ));
+    }
     let export = GgufExport { out, dtype, adapter_only, ollama, overwrite };
     report(out, &Original { files: &files, registry, load }.export(&export)?, output)
 }

@@ -10,15 +10,15 @@ use super::generate_flags::GenerateFlags;
 use super::load::load;
 use super::output::Output;
 use super::results::{self, OutFlags, one_line};
+use super::table_flags::choice;
 use crate::config::Usage;
-use crate::data::{DataFiles, DataOptions, Inputs, Question};
+use crate::data::{DataFiles, DataOptions, Inputs, PromptFormat, Question};
 use crate::error::Result;
 use crate::generate::{Answered, GenerateOptions, Generator, cut_answers};
 use crate::network::Model;
 use crate::outputs::{Journal, Outputs};
 use crate::records::Row;
 use crate::results::ResultsFile;
-use crate::tasks::Content;
 
 /// The field that a record gains.
 pub(super) const FIELD: &str = "generated";
@@ -36,16 +36,22 @@ pub(super) struct Flags {
     model: ModelFlags,
     /// What the user says, or the text to continue. It is asked the way that the adapter was trained
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "data")]
-    #[arg(conflicts_with_all = ["data", "out", "overwrite", "prompt_field", "completion_field", "ignore_field", "encoding", "batch_size", "language"])]
+    #[arg(conflicts_with_all = ["data", "out", "overwrite", "prompt_field", "prompt_template", "completion_field", "ignore_field", "encoding", "batch_size", "language"])]
     prompt: Option<String>,
     /// Answer each record of these files or each line of a .txt file, or transcribe these clips or folders of them
     #[arg(long, value_name = "PATH", num_args = 1..)]
     data: Vec<PathBuf>,
     #[command(flatten)]
     out: OutFlags,
-    /// The field or column that holds the prompt [default: the adapter's, or prompt]
+    /// The field or column that holds the prompt, or several, as in a,b [default: the adapter's, or prompt]
     #[arg(long, value_name = "NAME")]
     prompt_field: Option<String>,
+    /// The prompt as a text with columns in it, such as '{Subject}: {Body}' [default: the adapter's]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = unescaped, conflicts_with = "prompt_field")]
+    prompt_template: Option<String>,
+    /// Whether a prompt goes through the chat template [default: as the adapter was trained]
+    #[arg(long, value_parser = choice::<PromptFormat>(), conflicts_with = "raw")]
+    format: Option<PromptFormat>,
     /// The field or column that holds the answer, which is not shown to the model
     #[arg(long, value_name = "NAME")]
     completion_field: Option<String>,
@@ -84,13 +90,14 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     }
     let loading = flags.device.load_options()?;
     let load = || Ok::<_, crate::Error>((load(&files, loading.clone(), output)?, Generator::new(&files.checkpoint)?));
+    let asking = DataOptions::default()
+        .with(flags.separator.as_ref(), DataOptions::separator)
+        .with(flags.format, DataOptions::format);
     if let Some(prompt) = &flags.prompt {
         let (model, generator) = load()?;
-        let prompt = flags
-            .separator
-            .as_ref()
-            .map_or(Content::Text(prompt.clone()), |it| Content::Plain(format!("{prompt}{it}")));
-        let generation = generator.answer(&model, &prompt.into(), &options, |piece| output.piece(piece))?;
+        let usage = asking.usage_for_one(&usage, generator.tokenizer.has_chat_template())?;
+        let generation =
+            generator.answer_as(&model, (&prompt.as_str().into(), &usage), &options, |piece| output.piece(piece))?;
         output.piece("\n")?;
         return output.json(
             json!({ "text": generation.text(), "tokens": generation.ids().len(), "seconds": generation.seconds() }),
@@ -99,10 +106,10 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
 
     let data = DataFiles::open_held_out(&flags.data)?;
     let file = flags.out.claim(Outputs::default(), (&files, &loading), &data)?;
-    let reading = DataOptions::default()
+    let reading = asking
+        .with(flags.prompt_template.as_ref(), DataOptions::prompt_template)
         .with(flags.prompt_field.as_ref(), DataOptions::prompt_field)
         .with(flags.completion_field.as_ref(), DataOptions::completion_field)
-        .with(flags.separator.as_ref(), DataOptions::separator)
         .with(flags.encoding.as_ref(), DataOptions::encoding)
         .with(flags.language.as_ref(), DataOptions::language)
         .ignore_fields(&flags.ignore_field);
@@ -110,7 +117,9 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     if flags.language.is_some() && !model.task().transcribes() {
         output.warning("--language has no effect with a model that hears no speech");
     }
-    let questions = data.questions_for(&model, &reading.recalling(&usage, &data))?;
+    let reading = reading.recalling(&usage, &data);
+    let questions = data.questions_for(&model, &reading)?;
+    let usage = reading.usage_for(&model, &questions, &usage, generator.tokenizer.has_chat_template())?;
     questions
         .warnings()
         .iter()

@@ -12,7 +12,7 @@ use crate::generate::GenerateOptions;
 pub(super) struct GenerateFlags {
     /// The system prompt; '' for none [default: the one that the adapter was trained with]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    system: Option<String>,
+    pub(super) system: Option<String>,
     /// Continue the prompt as it is, with no chat template or separator
     #[arg(long, conflicts_with_all = ["chat-template", "system"])]
     raw: bool,
@@ -40,8 +40,9 @@ pub(super) struct GenerateFlags {
 }
 
 impl GenerateFlags {
-    pub(super) fn limited_to(max_tokens: Option<usize>) -> Self {
-        Self { max_tokens, ..Self::default() }
+    /// With only those of its flags that also shape a loss.
+    pub(super) fn for_scoring(&self, max_tokens: Option<usize>) -> Self {
+        Self { max_tokens, system: self.system.clone(), ..Self::default() }
     }
 
     pub(super) fn options(&self, batch_size: Option<usize>, output: &Output) -> Result<GenerateOptions> {

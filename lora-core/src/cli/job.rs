@@ -11,8 +11,9 @@ use crate::setting::OBJECTIVE;
 use crate::terminal::{counted, with_commas};
 use crate::train::{Ending, Report};
 
-/// Says what the data was taken for, unless that is supervised training, and with which values of its own settings.
+/// Says the data's format, what it was taken for unless that is supervised training, and the values of that's own settings.
 pub(super) fn note_settings(dataset: &Dataset, output: &Output) {
+    dataset.format_in_words().iter().for_each(|format| output.note("Format", format));
     let shown = |(setting, value): (_, String)| if setting == OBJECTIVE { value } else { format!("{setting} {value}") };
     let settings = Vec::from_iter(dataset.settings().into_iter().map(shown));
     if !settings.is_empty() {

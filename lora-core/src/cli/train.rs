@@ -149,7 +149,10 @@ fn sum_up(job: &Job, report: &Report, output: &Output) -> Result<ExitCode> {
             output.note("Saved", format!("{}; {how} to go on", out.display()));
         }
         _ => {
-            let (command, input) = tasks::way_to_ask(&job.model, job.dataset.usage().has_pairs);
+            let usage = job.dataset.usage();
+            let (command, input) = tasks::way_to_ask(&job.model, usage.has_pairs);
+            let has_columns = [&usage.prompt_field, &usage.text_field].into_iter().flatten().any(|it| it.contains(','));
+            let input = if has_columns || usage.prompt_template.is_some() { "--data FILE".to_owned() } else { input };
             output.note("Saved", out.display());
             output
                 .note("Try", format!("{} {command} --adapter {} {input}", shell_word(program_name()), shell_word(out)));

@@ -11,4 +11,4 @@ pub(crate) use select::{Selector, names_layer, names_module};
 pub use settings::{BiasMode, LoraConfig, LoraInit};
 pub(crate) use settings::{Names, TokenPlace};
 pub use task::TaskName;
-pub(crate) use usage::{Format, Usage};
+pub(crate) use usage::{Format, USAGE_IN_CONFIG, Usage};

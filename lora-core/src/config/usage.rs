@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+/// The key under which a merged model's config has its [`Usage`].
+pub(crate) const USAGE_IN_CONFIG: &str = "lora_usage";
+
 /// What the records that an adapter trained on had in common. It is saved as JSON, so its names must not change.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -19,6 +22,19 @@ pub(crate) struct Usage {
     pub(crate) separator: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) system: Option<String>,
+    /// What is put before a plain answer that would run into its prompt.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) answer_start: String,
+    /// Whether any plain prompt had a system prompt before it, and whether any had earlier turns.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_system: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_history: bool,
+    /// Whether chats were made of prompts and completions.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) takes_prompts: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) prompt_template: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) prompt_field: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -37,7 +53,13 @@ pub(crate) struct Usage {
     /// Absent for one class an input, and for a model that writes text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) task: Option<String>,
-    /// Those of the task's own settings that were not left at their defaults.
+    /// Absent for supervised training.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) objective: Option<String>,
+    /// A checksum of the adapter that was its reference. Absent if that was the base.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) reference: Option<String>,
+    /// Those of the task's and the objective's own settings that were not left at their defaults.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) settings: BTreeMap<String, f64>,
     /// The code of the one language that was spoken.
@@ -56,42 +78,27 @@ pub(crate) enum Format {
 }
 
 impl Usage {
-    pub(crate) fn is_plain(&self) -> bool {
-        matches!(self.format, Some(Format::Completion | Format::Text))
-    }
-
-    /// `prompt` with what it lacks of the ending that prompts had.
-    pub(crate) fn ended(&self, prompt: &str) -> String {
-        let separator = self.separator.as_deref().unwrap_or_default();
-        match () {
-            () if prompt.ends_with(&format!("{}{separator}", self.prompt_end)) => prompt.to_owned(),
-            () if prompt.ends_with(&self.prompt_end) => format!("{prompt}{separator}"),
-            () => format!("{prompt}{}{separator}", self.prompt_end),
+    /// Without what it knows of the records' fields and of the loss.
+    pub(crate) fn format_alone(&self) -> Self {
+        let Self {
+            format, prompt_end, separator, answer_start, system, has_system, has_history, takes_prompts, ..
+        } = self.clone();
+        Self {
+            format,
+            prompt_end,
+            separator,
+            answer_start,
+            system,
+            has_system,
+            has_history,
+            takes_prompts,
+            ..Self::default()
         }
     }
 
-    /// Each thing that is known, with its name in words.
-    pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
-        let format = self.format.map(|format| match format {
-            Format::Chat => "chat",
-            Format::Completion => "prompt and completion",
-            Format::Text => "text",
-        });
-        let ending = Some(self.ended("")).filter(|ending| !ending.is_empty());
-        let facts = [
-            ("Task", self.task.clone()),
-            ("Language", self.language.clone()),
-            ("Input", self.has_pairs.then(|| "pairs of texts".to_owned())),
-            ("Format", format.map(str::to_owned)),
-            ("Prompts end in", ending.map(|ending| format!("{ending:?}"))),
-            ("System prompt", self.system.clone()),
-            ("Prompt field", self.prompt_field.clone()),
-            ("Completion field", self.completion_field.clone()),
-            ("Text field", self.text_field.clone()),
-            ("Pair field", self.pair_field.clone()),
-            ("Label field", self.label_field.clone()),
-            ("Ignored fields", Some(self.ignored_fields.join(", ")).filter(|names| !names.is_empty())),
-        ];
-        facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    /// For weights that are no longer the adapter of one run.
+    pub(crate) fn without_objective(self) -> Self {
+        let settings = if self.objective.is_some() { BTreeMap::new() } else { self.settings };
+        Self { objective: None, reference: None, settings, ..self }
     }
 }

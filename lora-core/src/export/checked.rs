@@ -4,18 +4,20 @@ use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 
-use super::gguf::{GgufType, modelfile, write_gguf, write_gguf_adapter};
+use super::gguf::{GgufType, write_gguf, write_gguf_adapter};
 use super::merged::{MergeFolder, usual_type};
 use super::rounding::Updates;
 use super::{Agreement, Reference};
 use crate::checkpoint::LoadOptions;
 use crate::error::{Error, Result};
+use crate::format::modelfile;
 use crate::network::Model;
 use crate::open::ModelFiles;
 use crate::ops::Quantization;
 use crate::outputs::Outputs;
 use crate::registry::ArchRegistry;
-use crate::setting::{ADAPTER_ONLY, MODEL, OLLAMA};
+use crate::setting::{ADAPTER_ONLY, OLLAMA};
+use crate::tokenizer::Tokenizer;
 
 /// A type that nobody chose must keep this much of the adapter's effect, or f32 takes its place.
 const KEPT_BY_DEFAULT: f64 = 0.95;
@@ -80,13 +82,20 @@ impl Original<'_> {
     /// Writes GGUF. With no `dtype` that is f16, or f32 if that loses the update.
     pub(crate) fn export(&self, export: &GgufExport<'_>) -> Result<Written> {
         let (checkpoint, mut outputs) = (&self.files.checkpoint, Outputs::default());
+        if export.ollama && export.adapter_only {
+            return Err(Error::setting(
+                OLLAMA,
+                format!("needs the merged model, since Ollama takes no adapters; leave out {ADAPTER_ONLY}"),
+            ));
+        }
         self.files.protect(&mut outputs);
         let file = outputs.file(export.out, export.overwrite)?;
         let for_ollama = export.ollama.then(|| outputs.file(&export.out.with_file_name("Modelfile"), export.overwrite));
         let for_ollama = for_ollama.transpose()?;
         let model = (self.load)()?;
         if let Some(claim) = &for_ollama {
-            let text = self.modelfile(&model, export)?;
+            let written = Path::new(".").join(export.out.file_name().unwrap_or_default());
+            let text = modelfile(&model.usage()?, &Tokenizer::required(checkpoint)?, &written)?;
             claim.stage(|staged| crate::atomic::write(staged, text))?;
         }
         let updates = Updates::of(&model)?;
@@ -150,18 +159,6 @@ impl Original<'_> {
             Error::UnsupportedModel(_) | Error::Io { .. } => error,
             _ => Error::invalid(format!("nothing was written, since the result could not be read back: {error}")),
         })?)
-    }
-
-    fn modelfile(&self, model: &Model, export: &GgufExport<'_>) -> Result<String> {
-        let (checkpoint, written) =
-            (&self.files.checkpoint, Path::new(".").join(export.out.file_name().unwrap_or_default()));
-        match (export.adapter_only, checkpoint.gguf_file()) {
-            (false, _) => modelfile(model, checkpoint, &written, None),
-            (true, Some(_)) => modelfile(model, checkpoint, checkpoint.name().as_ref(), Some(&written)),
-            (true, None) => Err(Error::invalid(format!(
-                "{OLLAMA} with {ADAPTER_ONLY} needs the base as a GGUF file; pass that as {MODEL}"
-            ))),
-        }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::checkpoint::{Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TOKENIZER_FI
 use crate::error::{Error, Result};
 use crate::heads;
 use crate::layers::{Kind, Layer};
-use crate::model::{NamedLayer, Snapshot, layers};
+use crate::model::{NamedLayer, layers};
 use crate::network::{Model, Task};
 use crate::outputs::{FolderClaim, Handover, Outputs};
 use crate::setting::{MODEL, OUT, OVERWRITE};
@@ -30,7 +30,8 @@ const SHARD_INDEXES: [&str; 2] = ["model.safetensors.index.json", "pytorch_model
 /// if rounding would lose the update. The model is not changed, and only one tensor at a time is held beside it.
 ///
 /// A head that was tied to the embedding is untied if the adapter makes them differ. The config records that, a grown
-/// vocabulary, and a classifier's labels. `generation_config.json` lists every token that ends generation here, and
+/// vocabulary, a classifier's labels and the prompt format, which is also the chat template.
+/// `generation_config.json` lists every token that ends generation here, and
 /// has the language that a speech adapter was trained on.
 ///
 /// An earlier model in `out` stays whole until this one is. Then its tokenizer files, settings and shard index are
@@ -138,6 +139,8 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
 
     #[cfg(feature = "text")]
     let generation = generation_config(model, &checkpoint)?;
+    #[cfg(feature = "text")]
+    let copies = with_format(copies, model, &checkpoint)?;
 
     let (names, written) = (Vec::from_iter(tensors.keys()), |name| stored_names.get(name).copied());
     let layout: Vec<_> =
@@ -161,6 +164,35 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
     atomic::write(&out.join(CONFIG), format!("{config:#}\n"))
 }
 
+#[cfg(feature = "text")]
+type Files<'a> = Vec<(&'a str, Option<Vec<u8>>)>;
+
+/// The tokenizer's files, with a chat template that asks the model as it was trained.
+#[cfg(feature = "text")]
+fn with_format<'a>(mut files: Files<'a>, model: &Model, checkpoint: &Checkpoint) -> Result<Files<'a>> {
+    use crate::checkpoint::{TEMPLATE_FILE, TOOL_TEMPLATE};
+    use crate::format::{Reader, exported_templates};
+
+    let tokenizer =
+        crate::tokenizer::Tokenizer::from_checkpoint(checkpoint)?.filter(|_| matches!(model.task(), Task::CausalLm(_)));
+    let exported = tokenizer.map(|it| exported_templates(&model.usage()?, &it, Reader::Transformers)).transpose()?;
+    let Some((usual, for_tools)) = exported.flatten() else { return Ok(files) };
+    for (name, bytes) in &mut files {
+        match *name {
+            TEMPLATE_FILE => *bytes = Some(usual.clone().into()),
+            TOOL_TEMPLATE => *bytes = for_tools.clone().map(Into::into),
+            "chat_template.json" => *bytes = None,
+            // Some programs look there first.
+            "tokenizer_config.json" if let Some(Value::Object(mut settings)) = checkpoint.json(name)? => {
+                settings.shift_remove("chat_template");
+                *bytes = Some(format!("{:#}\n", Value::Object(settings)).into());
+            }
+            _ => {}
+        }
+    }
+    Ok(files)
+}
+
 /// The settings under which transformers generates as this crate does, unless the checkpoint's own do that.
 #[cfg(feature = "text")]
 fn generation_config(model: &Model, checkpoint: &Checkpoint) -> Result<Option<Value>> {
@@ -176,7 +208,7 @@ fn generation_config(model: &Model, checkpoint: &Checkpoint) -> Result<Option<Va
     if model.task().has_encoder() {
         // transformers refuses a language for a model of English alone.
         let is_multilingual = settings["is_multilingual"] != false;
-        let language = Snapshot::of(model)?.usage().language;
+        let language = model.usage()?.language;
         let is_choice = |code: &String| is_multilingual && (code != "en" || settings["lang_to_id"].is_object());
         let Some(language) = language.filter(is_choice) else { return Ok(None) };
         (settings["language"], settings["task"]) = (json!(language), json!("transcribe"));
@@ -323,6 +355,6 @@ fn merged_config(model: &Model, checkpoint: &Checkpoint, dtype: DType, untied: b
         alike.for_each(|(_, size)| *size = json!(vocab_size));
     }
     config.extend(text.map(|text| ("text_config".to_owned(), Value::Object(text))));
-    heads::record_in_config(model, &Snapshot::of(model).map(|it| it.usage()).unwrap_or_default(), &mut config);
+    heads::record_in_config(model, &model.usage().unwrap_or_default(), &mut config);
     Value::Object(config)
 }

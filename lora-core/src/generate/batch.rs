@@ -301,7 +301,7 @@ impl<T> Row<'_, T> {
             ids: self.stream.ids,
             stop: self.stop,
             seconds: self.started.elapsed().as_secs_f64(),
-            prompt_tokens: self.request.ids.len(),
+            prompt_ids: self.request.ids,
             cached_tokens: self.cached,
         };
         Ok((rest, generation))

@@ -4,7 +4,6 @@ use super::batch::{Batch, decoder};
 use super::{GenerateOptions, Generation, Generator};
 use crate::config::Usage;
 use crate::error::Result;
-use crate::model::Snapshot;
 use crate::network::Model;
 use crate::tasks::Content;
 use crate::tokenizer::{Chat, Message};
@@ -23,13 +22,14 @@ impl<'a> Conversation<'a> {
     /// Starts one with no turns.
     pub fn new(generator: &'a Generator, model: &'a Model, options: &GenerateOptions) -> Result<Self> {
         decoder(model).and(options.check())?;
-        let (usage, batch) = (Snapshot::of(model)?.usage(), Batch::new(model, 1, usize::MAX));
+        let (usage, batch) = (model.usage()?, Batch::new(model, 1, usize::MAX));
         Ok(Self { generator, model, options: options.clone(), usage, chat: Chat::default(), batch })
     }
 
     /// Whether an answer sees the earlier turns. It does not if the model is asked in plain text.
     pub(crate) fn has_history(&self) -> bool {
-        !self.options.raw && !self.usage.is_plain() && self.generator.tokenizer.has_chat_template()
+        !self.options.raw
+            && if self.usage.is_plain() { self.usage.has_history } else { self.generator.tokenizer.has_chat_template() }
     }
 
     /// Answers the user's next message, as [`Generator::generate`] does. After an error the turn is forgotten.

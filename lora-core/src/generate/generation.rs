@@ -9,7 +9,7 @@ pub struct Generation {
     pub(super) ids: Vec<u32>,
     pub(super) seconds: f64,
     pub(super) calls: Vec<ToolCall>,
-    pub(super) prompt_tokens: usize,
+    pub(super) prompt_ids: Vec<u32>,
     /// How many of those were not computed again.
     pub(crate) cached_tokens: usize,
     pub(super) is_cut: bool,
@@ -40,7 +40,12 @@ impl Generation {
 
     /// How many tokens the prompt had.
     pub fn prompt_tokens(&self) -> usize {
-        self.prompt_tokens
+        self.prompt_ids.len()
+    }
+
+    /// The tokens that the model was given: the prompt in its format.
+    pub fn prompt_ids(&self) -> &[u32] {
+        &self.prompt_ids
     }
 
     /// Whether the token limit or the model's context ended the text before the model did.

@@ -56,7 +56,17 @@ impl Generator {
         options: &GenerateOptions,
         on_text: impl FnMut(&str) -> Result<()>,
     ) -> Result<Generation> {
-        let request = self.request(model, prompt, &usage(&Snapshot::of(model)?, prompt)?, options)?;
+        self.answer_as(model, (prompt, &model.usage_with(usage(&Snapshot::of(model)?, prompt)?)), options, on_text)
+    }
+
+    pub(crate) fn answer_as(
+        &self,
+        model: &Model,
+        (prompt, usage): (&Prompt, &Usage),
+        options: &GenerateOptions,
+        on_text: impl FnMut(&str) -> Result<()>,
+    ) -> Result<Generation> {
+        let request = self.request(model, prompt, usage, options)?;
         self.run_alone(&mut Batch::new(model, 0, 0), request, on_text)
     }
 
@@ -77,7 +87,8 @@ impl Generator {
         let snapshot = Snapshot::of(model)?;
         decoder(model).and(options.check())?;
         let request = |(index, prompt): (usize, &Prompt)| {
-            let request = self.numbered_request(model, (index, prompt), &usage(&snapshot, prompt)?, options);
+            let request =
+                self.numbered_request(model, (index, prompt), &model.usage_with(usage(&snapshot, prompt)?), options);
             request
                 .map(|request| (index, request))
                 .map_err(|error| Error::invalid(format!("prompt {}: {error}", index + 1)))

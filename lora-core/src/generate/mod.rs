@@ -22,6 +22,8 @@ mod calls;
 mod conversation;
 mod generation;
 mod generator;
+#[cfg(feature = "cli")]
+mod json_scores;
 mod options;
 mod prompt_cache;
 mod questions;
@@ -37,6 +39,8 @@ pub use self::calls::ToolCall;
 pub use self::conversation::Conversation;
 pub use self::generation::Generation;
 pub use self::generator::Generator;
+#[cfg(feature = "cli")]
+pub(crate) use self::json_scores::JsonScores;
 pub use self::options::GenerateOptions;
 pub(crate) use self::questions::{Answered, cut_answers, references};
 pub(crate) use self::request::Request;

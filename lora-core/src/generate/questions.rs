@@ -10,7 +10,7 @@ use crate::hash::Fnv;
 use crate::network::Model;
 use crate::outputs::Journal;
 use crate::results::ResultsFile;
-use crate::setting::{GENERATE, LANGUAGE, MAX_TOKENS, RAW, SYSTEM};
+use crate::setting::{GENERATE, LANGUAGE, MAX_TOKENS, SYSTEM};
 use crate::tasks::{Content, Inputs, Question};
 use crate::terminal::counted;
 
@@ -74,16 +74,9 @@ impl Generator {
 
     /// Where the questions will be asked in a way that their user may not expect.
     pub(crate) fn doubts(&self, questions: &Inputs<Question>, usage: &Usage, options: &GenerateOptions) -> Vec<String> {
-        let is_templated = usage.format.is_none() && !options.raw && self.tokenizer.has_chat_template();
         let doubt = |question: &Question| match &question.prompt().content {
-            Content::Text(_) if question.is_pair && is_templated => Some(format!(
-                "asked through the chat template, which training on a prompt and completion leaves out; {RAW} does too"
-            )),
             Content::Chat(chat) if options.system.is_some() && chat.system().is_some() => {
                 Some(format!("{SYSTEM} is not used, since the chat has a system message of its own"))
-            }
-            Content::Chat(chat) if usage.is_plain() && chat.messages.len() > 1 => {
-                Some("asked through the chat template, though the adapter was trained on plain text".to_owned())
             }
             Content::Audio(_, None) if usage.language.is_none() => {
                 Some(format!("no language is named, so the model takes its own or detects one; {LANGUAGE} states it"))

@@ -4,10 +4,11 @@ use super::GenerateOptions;
 use crate::checkpoint::Checkpoint;
 use crate::config::Usage;
 use crate::error::{Error, Result};
+use crate::format::Asked;
 use crate::network::Model;
 use crate::setting::{RAW, SYSTEM};
 use crate::tasks::{self, AdapterChoice, Asking, Content, Encode, Opening, Prompt, Rules, check_vocabulary};
-use crate::tokenizer::{Chat, Message, Tokenizer};
+use crate::tokenizer::{Chat, Tokenizer};
 
 /// One sequence to generate, checked.
 pub(crate) struct Request {
@@ -43,13 +44,15 @@ impl Request {
                     )));
                 }
                 Some(Opening { encode, ids, rules }) => (ids, None, Some(encode), rules),
-                None => match phrased(&prompt.content, usage, &options, tokenizer.has_chat_template())? {
-                    Content::Chat(chat) => (tokenizer.encode_chat(&chat)?, Some(chat), None, Rules::default()),
-                    Content::Text(text) | Content::Plain(text) => {
-                        (tokenizer.encode_start(&text)?, None, None, Rules::default())
-                    }
-                    Content::Audio(..) => return Err(Error::invalid("this model reads text, and hears no sound")),
-                },
+                None => {
+                    let asked = asked(&prompt.content, usage, &options, tokenizer.has_chat_template())?;
+                    (
+                        asked.ids(tokenizer)?,
+                        if let Asked::Chat(chat) = asked { Some(chat) } else { None },
+                        None,
+                        Rules::default(),
+                    )
+                }
             };
         if ids.is_empty() {
             let no_start = || Error::invalid("the prompt is empty, and this model has no start token to begin from");
@@ -78,34 +81,20 @@ impl Request {
     }
 }
 
-/// A chat with its system prompt, or a plain text with its ending.
-fn phrased(content: &Content, usage: &Usage, options: &GenerateOptions, has_template: bool) -> Result<Content> {
-    let has_system = options.system.as_ref().is_some_and(|system| !system.is_empty());
-    let plain = |text: String, why: &str| match has_system {
+fn asked(content: &Content, usage: &Usage, options: &GenerateOptions, has_template: bool) -> Result<Asked> {
+    let system = options.system.as_deref();
+    let raw = |text: &str, why: &str| match system.is_some_and(|system| !system.is_empty()) {
         true => Err(Error::invalid(format!("a system prompt needs a chat, but {why}; leave out {SYSTEM}"))),
-        false => Ok(Content::Plain(text)),
+        false => Ok(Asked::Plain(text.to_owned())),
     };
-    let as_trained = |text: &str| plain(usage.ended(text), "this adapter was trained on plain text");
-    let mut chat = match content {
-        Content::Audio(..) => return Ok(content.clone()),
-        Content::Plain(text) => return plain(text.clone(), "this prompt is plain text"),
-        Content::Text(text) if options.raw => return plain(text.clone(), &format!("{RAW} continues plain text")),
-        Content::Text(text) if usage.is_plain() => return as_trained(text),
-        Content::Text(text) if !has_template => return plain(text.clone(), "this model has no chat template"),
-        Content::Text(text) => Chat::new([("user", text.as_str())]),
+    match content {
+        Content::Audio(..) => Err(Error::invalid("this model reads text, and hears no sound")),
+        Content::Plain(text) => raw(text, "this prompt is plain text"),
+        Content::Text(text) if options.raw => raw(text, &format!("{RAW} continues plain text")),
+        Content::Text(text) => usage.ask_text(text, system, has_template),
         Content::Chat(_) if options.raw => {
-            return Err(Error::invalid(format!("a chat needs the chat template; leave out {RAW}")));
+            Err(Error::invalid(format!("a chat needs the chat template; leave out {RAW}")))
         }
-        Content::Chat(chat) => match &chat.messages[..] {
-            [only] if usage.is_plain() && only.role() == "user" && !chat.uses_tools() => {
-                return as_trained(&only.text());
-            }
-            _ => chat.clone(),
-        },
-    };
-    let system = options.system.as_ref().or(usage.system.as_ref()).filter(|system| !system.is_empty());
-    if let Some(system) = system.filter(|_| chat.system().is_none()) {
-        chat.messages.insert(0, Message::new("system", system));
+        Content::Chat(chat) => usage.ask_chat(chat.clone(), system),
     }
-    Ok(Content::Chat(chat))
 }

@@ -6,16 +6,14 @@ use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::registry::Loader;
 
-/// The key under which a merged model's config has a task that transformers does not know, with its settings.
-pub(crate) const OWN_TASK: &str = "lora_task";
-
 /// The task of the checkpoint's own head, as its config tells it.
 pub(crate) fn task_of_checkpoint(checkpoint: &Checkpoint) -> Result<Option<TaskName>> {
     let classes: Vec<String> = checkpoint.setting("architectures")?.unwrap_or_default();
     let is_for = |task: &str| classes.iter().any(|class| class.ends_with(task));
     let named = checkpoint.setting::<serde_json::Map<String, serde_json::Value>>("id2label").ok().flatten();
     let problem_type: Option<String> = checkpoint.setting("problem_type")?;
-    let own = checkpoint.config().and_then(|config| config[OWN_TASK]["id"].as_str()?.parse().ok());
+    let own =
+        checkpoint.usage().and_then(|usage| usage.task?.parse().ok()).filter(|task: &TaskName| *task != task.like());
     let by_class =
         named_heads().into_iter().find(|(_, head)| !head.class_suffix.is_empty() && is_for(head.class_suffix));
     Ok(match problem_type.as_deref() {

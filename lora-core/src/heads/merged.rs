@@ -2,21 +2,20 @@
 
 use serde_json::{Map, Value, json};
 
-use super::choice::OWN_TASK;
 use super::head::Head;
 use super::recipe::Recipe;
 use crate::checkpoint::Checkpoint;
-use crate::config::Usage;
+use crate::config::{USAGE_IN_CONFIG, Usage};
 use crate::error::Result;
 use crate::network::{Model, Task};
 
-/// Records the classes and transformers' class, and the task too where those do not tell it.
+/// Records how it is asked, its classes and transformers' class.
 pub(crate) fn record_in_config(model: &Model, usage: &Usage, config: &mut Map<String, Value>) {
+    let task = model.task_name().filter(|&task| task != task.like()).map(|task| task.to_string());
+    let usage = Usage { task: usage.task.clone().or(task), ..usage.clone().without_objective() };
+    config.shift_remove(USAGE_IN_CONFIG);
+    config.extend((usage != Usage::default()).then(|| (USAGE_IN_CONFIG.to_owned(), json!(usage))));
     let Some(task) = model.task_name() else { return };
-    config.shift_remove(OWN_TASK);
-    if task != task.like() {
-        config.insert(OWN_TASK.to_owned(), json!({ "id": task.0, "settings": usage.settings }));
-    }
     let head = match model.task() {
         Task::Embedder(_) => return,
         Task::ImageClassifier(_) => Head::IMAGE_CLASSES,

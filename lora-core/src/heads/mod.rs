@@ -10,7 +10,7 @@ mod merged;
 mod recipe;
 mod saved;
 
-pub(crate) use self::choice::{OWN_TASK, task_of_checkpoint};
+pub(crate) use self::choice::task_of_checkpoint;
 pub use self::head::Head;
 pub(crate) use self::head::HeadEntry;
 pub(crate) use self::ids::{ClassIds, folded, normalised};

@@ -15,7 +15,7 @@ impl Snapshot {
     pub(super) fn add_combined(&mut self, name: &str, sources: &Self) -> Result<()> {
         self.check_name_is_free(name)?;
         let adapter = Arc::new(Adapter::new(name, combined_config(sources)?));
-        adapter.set_usage(&sources.usage());
+        adapter.set_usage(&sources.usage().without_objective());
         let roles = roles(&self.layers, &adapter.config)?;
         for ((named, source), role) in self.layers.iter_mut().zip(&sources.layers).zip(roles) {
             if role == Role::default() && !source.layer.is_changed() {

@@ -180,7 +180,10 @@ impl Snapshot {
     /// How the active adapters were asked in training, if they agree.
     pub(crate) fn usage(&self) -> Usage {
         let mut usages = self.active_adapters().into_iter().map(|adapter| adapter.usage());
-        usages.next().filter(|first| usages.all(|other| other == *first)).unwrap_or_default()
+        usages
+            .next()
+            .filter(|first| usages.all(|other| other.without_objective() == first.clone().without_objective()))
+            .unwrap_or_default()
     }
 
     pub(crate) fn adapter(&self, name: &str) -> Result<&Arc<Adapter>> {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor};
 
 use super::{GgufLayer, GgufLayout, Pass, Task};
-use crate::config::TaskName;
+use crate::config::{TaskName, Usage};
 use crate::error::Result;
 use crate::layers::{Kind, Slot};
-use crate::model::{Conventions, LoraModel, Visitor, VisitorMut, layers, next_training_key};
+use crate::model::{Conventions, LoraModel, Snapshot, Visitor, VisitorMut, layers, next_training_key};
 
 /// A model of any architecture, as [`ArchRegistry::load`](crate::ArchRegistry::load) gives it.
 ///
@@ -23,6 +23,8 @@ pub struct Model {
 pub(crate) struct Facts {
     pub(crate) architecture: String,
     pub(crate) task: Option<TaskName>,
+    /// That of the adapter which was merged into it.
+    pub(crate) usage: Usage,
     /// Whether the base drops anything in training.
     pub(crate) has_dropout: bool,
     pub(crate) gguf: Option<GgufLayout>,
@@ -57,6 +59,15 @@ impl Model {
     /// What it was loaded for, or `None` for a model that writes text.
     pub fn task_name(&self) -> Option<TaskName> {
         self.facts.task
+    }
+
+    /// How it was asked in training, with its active adapter or else before.
+    pub(crate) fn usage(&self) -> Result<Usage> {
+        Ok(self.usage_with(Snapshot::of(self)?.usage()))
+    }
+
+    pub(crate) fn usage_with(&self, of_adapter: Usage) -> Usage {
+        if of_adapter == Usage::default() { self.facts.usage.clone() } else { of_adapter }
     }
 
     /// The pass for one batch of a data set. In training it has the base's dropout, if that was asked for.

@@ -1,7 +1,7 @@
 //! Loads a model for a data set: with the head that its labels call for, and with the tokens that its answers need.
 
 use super::ModelFiles;
-use crate::adapter::{Renewal, SavedAdapter};
+use crate::adapter::{AdapterFiles, Renewal, SavedAdapter};
 use crate::checkpoint::LoadOptions;
 use crate::config::TaskName;
 use crate::error::{Error, Result};
@@ -72,6 +72,21 @@ impl ModelFiles {
     ) -> Result<Model> {
         let survey = self.survey(options.task.or(self.task_of_adapter()), data, reading)?;
         self.load(registry, LoadOptions { task_of_data: survey.task, ..options })
+    }
+
+    /// The adapter's `model` as it was when its training on preferences began. `None` if that was the base.
+    #[cfg(feature = "cli")]
+    pub(crate) fn reference(&self, model: &Model) -> Result<Option<Model>> {
+        use crate::outputs::run_files::REFERENCE;
+
+        let Some((path, _)) = self.adapter.as_ref().filter(|(_, saved)| saved.usage.reference.is_some()) else {
+            return Ok(None);
+        };
+        let why = "the adapter that its preferences were measured against; copy that from the folder of its run";
+        let file = crate::checkpoint::Source::open(path)?.file(REFERENCE)?;
+        let mut reference = model.clone();
+        reference.load_adapter(file.ok_or_else(|| Error::file(path, format!("lacks {REFERENCE}, {why}")))?)?;
+        Ok(Some(reference))
     }
 
     /// Has the model's adapter also train the rows of any end token that `dataset` needs and the base never trained,

@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::adapter;
-use crate::checkpoint::TOKENIZER_FILES;
+use crate::checkpoint::{ADAPTER_CONFIG, ADAPTER_FILES, CARD_FILE, TOKENIZER_FILES};
 use crate::error::{Error, Result};
 use crate::outputs::run_files;
 
@@ -41,8 +40,8 @@ pub(super) fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// Whether `path` is a file of a run or an adapter that was saved in its folder.
 pub(super) fn is_of_run(path: &Path) -> bool {
-    let names = run_files::ALL.iter().chain(&adapter::FILES).chain(&TOKENIZER_FILES).chain([&adapter::CARD_FILE]);
-    let marks = [run_files::STATE, run_files::PENDING, adapter::CONFIG_FILE];
+    let names = run_files::ALL.iter().chain(&ADAPTER_FILES).chain(&TOKENIZER_FILES).chain([&CARD_FILE]);
+    let marks = [run_files::STATE, run_files::PENDING, ADAPTER_CONFIG];
     names.filter_map(|name| name.split('/').next()).any(|name| path.file_name().is_some_and(|own| own == name))
         && marks.iter().any(|mark| path.with_file_name(mark).exists())
 }

@@ -165,6 +165,11 @@ impl Loader {
         let facts = Facts {
             architecture: self.architecture.clone(),
             task,
+            usage: self
+                .checkpoint
+                .usage()
+                .filter(|usage| usage.task.as_deref() == task.filter(|&it| it != TaskName::Classify).map(|it| it.0))
+                .unwrap_or_default(),
             has_dropout: self.has_dropout.load(Ordering::Relaxed),
             gguf: self.gguf.clone(),
             device: self.options.device.clone(),

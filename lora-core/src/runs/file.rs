@@ -16,6 +16,8 @@ use crate::setting::{Kind, OUT, RESUME, Rule};
 
 /// The version of this file's layout.
 const FORMAT: i64 = 1;
+/// The key of the setting `format`, since that version has its name.
+const PROMPT_FORMAT: &str = "prompt-format";
 
 impl RunSpec {
     /// Reads a `run.toml` that a run or a person wrote.
@@ -34,8 +36,10 @@ impl RunSpec {
     }
 
     fn of_entries(mut entries: Map<String, Value>) -> Result<Self, String> {
-        if entries.shift_remove("format").is_some_and(|format| format != FORMAT) {
-            return Err("is in the format of a later version; update this program".to_owned());
+        match entries.get("format") {
+            None | Some(Value::String(_)) => {}
+            Some(version) if *version == FORMAT => drop(entries.shift_remove("format")),
+            Some(_) => return Err("is in the format of a later version; update this program".to_owned()),
         }
         migrate(&mut entries);
         let derived = entries.shift_remove("derived").unwrap_or_default();
@@ -43,7 +47,7 @@ impl RunSpec {
             ["version", "date", "data-hash"].map(|key| Some(entries.shift_remove(key)?.as_str()?.to_owned()));
         let mut spec = Self { date, data_hash, ..Self::new() };
         for (key, value) in &entries {
-            let setting = spec.insert(key, value)?;
+            let setting = spec.insert(if key.replace('_', "-") == PROMPT_FORMAT { "format" } else { key }, value)?;
             // A derived value that someone has edited is theirs.
             spec.derived.extend((derived[key] == *value).then_some(setting));
         }
@@ -62,6 +66,9 @@ impl RunSpec {
             ("date", self.date.clone().map(Value::from)),
             ("derived", Some(derived.collect())),
         ];
+        let renamed =
+            |(key, value): (String, Value)| (if key == "format" { PROMPT_FORMAT.to_owned() } else { key }, value);
+        let settings = settings.into_iter().map(renamed).collect();
         [header.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect(), settings]
     }
 

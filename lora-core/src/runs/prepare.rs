@@ -15,6 +15,7 @@ use super::spec::RunSpec;
 use crate::adapter::{SavedAdapter, public_name};
 use crate::checkpoint::{Checkpoint, LoadOptions};
 use crate::error::{Error, Result};
+use crate::format::PromptFormat;
 use crate::hash::Fnv;
 use crate::model::{LoraOps, has_dropout};
 use crate::network::Model;
@@ -73,6 +74,9 @@ impl Checked {
         let precision = kept(identity::PRECISION).and_then(|name| Word::parse(name.as_ref()).ok());
         let precision = if saved.is_some() { precision.unwrap_or_default() } else { machine.fastest_precision() };
         spec.derive(&Machine { precision: Some(precision), ..machine });
+        let mut reading = DataOptions::default();
+        reading.format = kept(identity::FORMAT).map(|_| PromptFormat::AsWritten);
+        spec.derive(&reading);
         cluster.agree(Self::load(spec, trainer, warn))
     }
 
@@ -84,7 +88,8 @@ impl Checked {
             trainer.check_settings(has_held_out)?;
         }
         let mut reading = spec.table::<Numbers>()?.added_to(spec.table()?);
-        (reading.date, reading.keeps_records) = (spec.date.clone(), sources.save_eval_split.is_some());
+        (reading.date, reading.keeps_records, reading.is_for_training) =
+            (spec.date.clone(), sources.save_eval_split.is_some(), true);
         let (reading, rewards) = spec.table::<Rewards>()?.parsed(reading, &machine)?;
         // A run goes on with its task and its classes, whatever its data would be taken for now.
         let resumed =
@@ -103,6 +108,7 @@ impl Checked {
         };
         let adapter = sources.adapter.as_ref().map(|adapter| trainer.starting_adapter(adapter));
         let files = open(sources.model.as_deref(), adapter.as_deref(), purpose.chat_template.as_deref())?;
+        let reading = reading.recalling(&files.usage(), &data);
         let mut outputs = Outputs::default();
         std::iter::once(&data).chain(&held_out_data).try_for_each(|data| data.protect(&mut outputs))?;
         rewards.iter().for_each(|reward| reward.protect(&mut outputs));
@@ -139,8 +145,9 @@ impl Checked {
         }
         let (objective, data_hash) = (whole.objective(), format!("{:016x}", whole.fingerprint()));
         // Held-out data is read as the rest was, whatever it would be taken for by itself.
-        let as_read =
+        let mut as_read =
             whole.numbers().fold(reading.clone().objective(objective), |all, (it, value)| all.number(it.name(), value));
+        as_read.format_of_training = Some(whole.format().clone());
         let read = |data: &DataFiles| Dataset::from_files(data, &model, &files.checkpoint, &as_read);
         let (dataset, held_out) = match sources.eval_split {
             Some(share) => whole.split(share, seed).map(|(dataset, held_out)| (dataset, Some(held_out)))?,
@@ -204,6 +211,9 @@ impl Checked {
                 Kind::Path => trainer.setting(&row.name, one_spelling(value.as_ref())),
                 _ => trainer.public_setting(row.setting(), value),
             };
+        }
+        if self.reading.format == Some(PromptFormat::AsWritten) {
+            trainer = trainer.setting(identity::FORMAT, "as-written");
         }
         let checksum = files.checkpoint.renamed(model.facts().tensor_name)?.fingerprint()?;
         trainer = self.spec.date.iter().fold(trainer, |trainer, date| trainer.setting(identity::DATE, date));

@@ -42,7 +42,7 @@ pub(super) fn read(served: &Served, route: Route, body: &[u8]) -> Result<(Reques
     let prompt = match route {
         Route::Chat => parameters.chat()?,
         Route::Completion => match &parameters.strings("prompt")?[..] {
-            [text] if offer.usage.is_plain() => text.as_str().into(),
+            [text] if offer.usage.takes_as_question(text) => text.as_str().into(),
             [text] => Content::Plain(text.clone()).into(),
             _ => return Err(Refusal::invalid("\"prompt\" must be one string").about("prompt")),
         },

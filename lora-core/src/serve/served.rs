@@ -41,7 +41,7 @@ impl Served {
     pub(super) fn new(mut model: Model, checkpoint: &Checkpoint, options: ServeOptions) -> Result<Self> {
         model.disable_adapters()?;
         let (sample, generator) = (probe(&model)?, Arc::new(Generator::new(checkpoint)?));
-        let offers = vec![Offer { name: BASE.to_owned(), generator: Arc::clone(&generator), usage: Usage::default() }];
+        let offers = vec![Offer { name: BASE.to_owned(), generator: Arc::clone(&generator), usage: model.usage()? }];
         let mut served = Self { model: model.clone(), offers, options, sample };
         model.adapter_names().iter().try_for_each(|name| served.offer(name, model.clone(), Arc::clone(&generator)))?;
         Ok(served)
@@ -68,7 +68,7 @@ impl Served {
         self.offers.push(Offer {
             name: name.to_owned(),
             generator,
-            usage: Snapshot::of(&model)?.adapter(name)?.usage(),
+            usage: model.usage_with(Snapshot::of(&model)?.adapter(name)?.usage()),
         });
         self.model = model;
         Ok(())

@@ -178,6 +178,16 @@ impl Dataset {
         self.facts.is_dated
     }
 
+    pub(crate) fn format(&self) -> &crate::format::Decided {
+        &self.facts.format
+    }
+
+    /// Its prompt format in words, if its records have one.
+    pub(crate) fn format_in_words(&self) -> Option<String> {
+        let origin = if self.facts.format.is_inherited { ", as the model was trained" } else { "" };
+        Some(self.facts.usage.format_in_words().filter(|_| self.facts.has_text)? + origin)
+    }
+
     pub(crate) fn usage(&self) -> &Usage {
         &self.facts.usage
     }
@@ -281,8 +291,8 @@ impl Dataset {
         groups: &[Group<'_>],
         checkpointing: bool,
     ) -> Result<Loss> {
-        let (settings, (records, mismatched)) = (&self.facts.settings, Default::default());
-        let answers = Answers { model, checkpointing, reference, settings, records, mismatched };
+        let (settings, (records, mismatched, means)) = (&self.facts.settings, Default::default());
+        let answers = Answers { model, checkpointing, reference, settings, records, mismatched, means };
         self.objective().entry().loss_of_groups(groups, answers)
     }
 

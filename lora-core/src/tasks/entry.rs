@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 
 use super::batch::{Batch, Run};
+use super::encoder::Encoder;
 use super::example::Example;
-use super::format::Encoder;
 use super::inputs::{Input, Inputs};
 use super::number::Number;
 use super::source::Source;

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::format::Encoder;
+use super::encoder::Encoder;
 use super::objectives::Objective;
 use super::sampling::Sampling;
 use crate::checkpoint::Checkpoint;
 use crate::config::Usage;
+use crate::format::Decided;
 use crate::setting::Setting;
 
 #[derive(Debug)]
@@ -20,6 +21,7 @@ pub(super) struct Facts {
     pub(super) encodings: Vec<String>,
     /// What an adapter that trains on the data should remember of it.
     pub(super) usage: Usage,
+    pub(super) format: Decided,
     /// Whether some prompts or texts came as words, and not as tokens.
     pub(super) has_text: bool,
     pub(super) has_chats: bool,
@@ -46,6 +48,7 @@ impl Facts {
             max_len: encoder.max_len,
             encodings: Vec::new(),
             usage: Usage::default(),
+            format: Decided::default(),
             has_text: false,
             has_chats: false,
             is_dated: false,

@@ -1,15 +1,14 @@
 //! The records of a data set as things to ask a model.
 
-use std::borrow::Cow;
 use std::path::Path;
 use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 
-use super::format::Transcript;
 use super::options::DataOptions;
 use super::prompt::{Content, Prompt};
 use crate::error::{Error, Result};
+use crate::format::Transcript;
 use crate::network::Model;
 use crate::records::values::{self, Refusal};
 use crate::records::{
@@ -81,7 +80,7 @@ impl From<Transcript> for Input {
 pub struct Question {
     pub(super) prompt: Prompt,
     pub(super) reference: Option<String>,
-    /// Whether training would put no chat template around it.
+    /// Whether its record is a prompt with a completion.
     pub(crate) is_pair: bool,
 }
 
@@ -148,12 +147,11 @@ impl<T> Inputs<T> {
         line_field: &str,
         parse: impl Fn(&Record<'_>) -> Result<T, Refusal>,
     ) -> Result<Self> {
+        let columns = &options.composers().map(|_| options.columns(columns))?;
         let (mut all, mut warnings) = (Self::empty(), Warnings::default());
         let add = |all: &mut Self, path: &Path, place: Place, fields: Fields| {
-            let mut heeded = Cow::Borrowed(&fields);
-            if !options.ignore_field.is_empty() {
-                heeded.to_mut().retain(|name, _| !options.ignores(name));
-            }
+            let mut heeded = fields.clone();
+            columns.prepare(&mut heeded).map_err(|why| place.error(path, why))?;
             let input = parse(&Record::new(&heeded)).map_err(|why| place.error(path, why))?;
             all.push(input, fields, place.name(path));
             Ok(())

@@ -1,7 +1,7 @@
 //! What the tasks share that give a whole text, or a pair of texts, its target: classes, labels and numbers.
 
+use super::encoder::Encoder;
 use super::example::{Example, Sequence};
-use super::format::Encoder;
 use super::inputs::Input;
 use super::prediction::{Prediction, rows};
 use super::source::{Reader, Source};

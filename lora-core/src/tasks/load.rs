@@ -3,17 +3,20 @@
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::encoder::Encoder;
 use super::entry::TaskEntry;
 use super::facts::Facts;
-use super::format::Encoder;
 use super::source::Source;
-use super::{DataOptions, Dataset, Objective};
+use super::{DataOptions, Dataset, Objective, SAMPLING_SETTINGS};
 use crate::checkpoint::Checkpoint;
 use crate::config::{TaskName, Usage};
 use crate::error::{Error, Result};
 use crate::network::{Model, Task};
 use crate::records::DataFiles;
-use crate::setting::{COMPLETION_FIELD, LABEL_FIELD, OBJECTIVE, PAIR_FIELD, PROMPT_FIELD, SEPARATOR, TEXT_FIELD};
+use crate::setting::{
+    COMPLETION_FIELD, FORMAT, LABEL_FIELD, OBJECTIVE, PAIR_FIELD, PROMPT_FIELD, PROMPT_TEMPLATE, SEPARATOR, SYSTEM,
+    TEXT_FIELD,
+};
 
 impl Dataset {
     /// Reads records, prose or a folder of `CLASS/image`, with the tokenizer or preprocessing of `checkpoint`. `path` is
@@ -55,24 +58,47 @@ impl Dataset {
         let examples = (entry.read)(&mut source)?;
 
         let Source { encoder, mut warnings, facts, mut heeded, .. } = source;
+        let [has_text, has_chats, has_plain] =
+            [&encoder.has_text, &encoder.has_chats, &encoder.has_plain_prompts].map(|has| has.load(Relaxed));
         heeded.extend(facts.settings.iter().map(|&(setting, _)| setting));
+        heeded.extend(
+            [FORMAT, SYSTEM].into_iter().filter(|_| has_chats || has_plain).chain(has_plain.then_some(SEPARATOR)),
+        );
+        heeded.extend(heeded.contains(&PROMPT_FIELD).then_some(PROMPT_TEMPLATE));
         options.warn_of_idle(&heeded, &mut warnings);
+
+        let task = model.task_name().filter(|&task| task != TaskName::Classify).map(|task| task.to_string());
+        // What these records do not tell stays as the model was trained.
+        let earlier = Some(model.usage()?).filter(|earlier| earlier.task == task).unwrap_or_default();
         let given = |setting, value: &Option<String>| value.clone().filter(|_| heeded.contains(&setting));
-        let is_chosen = |&&(setting, value): &&(_, f64)| {
-            entry.settings.iter().any(|number| number.setting == setting && number.default != value)
+        let input = [
+            given(PROMPT_FIELD, &options.prompt_field),
+            given(PROMPT_TEMPLATE, &options.prompt_template),
+            given(TEXT_FIELD, &options.text_field),
+        ];
+        let [prompt_field, prompt_template, text_field] = match input {
+            [None, None, None] => {
+                [&earlier.prompt_field, &earlier.prompt_template, &earlier.text_field].map(Clone::clone)
+            }
+            given => given,
         };
+        let own = entry.settings.iter().chain(facts.objective.entry().settings).chain(&SAMPLING_SETTINGS);
+        let is_chosen =
+            |&&(setting, value): &&(_, f64)| own.clone().any(|it| it.setting == setting && it.default != value);
         let is_pair = |index| examples.get(index).sequences.first().is_some_and(|first| !first.types.is_empty());
-        let shared = encoder.usage();
+        let format = if has_text { encoder.usage() } else { earlier.format_alone() };
         let usage = Usage {
-            prompt_field: given(PROMPT_FIELD, &options.prompt_field),
-            completion_field: given(COMPLETION_FIELD, &options.completion_field),
-            text_field: given(TEXT_FIELD, &options.text_field),
-            pair_field: given(PAIR_FIELD, &options.pair_field),
-            label_field: given(LABEL_FIELD, &options.label_field),
-            separator: given(SEPARATOR, &options.separator).or(shared.separator.clone()),
+            prompt_field,
+            prompt_template,
+            text_field,
+            completion_field: given(COMPLETION_FIELD, &options.completion_field).or(earlier.completion_field),
+            pair_field: given(PAIR_FIELD, &options.pair_field).or(earlier.pair_field),
+            label_field: given(LABEL_FIELD, &options.label_field).or(earlier.label_field),
+            separator: given(SEPARATOR, &options.separator).filter(|_| !has_text).or(format.separator.clone()),
             ignored_fields: options.ignore_field.clone(),
             has_pairs: (0..examples.count()).all(is_pair),
-            task: model.task_name().filter(|&task| task != TaskName::Classify).map(|task| task.to_string()),
+            task,
+            objective: Some(facts.objective).filter(|&it| it != Objective::Sft).map(|it| it.to_string()),
             settings: facts
                 .settings
                 .iter()
@@ -80,10 +106,14 @@ impl Dataset {
                 .map(|&(it, value)| (it.name().to_owned(), value))
                 .collect(),
             language: facts.usage.language.clone(),
-            ..shared
+            ..format
         };
-        let [has_text, has_chats] = [&encoder.has_text, &encoder.has_chats].map(|has| has.load(Relaxed));
         let is_dated = has_chats && encoder.tokenizer()?.tells_date();
-        Ok(Self::whole(entry, examples, Facts { usage, has_text, has_chats, is_dated, ..facts }, warnings.lines()))
+        Ok(Self::whole(
+            entry,
+            examples,
+            Facts { usage, format: encoder.format, has_text, has_chats, is_dated, ..facts },
+            warnings.lines(),
+        ))
     }
 }

@@ -2,6 +2,9 @@
 
 use crate::network::{self, Metrics};
 
+/// The share of pairs whose chosen answer has the higher mean log-probability. It needs no reference.
+pub(super) const RANKING_ACCURACY: &str = "ranking_accuracy";
+
 /// A metric that progress and scores show in words.
 #[derive(Debug, Clone, Copy)]
 pub struct Metric {
@@ -14,7 +17,8 @@ impl Metric {
     /// The share that is right.
     pub const ACCURACY: Self = Self::share(network::ACCURACY);
     /// Those of [`Loss::of_pairs`](crate::train::Loss::of_pairs).
-    pub const OF_PAIRS: &'static [Self] = &[Self::ACCURACY, Self::number(network::MARGIN, 3)];
+    pub const OF_PAIRS: &'static [Self] =
+        &[Self::ACCURACY, Self::number(network::MARGIN, 3), Self::share(RANKING_ACCURACY)];
 
     /// One from 0 to 1.
     pub const fn share(name: &'static str) -> Self {

@@ -5,11 +5,13 @@ mod batch;
 mod classes;
 mod columns;
 mod dataset;
+mod deciding;
 mod embeddings;
+mod encoder;
 mod entry;
 mod example;
 mod facts;
-mod format;
+
 #[cfg(feature = "image")]
 mod image_classes;
 mod inputs;
@@ -45,10 +47,10 @@ mod weights;
 
 pub use self::batch::Batch;
 pub use self::dataset::Dataset;
+pub use self::encoder::Encoder;
+pub(crate) use self::encoder::check_vocabulary;
 pub use self::entry::TaskEntry;
 pub use self::example::{Example, Sequence};
-pub(crate) use self::format::check_vocabulary;
-pub use self::format::{Encoder, Transcript};
 pub use self::inputs::{Input, Inputs, Question};
 pub(crate) use self::language_model::SAMPLING_SETTINGS;
 pub use self::language_model::Transcripts;
@@ -71,3 +73,4 @@ pub use self::stats::Stats;
 pub(crate) use self::survey::Survey;
 pub use self::survey::labels;
 pub use self::task::{Decode, Preview, TrainingTask};
+use crate::format::PromptFormat;

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::objectives::Objective;
+use crate::format::{Decided, PromptFormat};
 use crate::records::Warnings;
 use crate::setting::{
-    BETA, GENERATIONS, IGNORE_FIELD, LABEL_FIELD, MAX_TOKENS, OBJECTIVE, PAIR_FIELD, PROMPT_NAME, Setting, TEXT_FIELD,
-    Table, settings, spelled,
+    BETA, FORMAT, GENERATIONS, IGNORE_FIELD, LABEL_FIELD, MAX_TOKENS, OBJECTIVE, PAIR_FIELD, PROMPT_NAME, Setting,
+    TEXT_FIELD, Table, settings, spelled,
 };
 
 settings! {
@@ -18,6 +19,10 @@ settings! {
         pub(super) numbers: BTreeMap<String, f64>,
         /// Whether the records are kept, to be written out again.
         pub(crate) keeps_records: bool,
+        /// Whether a run is to train on the records.
+        pub(crate) is_for_training: bool,
+        /// For held-out data, that of the rest.
+        pub(crate) format_of_training: Option<Decided>,
         /// The settings whose values come from an adapter, and not from the user.
         pub(super) recalled: Vec<Setting>,
     }
@@ -25,11 +30,19 @@ settings! {
     "Data" {
         /// Cut each example after this many tokens. Default: the model's context.
         max_len(tokens: usize) "TOKENS": Option<usize> = None, [];
-        /// The field or column that holds the prompt.
-        prompt_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange];
-        /// The field or column that holds the completion.
+        /// The field or column that holds the prompt. Several, as in a,b, each stand on a line after their name.
+        prompt_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange, Replaces("prompt-template")];
+        /// The prompt as a text with columns in it, such as '{Subject}: {Body}'; as a flag or a key, it may have `\n`.
+        prompt_template(text: impl Into<String>) "TEXT": Option<String> = None,
+            [MayChange, AnyText, Escapes, Replaces("prompt-field")];
+        /// Whether a prompt and its completion go through the chat template. Default: as the adapter was trained; or else plain
+        /// where white space or a `separator` parts them, and otherwise chat.
+        format(format: PromptFormat) "FORMAT": Option<PromptFormat> = None, [MayChange];
+        /// The system prompt of records that have none; '' for none. Default: the adapter's.
+        system(text: impl Into<String>) "TEXT": Option<String> = None, [MayChange, AnyText];
+        /// The field or column that holds the completion. Several, as in a,b, make it a JSON object.
         completion_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange];
-        /// The field or column that holds the text.
+        /// The field or column that holds the text. Several, as in a,b, each stand on a line after their name.
         text_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange];
         /// The field or column that holds the second text of a pair, or an anchor's positive.
         pair_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange];
@@ -108,11 +121,9 @@ impl DataOptions {
 
     /// Warns of each option that was given and is not among those `in_effect`.
     pub(super) fn warn_of_idle(&self, in_effect: &BTreeSet<Setting>, warnings: &mut Warnings) {
-        let given = self
-            .values()
-            .into_iter()
-            .map(|(row, _)| row.setting())
-            .filter(|it| ![OBJECTIVE, IGNORE_FIELD].contains(it));
+        let given = self.values().into_iter().map(|(row, _)| row.setting()).filter(|it| {
+            ![OBJECTIVE, IGNORE_FIELD].contains(it) && (*it != FORMAT || self.format != Some(PromptFormat::AsWritten))
+        });
         let given = given.chain(self.prompt_name.as_ref().map(|_| PROMPT_NAME)).map(|setting| setting.name());
         let is_idle = |name: &&str| !in_effect.iter().chain(&self.recalled).any(|setting| setting.name() == *name);
         for name in given.chain(self.numbers.keys().map(String::as_str)).filter(is_idle) {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use super::encoder::Encoder;
 use super::entry::TaskEntry;
-use super::format::Encoder;
 use super::inputs::{Input, Inputs, Question};
 use super::opening::{Asking, Opening};
 use super::{DataOptions, Prediction, language_model, text_to_text};

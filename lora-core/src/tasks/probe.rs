@@ -5,7 +5,6 @@ use candle_core::{DType, Module, Tensor};
 use crate::checkpoint::Checkpoint;
 use crate::config::TaskName;
 use crate::error::Result;
-use crate::model::Snapshot;
 use crate::network::{Model, Pass, Task};
 use crate::ops::{self, Packing};
 use crate::tokenizer::Tokenizer;
@@ -72,11 +71,7 @@ impl Probe {
 
 /// A question and its answer, put the way that the adapter was trained.
 fn words(model: &Model, checkpoint: &Checkpoint) -> Result<Vec<u32>> {
-    let (tokenizer, usage) = (Tokenizer::required(checkpoint)?, Snapshot::of(model)?.usage());
-    let question = if usage.is_plain() {
-        tokenizer.encode_start(&usage.ended(QUESTION))?
-    } else {
-        tokenizer.encode_prompt(QUESTION)?
-    };
+    let tokenizer = Tokenizer::required(checkpoint)?;
+    let question = model.usage()?.ask_text(QUESTION, None, tokenizer.has_chat_template())?.ids(&tokenizer)?;
     Ok([question, tokenizer.encode(ANSWER, false)?].concat())
 }

@@ -1,13 +1,11 @@
 //! Prompts that a model answers while it trains.
 
 use super::Stats;
-use super::format::Transcript;
-use super::prompt::Content;
 use crate::checkpoint::Checkpoint;
+use crate::format::Asked;
 use crate::hash::Fnv;
 use crate::records::Fields;
 use crate::terminal::{counted, with_commas};
-use crate::tokenizer::Message;
 
 #[derive(Debug)]
 pub(crate) struct Sampling {
@@ -21,7 +19,7 @@ pub(crate) struct Sampling {
 #[derive(Debug)]
 pub(crate) struct SampledPrompt {
     pub(crate) ids: Vec<u32>,
-    pub(super) content: Content,
+    pub(crate) asked: Asked,
     /// The most tokens that an answer may have.
     pub(crate) room: usize,
     pub(crate) record: Fields,
@@ -39,20 +37,7 @@ impl Sampling {
 
 impl SampledPrompt {
     pub(crate) fn is_chat(&self) -> bool {
-        matches!(self.content, Content::Chat(_))
-    }
-
-    pub(crate) fn answered(&self, answer: &str) -> Transcript {
-        match self.content.clone() {
-            Content::Chat(mut chat) => {
-                chat.messages.push(Message::new("assistant", answer));
-                Transcript::Chat(chat)
-            }
-            Content::Text(prompt) | Content::Plain(prompt) => {
-                Transcript::Completion { prompt, completion: answer.to_owned() }
-            }
-            Content::Audio(..) => Transcript::Text { text: answer.to_owned(), is_chunked: false },
-        }
+        matches!(self.asked, Asked::Chat(_))
     }
 
     /// A reward may read any field.

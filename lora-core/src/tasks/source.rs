@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashSet};
 
 use serde_json::Value;
 
+use super::encoder::Encoder;
 use super::example::{Example, share_buffer};
 use super::facts::Facts;
-use super::format::Encoder;
 use super::number::Number;
 use crate::error::{Error, Result};
 use crate::parallel;

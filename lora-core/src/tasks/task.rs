@@ -5,8 +5,8 @@ use std::fmt::Debug;
 use serde::Serialize;
 
 use super::batch::Batch;
+use super::encoder::Encoder;
 use super::example::Example;
-use super::format::Encoder;
 use super::inputs::{Input, Inputs};
 use super::number::Number;
 use super::source::Source;

@@ -12,6 +12,7 @@ use super::{
     check_vocabulary,
 };
 use crate::checkpoint::Checkpoint;
+use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::heads::Head;
@@ -69,14 +70,15 @@ impl TrainingTask for TextToText {
 struct Schema<'a> {
     /// The fields of the prompt and of the completion.
     names: [&'a str; 2],
-    separator: &'a str,
+    /// With the separator.
+    usage: Usage,
 }
 
 impl<'a> Schema<'a> {
     fn new(options: &'a DataOptions) -> Self {
         let (prompt, completion) = (options.prompt_field.as_deref(), options.completion_field.as_deref());
-        let separator = options.separator.as_deref().unwrap_or_default();
-        Self { names: [prompt.unwrap_or("prompt"), completion.unwrap_or("completion")], separator }
+        let usage = Usage { separator: options.separator.clone(), ..Usage::default() };
+        Self { names: [prompt.unwrap_or("prompt"), completion.unwrap_or("completion")], usage }
     }
 }
 
@@ -102,7 +104,7 @@ impl Reader for Schema<'_> {
         let text = |place: usize, setting| {
             values::text(self.names[place], record.need(self.names[place], setting, self.names)?)
         };
-        Ok([text(0, PROMPT_FIELD)? + self.separator, text(1, COMPLETION_FIELD)?])
+        Ok([self.usage.ended(&text(0, PROMPT_FIELD)?), text(1, COMPLETION_FIELD)?])
     }
 
     fn objection(&self, _: &Self::Typed, meaning: Meaning, _: &str) -> Option<String> {

@@ -29,7 +29,7 @@ pub(crate) fn with_added_tokens(checkpoint: &Checkpoint, tokens: &[String]) -> R
             let is_markup = token.starts_with("<|") && token.ends_with("|>");
             let is_word = token.chars().all(|it| it.is_alphanumeric() || it == '_' || it.is_whitespace());
             let is_special =
-                is_markup || (!is_word && tokenizer.template_source().is_some_and(|source| source.contains(token)));
+                is_markup || (!is_word && tokenizer.template_sources()[0].is_some_and(|source| source.contains(token)));
             new.push(AddedToken::from(token, is_special).normalized(false));
         }
     }

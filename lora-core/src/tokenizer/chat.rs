@@ -77,6 +77,17 @@ impl Chat {
         self.messages.first().filter(|first| matches!(first.role(), "system" | "developer")).map(Message::text)
     }
 
+    /// With `system` before it, unless that is empty or it has its own.
+    pub(crate) fn with_system(mut self, system: Option<&str>) -> Self {
+        let lacking = system.filter(|system| !system.is_empty() && self.system().is_none());
+        self.messages.splice(..0, lacking.map(|system| Message::new("system", system)));
+        self
+    }
+
+    pub(crate) fn ends_in_answer(&self) -> bool {
+        self.messages.last().is_some_and(|last| last.role() == "assistant")
+    }
+
     pub(crate) fn tool_names(&self) -> Vec<&str> {
         let tools = self.variables.get("tools").and_then(Value::as_array).into_iter().flatten();
         tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str()).collect()

@@ -30,6 +30,7 @@ use self::class_rules::Class;
 use self::encode::Frame;
 pub(crate) use self::gguf::SPLITTERS;
 use self::template::Template;
+pub(crate) use self::template::python_json;
 pub(crate) use self::template_form::REASONING_FIELDS;
 pub(crate) use self::tools::wrapped;
 pub(crate) use self::turns::Turn;
@@ -140,8 +141,8 @@ impl Tokenizer {
                 vocabulary::set_frame(&mut inner, class, &settings, &special)
             })?;
         }
-        let configured = Some(&generation["eos_token_id"]).filter(|ids| !ids.is_null());
-        let stop_tokens = ids_in(configured.unwrap_or(&config["eos_token_id"]));
+        let configured = [&generation, &config, &config["text_config"]].map(|settings| &settings["eos_token_id"]);
+        let stop_tokens = configured.into_iter().find(|ids| !ids.is_null()).map(ids_in).unwrap_or_default();
         let [template, tool_template] = LazyTemplate::both(checkpoint, &settings)?;
         let mut tokenizer = Self {
             inner,
@@ -178,16 +179,6 @@ impl Tokenizer {
              from the model that this one is based on",
             checkpoint.name()
         ))
-    }
-
-    /// The ids of a chat of one user message, up to where the assistant's answer begins. A model with no chat
-    /// template gets the plain text.
-    pub(crate) fn encode_prompt(&self, message: &str) -> Result<Vec<u32>> {
-        if self.has_chat_template() {
-            self.encode_chat(&Chat::new([("user", message)]))
-        } else {
-            self.encode_start(message)
-        }
     }
 
     /// The ids of `chat`, up to where the assistant's next answer begins.
@@ -239,8 +230,9 @@ impl Tokenizer {
         Ok(including(self.stop_tokens.clone(), closer))
     }
 
-    pub(crate) fn template_source(&self) -> Option<&str> {
-        self.template.as_ref().map(|template| template.source.as_str())
+    /// The usual template, and that for chats with tools.
+    pub(crate) fn template_sources(&self) -> [Option<&str>; 2] {
+        [&self.template, &self.tool_template].map(|template| Some(template.as_ref()?.source.as_str()))
     }
 
     pub(crate) fn inner(&self) -> &tokenizers::Tokenizer {

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 pub(super) const DATA: &str = "the data";
 pub(super) const HELD_OUT_DATA: &str = "the held-out data";
+pub(super) const REFERENCE: &str = "the reference adapter";
+/// Present for a run that began before prompts had a format.
+pub(crate) const FORMAT: &str = "format";
 pub(crate) const BASE_CHECKSUM: &str = "the base model's checksum";
 /// The time that chat templates are told.
 pub(crate) const DATE: &str = "the date";

@@ -3,12 +3,12 @@
 //! | Revision | Written by | Differs from the next |
 //! |---|---|---|
 //! | 0 | commit 957c5ca | lacks the base's checksum, the date and further adapters, and read some text otherwise |
-//! | 1 | commit e1165f4 | has those under `further`, and `shuffle` in place of `no-shuffle` |
+//! | 1 | commit e1165f4 | has those under `further`, has `shuffle` in place of `no-shuffle`, and took prompts as they were written |
 //!
 //! Either may name its tensors by the fields of a model that has since taken its checkpoint's names.
 
 use super::examples::Examples;
-use super::identity::{BASE_CHECKSUM, DATA, DATE, HELD_OUT_DATA, RunIdentity};
+use super::identity::{BASE_CHECKSUM, DATA, DATE, FORMAT, HELD_OUT_DATA, RunIdentity};
 use super::state::{Header, REVISION};
 use crate::model::{LoraModel, LoraOps, var_names_by_field};
 use crate::setting::OVERWRITE;
@@ -19,6 +19,9 @@ impl Header {
         if self.revision < REVISION {
             self.revision = u32::from(self.further.is_some());
             self.settings.extend(&self.further.take().unwrap_or_default());
+            // Only the command's runs name their model.
+            let is_of_command = self.settings.get("the model").is_some();
+            self.settings.set_if(FORMAT, is_of_command.then_some("as-written"));
             let is_in_order = self.settings.remove("shuffle").is_some_and(|shuffle| shuffle == "false");
             self.settings.set_if("no-shuffle", is_in_order.then_some(true));
         }

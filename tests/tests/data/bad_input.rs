@@ -119,8 +119,8 @@ fn control_characters_are_spelt_out_in_previews_and_errors() {
     let loaded = llama();
     let text = "\u{1b}[2J\u{7}\r\u{9b}\u{202e}";
     assert_eq!(
-        loaded.shown(json!({"prompt": text, "completion": "a"})),
-        r"\u{1b}[2J\u{7}\r\u{9b}\u{202e}⟦a<|im_end|>⟧"
+        loaded.shown(json!({"prompt": text, "completion": " a"})),
+        r"\u{1b}[2J\u{7}\r\u{9b}\u{202e}⟦ a<|im_end|>⟧"
     );
     for record in [json!({text: 1}), json!({"prompt": "a", text: 1}), json!({"messages": [{"role": text}]})] {
         let error = loaded.refusal("a.jsonl", record.to_string());

@@ -8,7 +8,7 @@ use lora_core::data::{self, DataOptions, Dataset, Objective};
 use lora_tests::fixture;
 use serde_json::json;
 
-use crate::support::{Folder, Loaded, assert_mentions, assert_warns, examples, llama};
+use crate::support::{Folder, Loaded, assert_mentions, assert_warns, base_llama, examples, llama};
 
 fn with_template(name: &str) -> Loaded {
     Folder::of("llama")
@@ -124,13 +124,13 @@ fn each_layout_gives_the_same_five_records() {
 
 #[test]
 fn files_are_read_as_they_were_meant() {
-    let loaded = llama();
+    let loaded = base_llama();
     for (name, expected) in [
-        ("czech.csv", "Jak se máš?⟦Děkuji, dobře. Příliš čerstvé$⟧"),
-        ("turkish.csv", "Nasılsın?⟦Teşekkürler, çok iyiyim. Yağmur$⟧"),
-        ("blank-answer.csv", "Who?⟦me$⟧"),
+        ("czech.csv", "Jak se máš?\n⟦Děkuji, dobře. Příliš čerstvé$⟧"),
+        ("turkish.csv", "Nasılsın?\n⟦Teşekkürler, çok iyiyim. Yağmur$⟧"),
+        ("blank-answer.csv", "Who?\n⟦me$⟧"),
         ("float32.parquet", "a ⟦0.1$⟧¦b ⟦4.7$⟧¦c ⟦3.0$⟧"),
-        ("nan.jsonl", "a⟦b$⟧"),
+        ("nan.jsonl", "a\n⟦b$⟧"),
         ("boolean-mask.parquet", "#⟦$⟧"),
     ] {
         assert_eq!(shown(&loaded, &format!("files/{name}")), expected);

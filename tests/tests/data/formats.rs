@@ -7,7 +7,7 @@ use lora_core::data::{DataOptions, Tokenizer};
 use lora_tests::fixture;
 use serde_json::json;
 
-use crate::support::{Folder, assert_mentions, assert_warns, examples, llama};
+use crate::support::{Folder, assert_mentions, assert_warns, base_llama, examples, llama};
 
 const LINES: &str = r#"{"prompt": "the cat, ", "completion": "sat \"on\" the mat"}
 {"prompt": "café; €5?\n", "completion": "two\nlines"}
@@ -87,10 +87,10 @@ fn every_layout_in_every_encoding_gives_the_clean_tokens() {
 
 #[test]
 fn quotes_and_commas_are_text_where_a_table_has_no_quoting() {
-    let loaded = llama();
+    let loaded = base_llama();
     let preview = |name, text| loaded.read(name, text).preview(9).unwrap();
     let tabs = preview("a.tsv", "prompt\tcompletion\n\"Hi\" she said\ta\n\"open\tb\n");
-    assert_mentions(tabs, &["\"Hi\" she said⟦a<", "\"open⟦b<"]);
+    assert_mentions(tabs, &["\"Hi\" she said\n⟦a<", "\"open\n⟦b<"]);
     assert_mentions(preview("a.csv", "text\na cat, the dog\n\"a cat, sat\"\n"), &["a⟦ cat, the dog<", "a⟦ cat, sat<"]);
 }
 
@@ -216,7 +216,7 @@ fn a_workbook_and_packed_files_give_the_clean_tokens() {
     let clean = loaded.read("a.jsonl", LINES).fingerprint();
     let workbook = loaded.open(fixture("data/pairs.xlsx"), &DataOptions::default()).unwrap();
     assert_eq!(workbook.fingerprint(), clean);
-    assert_warns(&workbook, &[&["only \"Pairs\" is read"], &["leaves out 1 line above"], &["row 7:", "runs into"]]);
+    assert_warns(&workbook, &[&["only \"Pairs\" is read"], &["leaves out 1 line above"]]);
 
     let gzip = |part: &str| {
         let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());

@@ -7,7 +7,7 @@ use lora_core::data::{DataFiles, DataOptions, Dataset, Objective};
 use lora_tests::fixture;
 use serde_json::{Value, json};
 
-use crate::support::{Folder, Loaded, assert_mentions, assert_warns, examples, llama};
+use crate::support::{Folder, Loaded, assert_mentions, assert_warns, base_llama, examples, llama};
 
 fn case(loaded: &Loaded, name: &str) -> Result<Dataset> {
     loaded.open(fixture("cases/records").join(name), &DataOptions::default())
@@ -25,7 +25,7 @@ fn lines(records: &[Value]) -> String {
 
 #[test]
 fn answers_marked_bad_in_any_usual_way_are_judged() {
-    let loaded = llama();
+    let loaded = base_llama();
     for (name, good) in [("kto-words.csv", "2 records, 1 marked good"), ("kto-01.jsonl", "5 records, 3 marked good")] {
         let dataset = case(&loaded, name).unwrap();
         assert_eq!(dataset.objective(), Objective::Kto);
@@ -159,9 +159,9 @@ fn advice_names_only_a_field_that_fits() {
 
 #[test]
 fn a_record_with_an_empty_prompt_is_skipped_and_counted() {
-    let loaded = llama();
+    let loaded = base_llama();
     let dataset = case(&loaded, "blank-prompt.csv").unwrap();
-    assert_eq!((taught(&dataset).1.as_str(), dataset.stats().skipped()), ("Where is my parcel?⟦shipping$⟧", 1));
+    assert_eq!((taught(&dataset).1.as_str(), dataset.stats().skipped()), ("Where is my parcel?\n⟦shipping$⟧", 1));
     assert_mentions(
         dataset.warnings().join("\n"),
         &["blank-prompt.csv:3: skipped, since its \"prompt\" is empty (1 record)"],
@@ -184,8 +184,8 @@ fn a_record_with_an_empty_prompt_is_skipped_and_counted() {
 
 #[test]
 fn a_stray_quote_changes_no_other_row() {
-    let loaded = llama();
-    let expected = "Size?⟦\"5\" disk$⟧¦Quote?⟦He said \"hi\" twice$⟧¦Colour?⟦Red$⟧";
+    let loaded = base_llama();
+    let expected = "Size?\n⟦\"5\" disk$⟧¦Quote?\n⟦He said \"hi\" twice$⟧¦Colour?\n⟦Red$⟧";
     assert_eq!(taught(&case(&loaded, "one-stray-quote.tsv").unwrap()).1, expected);
     let file = "prompt\tcompletion\na \t\"open\nb \t\"two\nlines\"\n\"c \t\"x \"\"y\"\"\"\nd \tshut\"\n";
     assert_eq!(taught(&loaded.read("a.tsv", file)).1, "a ⟦\"open$⟧¦b ⟦two\nlines$⟧¦\"c ⟦x \"y\"$⟧¦d ⟦shut\"$⟧");

@@ -1,17 +1,18 @@
 //! The tokens, targets and loss of each kind of record.
 
-use lora_core::data::{DataOptions, Dataset};
+use lora_core::data::{DataOptions, Dataset, PromptFormat};
 use lora_core::prelude::*;
 use lora_tests::{assert_close, random};
 use serde_json::json;
 
-use crate::support::{Folder, assert_mentions, llama, outputs};
+use crate::support::{Folder, assert_mentions, examples, llama, outputs};
 
 #[test]
 fn tokens_and_targets_are_those_of_transformers() {
+    let options = DataOptions::default().format(PromptFormat::AsWritten);
     for style in ["chatml", "headers", "brackets", "thinking", "gpt2-class", "llama-class"] {
         let loaded = Folder::of("llama").with_tokenizer(style).load();
-        let open = |name| loaded.open(loaded.folder.path(name), &DataOptions::default()).unwrap();
+        let open = |name| loaded.open(loaded.folder.path(name), &options).unwrap();
         let (ours, theirs) = (open("records.jsonl"), open("tokens.jsonl"));
         assert_eq!(ours.preview(20).unwrap(), theirs.preview(20).unwrap(), "{style}");
         assert_eq!(ours.fingerprint(), theirs.fingerprint(), "{style}");
@@ -21,7 +22,8 @@ fn tokens_and_targets_are_those_of_transformers() {
 #[test]
 fn a_packed_batch_has_the_loss_of_transformers() {
     let loaded = Folder::of("llama").with_tokenizer("chatml").load();
-    let dataset = loaded.open(loaded.folder.path("records.jsonl"), &DataOptions::default()).unwrap();
+    let options = DataOptions::default().format(PromptFormat::AsWritten);
+    let dataset = loaded.open(loaded.folder.path("records.jsonl"), &options).unwrap();
     assert_eq!(dataset.stats().supervised(), outputs()["targets"]);
     assert!((f64::from(loaded.loss(&dataset)) - outputs()["loss"].as_f64().unwrap()).abs() < 1e-5);
 }
@@ -54,7 +56,8 @@ fn the_end_token_is_supervised_though_it_is_also_the_padding() {
 fn a_prompt_that_ends_inside_a_token_leaves_the_completion_whole() {
     let loaded = llama();
     assert_eq!(loaded.read("a.jsonl", r#"{"text": " the"}"#).tokens(0), 2);
-    assert_eq!(loaded.shown(json!({"prompt": " th", "completion": "e cat"})), " th⟦e cat<|im_end|>⟧");
+    let glued = loaded.read_with("a.csv", "prompt,completion\n th,e cat", &DataOptions::default().separator(""));
+    assert_eq!(examples(&glued.unwrap()), [" th⟦e cat<|im_end|>⟧"]);
 }
 
 #[test]

@@ -144,6 +144,11 @@ pub(crate) fn llama() -> Loaded {
     Folder::of("llama").load()
 }
 
+/// The same with no chat template, so that a prompt and its completion are plain text.
+pub(crate) fn base_llama() -> Loaded {
+    Folder::of("llama").set("tokenizer_config.json", "chat_template", Value::Null).load()
+}
+
 pub(crate) fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }

@@ -5,7 +5,7 @@ use lora_core::data::{self, DataOptions};
 use lora_tests::fixture;
 use serde_json::json;
 
-use crate::support::{Folder, assert_warns, examples, llama};
+use crate::support::{Folder, assert_warns, llama};
 
 #[test]
 fn an_unused_field_is_warned_of_unless_it_is_bookkeeping() {
@@ -23,17 +23,6 @@ fn an_unused_field_is_warned_of_unless_it_is_bookkeeping() {
     assert_warns(&other, &[&["row 1: the field \"completion\" is not used", "3 records"]]);
     let wrapped = loaded.read("a.json", json!({"about": "Two cats.", "data": [{"text": "a cat"}]}).to_string());
     assert_warns(&wrapped, &[&["\"about\" stands outside the records"]]);
-}
-
-#[test]
-fn a_glued_prompt_is_warned_of_until_a_separator_is_chosen() {
-    let (loaded, file) = (llama(), "prompt,completion\nWho?, me\nWhy?,so\nHow?,thus\n");
-    assert_warns(&loaded.read("a.csv", file), &[&["a.csv:3:", "`separator`", "2 records"]]);
-    for (separator, expected) in [("\n", "Why?\n⟦so<|im_end|>⟧"), ("", "Why?⟦so<|im_end|>⟧")] {
-        let dataset = loaded.read_with("a.csv", file, &DataOptions::default().separator(separator)).unwrap();
-        assert_eq!(examples(&dataset)[1], expected);
-        assert_warns(&dataset, &[]);
-    }
 }
 
 #[test]

@@ -38,8 +38,6 @@ fn a_completion_adapter_remembers_its_ending_and_its_fields() {
     for data in ["qa.csv", "usual.jsonl"] {
         assert_eq!(work.json(&format!("eval --adapter out --data {data}")), score);
     }
-    let compared = work.json("eval --adapter out --data qa.csv --compare-base");
-    assert_eq!(compared["base"], work.json(&format!("eval --model @qwen3 {reading}")));
 
     let all = work.json(&format!("{ASK} --data qa.csv"));
     assert_eq!(all[0], json!({"id": "1", "q": "cat\n", "a": "a dog", "generated": trained}));

@@ -129,7 +129,10 @@ fn a_dry_run_shows_the_examples_and_writes_nothing() {
     fs::write(work.path("qa.csv"), "question,answer\nwhere,here\n").unwrap();
     let line =
         "train --model @llama --data qa.csv --prompt-field question --completion-field answer --out out --dry-run";
-    assert_mentions(&work.succeeds(line).stdout, &["where⟦here", "1 record"]);
+    assert_mentions(
+        &work.succeeds(line).stdout,
+        &["where<|im_end|>\n<|im_start|>assistant\n⟦here", "1 record", "Format: chat"],
+    );
     assert!(!work.path("out").exists());
 }
 

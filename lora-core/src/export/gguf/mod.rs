@@ -2,7 +2,6 @@
 
 mod adapter;
 mod file;
-mod ollama;
 mod storage;
 mod vocabulary;
 
@@ -13,11 +12,11 @@ use candle_core::{DType, Device, Tensor};
 pub use self::adapter::save_gguf_adapter;
 pub(super) use self::adapter::{with_gguf_adapter, write_gguf_adapter};
 use self::file::{GgufFile, Meta};
-pub(super) use self::ollama::modelfile;
 pub use self::storage::GgufType;
 use self::storage::Storage;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::format::{Reader, exported_templates};
 use crate::model::{NamedLayer, layers};
 use crate::network::{GgufLayer, GgufLayout, GgufSetting, Model};
 use crate::ops;
@@ -50,7 +49,15 @@ pub(super) fn write_gguf(model: &Model, checkpoint: &Checkpoint, out: &Path, dty
     file.set("general.file_type", Meta::U32(dtype.file_type()));
     file.set("general.quantization_version", Meta::U32(2));
     describe(&mut file, layout, model.vocab_size().unwrap_or_default())?;
-    vocabulary::describe(&mut file, &Tokenizer::required(checkpoint)?, model.vocab_size().unwrap_or_default())?;
+    let tokenizer = Tokenizer::required(checkpoint)?;
+    vocabulary::describe(&mut file, &tokenizer, model.vocab_size().unwrap_or_default())?;
+    let exported = exported_templates(&model.usage()?, &tokenizer, Reader::LlamaCpp)?;
+    let templates = exported
+        .as_ref()
+        .map_or(tokenizer.template_sources(), |(usual, for_tools)| [Some(usual), for_tools.as_deref()]);
+    for (key, template) in ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"].into_iter().zip(templates) {
+        template.into_iter().for_each(|template| file.set(key, Meta::Text(template.into())));
+    }
 
     for (place, tensor) in &model.facts().parameters {
         let mut dims = tensor.dims().to_vec();

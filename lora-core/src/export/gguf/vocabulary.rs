@@ -72,9 +72,6 @@ pub(super) fn describe(file: &mut GgufFile<'_>, tokenizer: &Tokenizer, rows: usi
             set(&format!("{name}_token_id"), Meta::U32(id));
         }
     }
-    if let Some(template) = tokenizer.template_source() {
-        file.set("tokenizer.chat_template", Meta::Text(template.into()));
-    }
     Ok(())
 }
 

@@ -57,9 +57,9 @@ pub trait Columns {
         self.is_wanted(name) || super::meaning::may_judge(name)
     }
 
-    /// Whether the user has asked for this field to be left out of each record.
-    fn is_ignored(&self, _name: &str) -> bool {
-        false
+    /// Changes a record's fields before it is read, as the user has asked.
+    fn prepare(&self, _record: &mut Fields) -> Result<(), super::values::Refusal> {
+        Ok(())
     }
 
     /// The number or the heading of the column that the user has chosen for a CoNLL file's tags.
@@ -197,12 +197,12 @@ impl DataFile {
         mut visit: impl FnMut(Place, Fields) -> Result<bool>,
     ) -> Result<()> {
         let (path, ending) = (&self.path, locations::ending(&self.path));
-        let visit = &mut |place, fields: Fields| {
+        let visit = &mut |place: Place, fields: Fields| {
             if fields.values().all(Value::is_null) {
                 return Ok(true);
             }
             unnested(fields, columns.nested(), &mut |mut fields| {
-                fields.retain(|name, _| !columns.is_ignored(name));
+                columns.prepare(&mut fields).map_err(|why| place.error(path, why))?;
                 visit(place, fields)
             })
         };

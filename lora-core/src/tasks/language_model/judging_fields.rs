@@ -3,10 +3,10 @@
 use crate::records::{Fields, values};
 
 /// Each may say whether an answer is good.
-pub(super) const MARKS: [&str; 2] = ["label", "kto_tag"];
-pub(super) const CHOSEN: [&str; 6] =
+pub(in crate::tasks) const MARKS: [&str; 2] = ["label", "kto_tag"];
+pub(in crate::tasks) const CHOSEN: [&str; 6] =
     ["chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output", "preferred"];
-pub(super) const REJECTED: [&str; 6] =
+pub(in crate::tasks) const REJECTED: [&str; 6] =
     ["rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output", "dispreferred"];
 
 /// The first of `names` that holds an answer, which may be blank.
@@ -14,10 +14,10 @@ fn answer_field(fields: &Fields, names: [&'static str; 6]) -> Option<&'static st
     names.into_iter().find(|name| values::present(fields, name).is_some_and(|value| !value.is_boolean()))
 }
 
-pub(super) fn rejected_field(fields: &Fields) -> Option<&'static str> {
+pub(in crate::tasks) fn rejected_field(fields: &Fields) -> Option<&'static str> {
     answer_field(fields, REJECTED)
 }
 
-pub(super) fn chosen_field(fields: &Fields) -> Option<&'static str> {
+pub(in crate::tasks) fn chosen_field(fields: &Fields) -> Option<&'static str> {
     answer_field(fields, CHOSEN)
 }

@@ -1,7 +1,7 @@
 //! Writing text, which is learnt from right answers, from preferences or from rewards.
 
 mod end_token;
-mod judging_fields;
+pub(super) mod judging_fields;
 mod marks;
 pub(super) mod messages;
 mod pairs;
@@ -52,12 +52,16 @@ impl TrainingTask for LanguageModel {
 
     fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<Verdict>>)> {
         let (options, max_len) = (source.encoder.options, source.encoder.max_len);
-        let objective = objective_of(source.files, options);
-        source.facts.objective = objective;
+        let objective =
+            objective_of(source.files, options, source.encoder.model.usage()?.objective.and_then(|id| id.parse().ok()));
+        (source.facts.objective, source.encoder.objective) = (objective, objective);
         objective.entry().settings.iter().try_for_each(|&number| source.derive(number, number.default).map(drop))?;
         let examples = match objective.records() {
             Records::Sampled => prompts::read(source)?,
-            records => source.examples(&Answering { schema: Transcripts::new(options), records })?,
+            records => {
+                source.decide_format()?;
+                source.examples(&Answering { schema: Transcripts::new(options), records })?
+            }
         };
         let (settings, sampling) = (source.facts.settings.clone(), source.facts.sampling.clone());
         Ok((Self { objective, settings, max_len, sampling }, examples))
@@ -80,6 +84,7 @@ impl TrainingTask for LanguageModel {
             settings: &self.settings,
             records: run.indices.iter().zip(batch.examples()).map(judged).collect(),
             mismatched: if is_marked { self.mismatched(batch) } else { Vec::new() },
+            means: Default::default(),
         })
     }
 

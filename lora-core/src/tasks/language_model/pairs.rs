@@ -5,10 +5,10 @@ use serde_json::Value;
 use super::judging_fields::{CHOSEN, REJECTED, chosen_field, rejected_field};
 use super::messages::{chat, messages};
 use super::records::{Transcripts, is_chat};
+use crate::format::Transcript;
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{Fields, Record, meaning};
 use crate::setting::{COMPLETION_FIELD, PROMPT_FIELD};
-use crate::tasks::format::Transcript;
 use crate::terminal::quoted;
 use crate::tokenizer::Message;
 
@@ -123,6 +123,7 @@ impl Transcripts<'_> {
                     && let start @ 1.. = common_words(chosen, rejected) =>
             {
                 Ok([chosen, rejected].map(|text| Transcript::Completion {
+                    system: None,
                     prompt: text[..start].to_owned(),
                     completion: text[start..].to_owned(),
                 }))

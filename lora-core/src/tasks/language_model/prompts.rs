@@ -4,16 +4,15 @@ use std::sync::Arc;
 
 use super::questions;
 use super::reader::Verdict;
-use crate::config::{Format, Usage};
 use crate::error::{Error, Result};
+use crate::format::{Asked, Gaps, Transcript};
 use crate::records::{Fields, values};
-use crate::setting::{MAX_LEN, PROMPT_FIELD, SEPARATOR};
-use crate::tasks::format::{ROUND_BREAK, of_completion};
+use crate::setting::{MAX_LEN, PROMPT_FIELD, PROMPT_TEMPLATE};
 use crate::tasks::prompt::Content;
 use crate::tasks::sampling::{SampledPrompt, Sampling};
 use crate::tasks::{DataOptions, Example, Number, Sequence, Source, check_vocabulary};
 use crate::terminal::with_commas;
-use crate::tokenizer::{Chat, Tokenizer};
+use crate::tokenizer::{Chat, Message};
 
 /// Every objective that samples its answers has these.
 pub(crate) const SAMPLING_SETTINGS: [Number; 2] = [
@@ -25,20 +24,24 @@ pub(super) fn read(source: &mut Source<'_>) -> Result<Vec<Example<Verdict>>> {
     let [generations, max_tokens] = SAMPLING_SETTINGS.map(|number| source.derive(number, number.default));
     let (generations, max_tokens, options) = (generations? as usize, max_tokens? as usize, source.encoder.options);
     source.heed_limit();
-    source.heeded.insert(PROMPT_FIELD);
-    let questions = questions::read(source.files, &DataOptions { separator: None, ..options.clone() })?;
+    source.heeded.extend([PROMPT_FIELD, PROMPT_TEMPLATE]);
+    let questions = questions::read(source.files, options)?;
     questions.warnings.iter().for_each(|warning| source.warnings.add("", warning));
-    let (mut prompts, mut examples) = (Vec::new(), Vec::new());
+    let (mut gaps, mut all) = (Gaps::default(), Vec::new());
     for ((question, record), place) in questions.inputs.into_iter().zip(questions.records).zip(questions.places) {
-        let tokenizer = source.encoder.tokenizer()?;
-        let (content, usage) = as_trained(question.prompt.content, &record, options, tokenizer);
-        let (ids, is_chat) = match &content {
-            Content::Chat(chat) => (tokenizer.encode_chat(chat), true),
-            Content::Text(text) | Content::Plain(text) => (tokenizer.encode_start(text), false),
-            Content::Audio(..) => continue,
-        };
-        let ids = ids.and_then(|ids| check_vocabulary(&ids, source.encoder.model).map(|()| ids));
-        let ids = ids.map_err(|error| Error::invalid(format!("{place}: {error}")))?;
+        let unanswered = unanswered(question.prompt.content, &record, options);
+        if let Transcript::Completion { prompt, .. } = &unanswered {
+            gaps.add(prompt, question.reference.as_deref().unwrap_or_default());
+        }
+        all.push((unanswered, record, place));
+    }
+    source.decide_by(&gaps)?;
+    let (mut prompts, mut examples) = (Vec::new(), Vec::new());
+    for (unanswered, record, place) in all {
+        let (encoder, at_place) = (&source.encoder, |error| Error::invalid(format!("{place}: {error}")));
+        let asked = Asked::of(encoder.formatted(&unanswered, true).map_err(at_place)?);
+        let ids = asked.ids(encoder.tokenizer()?).and_then(|ids| check_vocabulary(&ids, encoder.model).map(|()| ids));
+        let ids = ids.map_err(at_place)?;
         let room = source.encoder.max_len.saturating_sub(ids.len()).min(max_tokens);
         if room == 0 || ids.is_empty() {
             let limit = with_commas(source.encoder.max_len);
@@ -49,28 +52,19 @@ pub(super) fn read(source: &mut Source<'_>) -> Result<Vec<Example<Verdict>>> {
             source.facts.skipped += 1;
             continue;
         }
-        if !is_chat && tokenizer.has_chat_template() && options.separator.is_none() {
-            let doubt =
-                "a prompt that is text is continued as it is; for the chat template, write it as a list of messages";
-            source.warnings.count(|| place.clone(), doubt);
-        }
-        let has = |name| values::filled(&record, name).is_some();
-        let is_apart = has("prompt") || options.prompt_field.is_some();
-        for (name, _) in [("input", is_apart), ("context", is_apart), ("system", !is_chat)].into_iter().filter(
-            |&(name, is_unused)| {
-                is_unused && has(name) && !options.prompt_field.as_ref().is_some_and(|own| values::same_name(own, name))
-            },
-        ) {
-            source.warnings.count(
-                || place.clone(),
-                &format!("the field \"{name}\" reaches the rewards but not the model; join it to the prompt"),
+        let is_apart = values::filled(&record, "prompt").is_some()
+            && options.prompt_field.is_none()
+            && options.prompt_template.is_none();
+        for name in ["input", "context"].into_iter().filter(|name| is_apart && values::filled(&record, name).is_some())
+        {
+            let warning = format!(
+                "the field \"{name}\" reaches the rewards but not the model; {PROMPT_FIELD} prompt,{name} shows it"
             );
+            source.warnings.count(|| place.clone(), &warning);
         }
-        source.encoder.note(usage, is_chat);
-        source.heeded.extend((!is_chat).then_some(SEPARATOR));
         let example = Example::new([Sequence::new(ids.clone(), 0)], Verdict::Unanswered(prompts.len()));
         examples.push(Example { record: source.count_record(|| record.clone()), continues: false, ..example });
-        prompts.push(SampledPrompt { ids, content, room, record, place });
+        prompts.push(SampledPrompt { ids, asked, room, record, place });
     }
     if prompts.is_empty() {
         return Err(Error::file(
@@ -83,21 +77,26 @@ pub(super) fn read(source: &mut Source<'_>) -> Result<Vec<Example<Verdict>>> {
     Ok(examples)
 }
 
-/// A prompt in the form that supervised training gives it, and that form.
-fn as_trained(content: Content, record: &Fields, options: &DataOptions, tokenizer: &Tokenizer) -> (Content, Usage) {
+/// A question as the record of supervised training that it would be, with an empty answer.
+fn unanswered(content: Content, record: &Fields, options: &DataOptions) -> Transcript {
     let has = |name| values::filled(record, name).is_some();
-    let is_instruction = has("instruction") && !has("prompt") && options.prompt_field.is_none();
-    let chat = match content {
-        Content::Chat(chat) => chat,
-        Content::Text(text) if is_instruction && tokenizer.has_chat_template() => Chat::new([("user", text.as_str())]),
-        Content::Text(text) | Content::Plain(text) => {
-            let separator = if is_instruction { Some(ROUND_BREAK) } else { options.separator.as_deref() };
-            let text = text + separator.unwrap_or_default();
-            let usage = of_completion(&text, separator);
-            return (Content::Plain(text), usage);
+    let is_named = options.prompt_field.is_some() || options.prompt_template.is_some();
+    let is_instruction = has("instruction") && !has("prompt") && !is_named;
+    match content {
+        Content::Text(text) if is_instruction => {
+            Transcript::Instruction(Chat::new([("user", &*text), ("assistant", "")]))
         }
-        Content::Audio(..) => return (content, Usage::default()),
-    };
-    let usage = Usage { format: Some(Format::Chat), system: chat.system(), ..Usage::default() };
-    (Content::Chat(chat), usage)
+        Content::Text(prompt) | Content::Plain(prompt) => {
+            Transcript::Completion { system: None, prompt, completion: String::new() }
+        }
+        Content::Chat(mut chat) => {
+            chat.messages.iter_mut().for_each(|message| message.is_supervised = false);
+            chat.messages.push(Message::new("assistant", ""));
+            let has_messages = has("messages")
+                || has("conversations")
+                || values::filled(record, "prompt").is_some_and(super::records::is_chat);
+            if has_messages { Transcript::Chat(chat) } else { Transcript::Instruction(chat) }
+        }
+        Content::Audio(..) => Transcript::Text { text: String::new(), is_chunked: false },
+    }
 }

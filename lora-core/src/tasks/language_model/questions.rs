@@ -5,10 +5,10 @@ use serde_json::Value;
 use super::messages::{chat, messages};
 use super::records::{Transcripts, instruction_request, is_chat};
 use crate::error::Result;
+use crate::format::Transcript;
 use crate::records::values::{self, Refusal};
 use crate::records::{Columns, DataFiles, Record};
-use crate::setting::{PROMPT_FIELD, SEPARATOR};
-use crate::tasks::format::Transcript;
+use crate::setting::PROMPT_FIELD;
 use crate::tasks::inputs::{Inputs, Question};
 use crate::tasks::options::DataOptions;
 use crate::tasks::prompt::Content;
@@ -16,15 +16,11 @@ use crate::tokenizer::{Chat, Message};
 
 struct Reader<'a> {
     schema: Transcripts<'a>,
-    /// Only one that the user gave. An adapter's is added when it is asked.
-    separator: Option<String>,
 }
 
 pub(in crate::tasks) fn read(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Question>> {
-    let mut options = options.clone();
-    let separator = options.separator.take().filter(|_| !options.recalled.contains(&SEPARATOR));
-    let reader = Reader { schema: Transcripts::new(&options), separator };
-    Inputs::read(files, &options, &reader, reader.schema.prompt, |record| {
+    let reader = Reader { schema: Transcripts::new(options) };
+    Inputs::read(files, options, &reader, reader.schema.prompt, |record| {
         let question = reader.question(record);
         record.refuse_unused_media().and(question)
     })
@@ -59,8 +55,11 @@ impl Reader<'_> {
 
     fn answered(&self, record: &Record<'_>, kind: Transcript) -> Result<Question, Refusal> {
         match kind {
-            Transcript::Completion { prompt, completion } => {
-                Ok(Question { prompt: self.text(prompt).into(), reference: Some(completion), is_pair: true })
+            Transcript::Completion { system, prompt, completion } => {
+                let with_system =
+                    system.map(|it| Content::Chat(Chat::new([("user", &*prompt)]).with_system(Some(&it))));
+                let prompt = with_system.unwrap_or(Content::Text(prompt)).into();
+                Ok(Question { prompt, reference: Some(completion), is_pair: true })
             }
             Transcript::Chat(chat) => Ok(without_answer(chat, false)),
             Transcript::Instruction(chat) => Ok(without_answer(chat, true)),
@@ -71,13 +70,6 @@ impl Reader<'_> {
         }
     }
 
-    fn text(&self, prompt: String) -> Content {
-        match &self.separator {
-            Some(separator) => Content::Plain(prompt + separator),
-            None => Content::Text(prompt),
-        }
-    }
-
     fn unanswered(&self, record: &Record<'_>, prompt: &Value) -> Result<Question, Refusal> {
         let name = self.schema.prompt;
         let content = match prompt {
@@ -85,7 +77,7 @@ impl Reader<'_> {
             _ if ["system", "tools"].iter().any(|name| record.peek(name).is_some()) => {
                 Content::Chat(chat(record, vec![Message::new("user", &values::text(name, prompt)?)])?)
             }
-            _ => self.text(values::text(name, prompt)?),
+            _ => Content::Text(values::text(name, prompt)?),
         };
         Ok(Question { prompt: content.into(), reference: None, is_pair: false })
     }

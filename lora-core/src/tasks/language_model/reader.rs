@@ -4,21 +4,27 @@ use serde::Serialize;
 
 use super::records::Transcripts;
 use crate::error::Result;
+use crate::format::Transcript;
 use crate::records::meaning::Meaning;
 use crate::records::values::Refusal;
 use crate::records::{Columns, DataFiles, Record};
 use crate::setting::{CHUNK, LABEL_FIELD, OBJECTIVE, TASK, TEXT_FIELD};
-use crate::tasks::format::{Encoder, Transcript};
+use crate::tasks::encoder::Encoder;
 use crate::tasks::{DataOptions, Example, Objective, Reader, Records};
 use crate::terminal::{quoted, shell_word};
 
-/// The objective that was asked for, or else the one that the records' fields call for.
-pub(super) fn objective_of(files: &DataFiles, options: &DataOptions) -> Objective {
+/// The objective that was asked for, or else the one that the records' fields call for. Where several take such records, it
+/// is the one by which the model was `trained`.
+pub(super) fn objective_of(files: &DataFiles, options: &DataOptions, trained: Option<Objective>) -> Objective {
     let schema = Transcripts::new(options);
-    options.objective.unwrap_or_else(|| match options.find_record(files, &schema, |_| true) {
+    let usual = || match options.find_record(files, &schema, |_| true) {
         Some(first) if schema.is_preference(&Record::new(&first)) => Objective::Dpo,
         Some(first) if schema.has_bad_answers(files, &first) => Objective::Kto,
         _ => Objective::Sft,
+    };
+    options.objective.unwrap_or_else(|| {
+        let usual = usual();
+        trained.filter(|trained| trained.records() == usual.records()).unwrap_or(usual)
     })
 }
 

@@ -4,12 +4,12 @@ use serde_json::Value;
 
 use super::judging_fields::{CHOSEN, MARKS, REJECTED, chosen_field, rejected_field};
 use super::messages::{chat, messages};
+use crate::format::Transcript;
 use crate::records::meaning::Meaning;
 use crate::records::values::{self, Refusal, find, same_name};
 use crate::records::{Columns, Fields, Record, how_to_ignore};
-use crate::setting::{CHUNK, COMPLETION_FIELD, IGNORE_FIELD, OBJECTIVE, PROMPT_FIELD, SEPARATOR, Setting, TEXT_FIELD};
+use crate::setting::{CHUNK, COMPLETION_FIELD, IGNORE_FIELD, OBJECTIVE, PROMPT_FIELD, Setting, TEXT_FIELD};
 use crate::tasks::DataOptions;
-use crate::tasks::format::{ROUND_BREAK, Transcript};
 use crate::terminal::{listed, quoted};
 use crate::tokenizer::Message;
 
@@ -75,7 +75,9 @@ impl<'a> Transcripts<'a> {
     }
 
     pub(super) fn names_pair(&self) -> bool {
-        self.options.prompt_field.is_some() || self.options.completion_field.is_some()
+        self.options.prompt_field.is_some()
+            || self.options.completion_field.is_some()
+            || self.options.prompt_template.is_some()
     }
 
     pub(super) fn require<'r>(&self, record: &Record<'r>, name: &str, setting: Setting) -> Result<&'r Value, Refusal> {
@@ -101,7 +103,9 @@ impl<'a> Transcripts<'a> {
 
     /// Naming the prompt's field says what the model is to see. Without that, a record's context is a part of it.
     pub(super) fn refuse_unused_context(&self, record: &Record<'_>) -> Result<(), Refusal> {
-        let is_lost = |name: &&str| record.is_unused(name) && self.options.prompt_field.is_none();
+        let is_lost = |name: &&str| {
+            record.is_unused(name) && self.options.prompt_field.is_none() && self.options.prompt_template.is_none()
+        };
         CONTEXT.into_iter().find(is_lost).map_or(Ok(()), |name| {
             let fix = "call the prompt \"instruction\" and the answer \"output\", which reads them all";
             let (field, choice) = (quoted(name), how_to_ignore(&[name]));
@@ -150,21 +154,9 @@ impl<'a> Transcripts<'a> {
         if is_chat(prompt.1) || completion.1.is_array() || (has_system && self.options.separator.is_none()) {
             return self.requested(record, prompt, completion);
         }
-        let (mut prompt, completion) = (values::text(prompt.0, prompt.1)?, values::text(completion.0, completion.1)?);
-        if has_system && let Some(system) = record.take_text("system")? {
-            prompt.insert_str(0, &(system + ROUND_BREAK));
-        }
-        record.heed(SEPARATOR);
-        // A closing bracket is most likely the end of a special token.
-        let is_glued = prompt.ends_with(|last: char| !last.is_whitespace() && !matches!(last, '>' | ']'))
-            && completion.starts_with(|first: char| !first.is_whitespace());
-        if is_glued && self.options.separator.is_none() {
-            record.doubt(format!("the prompt runs into its completion with no space; pass {SEPARATOR} '\\n', or {SEPARATOR} '' to keep that"));
-        }
-        Ok(Transcript::Completion {
-            prompt: prompt + self.options.separator.as_deref().unwrap_or_default(),
-            completion,
-        })
+        let (prompt, completion) = (values::text(prompt.0, prompt.1)?, values::text(completion.0, completion.1)?);
+        let system = if has_system { record.take_text("system")? } else { None };
+        Ok(Transcript::Completion { system, prompt, completion })
     }
 
     fn text(&self, record: &Record<'_>) -> Result<Transcript, Refusal> {

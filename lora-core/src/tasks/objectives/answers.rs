@@ -1,5 +1,7 @@
 //! The answers of a batch, as an objective sees them.
 
+use std::cell::RefCell;
+
 use candle_core::{DType, Device, Tensor};
 
 use super::reference::Reference;
@@ -33,6 +35,8 @@ pub struct Answers<'a> {
     pub(crate) records: Vec<Judged>,
     /// For marked answers, each prompt with the answer to another.
     pub(crate) mismatched: Vec<Judged>,
+    /// Each answer's mean log-probability, once the model has run.
+    pub(crate) means: RefCell<Option<Tensor>>,
 }
 
 impl Answers<'_> {
@@ -43,7 +47,12 @@ impl Answers<'_> {
 
     /// Runs the model, with each prompt only once.
     pub fn log_probs(&self) -> Result<LogProbs> {
-        LogProbs::of(self.model, &self.sequences(), self.checkpointing)
+        self.noted(LogProbs::of(self.model, &self.sequences(), self.checkpointing)?)
+    }
+
+    fn noted(&self, log_probs: LogProbs) -> Result<LogProbs> {
+        self.means.replace(Some(log_probs.means()?.detach()));
+        Ok(log_probs)
     }
 
     /// The same for the prompts, less their first tokens, and for the answers. The model still runs once.
@@ -54,7 +63,9 @@ impl Answers<'_> {
         };
         let (sequences, wholes) = (self.sequences(), Vec::from_iter(self.sequences().iter().map(whole)));
         let in_answers = Vec::from_iter(sequences.iter().flat_map(|it| &it.targets[1..]).map(|&it| it != IGNORED));
-        LogProbs::of(self.model, &Vec::from_iter(&wholes), self.checkpointing)?.parted(&in_answers)
+        let (prompts, own) =
+            LogProbs::of(self.model, &Vec::from_iter(&wholes), self.checkpointing)?.parted(&in_answers)?;
+        Ok((prompts, self.noted(own)?))
     }
 
     /// The mean over all tokens of the answers, which never holds their log-probabilities. It is on the model's device.
@@ -97,7 +108,7 @@ impl Answers<'_> {
     /// For marked answers: each prompt with the answer to another, where the data has another.
     pub fn mismatched(&self) -> Option<Self> {
         let records = Some(self.mismatched.clone()).filter(|records| !records.is_empty())?;
-        Some(Self { records, mismatched: Vec::new(), ..*self })
+        Some(Self { records, mismatched: Vec::new(), means: RefCell::default(), ..*self })
     }
 
     /// Only the answers for which `are_kept` is true, if there are any.
@@ -109,7 +120,7 @@ impl Answers<'_> {
             let (sequences, verdicts): (Vec<_>, _) = kept.unzip();
             records.extend((!sequences.is_empty()).then_some(Judged { key: None, sequences, verdicts }));
         }
-        (!records.is_empty()).then(|| Self { records, mismatched: Vec::new(), ..*self })
+        (!records.is_empty()).then(|| Self { records, mismatched: Vec::new(), means: RefCell::default(), ..*self })
     }
 
     /// The loss of a batch that teaches nothing. AdamW takes a step on its gradients of zero, and none on missing ones.

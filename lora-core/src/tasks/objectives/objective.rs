@@ -3,11 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::answers::Answers;
+use super::answers::{Answers, chosen_and_rejected};
 use crate::error::{Error, Result};
 use crate::network::{Loss, Metrics};
 use crate::setting::Choice;
-use crate::tasks::metric::Metric;
+use crate::tasks::metric::{Metric, RANKING_ACCURACY};
 use crate::tasks::number::Number;
 use crate::terminal::{listed, quoted};
 
@@ -88,7 +88,11 @@ impl ObjectiveEntry {
 
     /// The loss in f32 on the model's device, whatever it was computed in.
     pub(crate) fn loss(&self, answers: &Answers<'_>) -> Result<Loss> {
-        let loss = (self.loss)(answers)?;
+        let mut loss = (self.loss)(answers)?;
+        if let Some(means) = answers.means.take().filter(|_| self.records == Records::Pairs) {
+            let (chosen, rejected) = chosen_and_rejected(&means)?;
+            loss = loss.metric(RANKING_ACCURACY, &chosen.gt(&rejected)?)?;
+        }
         Ok(Loss { mean: loss.mean.to_dtype(candle_core::DType::F32)?.to_device(answers.model.device())?, ..loss })
     }
 }

@@ -7,7 +7,6 @@ use crate::adapter::is_adapter;
 use crate::checkpoint::{LoadOptions, Source};
 use crate::config::TaskName;
 use crate::error::{Error, Result};
-use crate::heads::OWN_TASK;
 use crate::network::Model;
 use crate::open::ModelFiles;
 use crate::registry::ArchRegistry;
@@ -28,9 +27,7 @@ impl RewardModel {
             if is_adapter(&Source::open(location)?)? { (None, Some(location)) } else { (Some(location), None) };
         let files = ModelFiles::open(model, adapter)?;
         // The files of other trainers do not tell a reward model from a regression.
-        let is_stated =
-            files.usage().task.is_some() || files.checkpoint.config().is_some_and(|it| !it[OWN_TASK].is_null());
-        let task = "reward".parse::<TaskName>().ok().filter(|_| !is_stated);
+        let task = "reward".parse::<TaskName>().ok().filter(|_| files.usage().task.is_none());
         let fix = format!("train one with {TASK} reward");
         let model = files.load(&ArchRegistry::linked()?, options.task(task));
         match model.map_err(|cause| Error::invalid(format!("is no reward model that loads ({cause}); {fix}")))? {
@@ -42,7 +39,8 @@ impl RewardModel {
     }
 
     pub(super) fn score(&self, answers: &[Answer<'_>]) -> Result<Vec<Option<f64>>> {
-        let inputs = Vec::from_iter(answers.iter().map(|answer| Input::from(answer.prompt.answered(answer.text()))));
+        let inputs =
+            Vec::from_iter(answers.iter().map(|answer| Input::from(answer.prompt.asked.answered(answer.text()))));
         let scored = predict_inputs(&self.model, &self.files.checkpoint, &inputs, &DataOptions::default(), BATCH_SIZE)?;
         Ok(scored.iter().map(|prediction| prediction.value().map(f64::from)).collect())
     }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::examples::{Examples, Regime, Totals};
 use super::folder::Folder;
 use super::gradients::Gradients;
-use super::identity::{DATA, HELD_OUT_DATA, PRECISION, RunIdentity};
+use super::identity::{DATA, HELD_OUT_DATA, PRECISION, REFERENCE, RunIdentity};
 use super::interrupt::Interrupt;
 use super::metrics::StepRecord;
 use super::optimizer;
@@ -20,10 +20,12 @@ use super::plan::Plan;
 use super::report::{Ending, Observer, Report, Step};
 use super::state::Progress;
 use super::trainer::Trainer;
+use crate::adapter::weights_file;
 use crate::config::Usage;
 use crate::error::Result;
 use crate::model::{DEFAULT_ADAPTER, LoraModel, LoraOps, Snapshot, inexact_precision};
 use crate::ops::{self, Buffer};
+use crate::outputs::run_files;
 
 impl Trainer {
     /// Trains the model's adapter, calling `on_step` after each update. Dropout is on meanwhile, and off afterwards.
@@ -102,14 +104,16 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             identity.set_if(HELD_OUT_DATA, held_out.map(describe));
             identity.set_if(PRECISION, inexact_precision(model));
             examples.settings.iter().for_each(|(name, value)| identity.set(name.name(), value));
-            identity
-                .set_if("the reference adapter", (examples.begin)(model)?.map(|checksum| format!("{checksum:016x}")));
+            let reference = (examples.begin)(model)?.map(|checksum| format!("{checksum:016x}"));
+            identity.set_if(REFERENCE, reference.as_ref());
+            let copy = reference.filter(|_| trainer.out.is_some()).map(|_| weights_file(model)).transpose()?.flatten();
             held_out.map(|held_out| (held_out.begin)(model)).transpose()?;
             note_adapters(model, &mut identity);
-            let (parameters, folder) = (Parameter::all(model)?, trainer.claim_folder()?);
+            let (parameters, folder) =
+                (Parameter::all(model)?, trainer.claim_folder(copy.map(|bytes| (run_files::REFERENCE, bytes)))?);
             ops::require_sound(parameters[0].var.device(), candle_core::DType::F32)?;
             // The adapter, and in the state its values, two moments and perhaps the best values.
-            let copies = 4 + u64::from(trainer.settings.keep_best);
+            let copies = 4 + u64::from(identity.get(REFERENCE).is_some()) + u64::from(trainer.settings.keep_best);
             let values: usize = parameters.iter().map(|parameter| parameter.var.elem_count()).sum();
             folder.iter().try_for_each(|folder| folder.check_room(copies * 4 * values as u64))?;
             Ok((plan, identity, parameters, folder))
@@ -136,7 +140,8 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         trainer.cluster.agree(run.restore())?;
         // Tokens alone say nothing of how to ask, so an adapter that trains on with them keeps what it knew.
         if examples.usage != Usage::default() {
-            Snapshot::of(run.model)?.active_adapters().iter().for_each(|adapter| adapter.set_usage(&examples.usage));
+            let usage = Usage { reference: run.identity.get(REFERENCE).map(str::to_owned), ..examples.usage.clone() };
+            Snapshot::of(run.model)?.active_adapters().iter().for_each(|adapter| adapter.set_usage(&usage));
         }
         if trainer.cluster.size() > 1 {
             run.follow_first_rank()?;

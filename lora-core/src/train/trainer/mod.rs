@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicBool;
 pub use self::amount::Amount;
 pub(crate) use self::settings::Settings;
 use super::cluster::Cluster;
-use super::folder::{Extras, Folder, IfUsed};
+use super::folder::{Extras, Folder, IfUsed, NamedFile};
 use super::identity::RunIdentity;
 use super::schedule::Schedule;
 use super::state::SavedState;
@@ -141,7 +141,7 @@ impl Trainer {
     /// Finds what is wrong with the settings and the folder. It needs no model, so it can come before a long load.
     pub(crate) fn check(&self, has_held_out: bool) -> Result<()> {
         self.check_settings(has_held_out)?;
-        self.claim_folder().map(drop)
+        self.claim_folder(None).map(drop)
     }
 
     pub(crate) fn check_settings(&self, has_held_out: bool) -> Result<()> {
@@ -154,15 +154,17 @@ impl Trainer {
         Ok(())
     }
 
-    /// The folder, on the one rank that writes.
-    pub(super) fn claim_folder(&self) -> Result<Option<Folder>> {
+    /// The folder, on the one rank that writes. It gets `companion` beside the others.
+    pub(super) fn claim_folder(&self, companion: Option<NamedFile>) -> Result<Option<Folder>> {
         let if_used = match (self.settings.resume, self.settings.overwrite) {
             (true, _) => IfUsed::Resume,
             (_, true) => IfUsed::Overwrite,
             _ => IfUsed::Refuse,
         };
         let path = self.out.as_ref().filter(|_| self.cluster.rank() == 0);
-        path.map(|path| Folder::claim(path, if_used, self.extras.clone())).transpose()
+        let mut extras = self.extras.clone();
+        extras.companions.extend(companion);
+        path.map(|path| Folder::claim(path, if_used, extras)).transpose()
     }
 
     /// Everything here that must be the same when the run is resumed.

@@ -2,33 +2,23 @@
 
 use std::path::Path;
 
-use crate::checkpoint::Checkpoint;
+use super::plain::ROUND_BREAK;
+use crate::config::Usage;
 use crate::error::{Error, Result};
-use crate::model::Snapshot;
-use crate::network::Model;
 use crate::setting::OLLAMA;
 use crate::tokenizer::{Chat, Tokenizer};
 
 /// Stand for the texts of a system prompt, a question, an answer and a second question.
 const MARKS: [&str; 4] = ["\u{fdd1}", "\u{fdd2}", "\u{fdd3}", "\u{fdd4}"];
 
-/// The text of a Modelfile for Ollama: `from` is a GGUF file of the model, and `adapter` one of an adapter for it.
-///
-/// It has the chat template in Go's language, without tools, or else the plain prompt that the active adapter was
-/// trained on; that adapter's system prompt; and the tokens that end an answer.
-pub(crate) fn modelfile(model: &Model, checkpoint: &Checkpoint, from: &Path, adapter: Option<&Path>) -> Result<String> {
-    let (tokenizer, usage) = (Tokenizer::required(checkpoint)?, Snapshot::of(model)?.usage());
+/// The text of a Modelfile for the GGUF file `from`: the format in Go's language and without tools, and the stop tokens.
+pub(crate) fn modelfile(usage: &Usage, tokenizer: &Tokenizer, from: &Path) -> Result<String> {
     let mut lines = vec![format!("FROM {}", path_word(from)?)];
-    lines.extend(adapter.map(path_word).transpose()?.map(|adapter| format!("ADAPTER {adapter}")));
     let is_chat = tokenizer.has_chat_template() && !usage.is_plain();
-    let system = usage.system.as_deref().filter(|_| is_chat);
+    let system = usage.system.as_deref().filter(|_| is_chat || usage.has_system);
     // A Modelfile has no way to escape a quote, but a template has.
     let (stated, within) = if system.is_some_and(|text| text.contains('"')) { (None, system) } else { (system, None) };
-    let template = if is_chat {
-        chat_template(&tokenizer, within)?
-    } else {
-        format!("{{{{ .Prompt }}}}{}", literal(&usage.ended("")))
-    };
+    let template = if is_chat { chat_template(tokenizer, within)? } else { plain_template(usage, within) };
     lines.push(format!(r#"TEMPLATE """{template}""""#));
     lines.extend(stated.map(|system| format!(r#"SYSTEM """{system}""""#)));
     for id in tokenizer.stop_tokens(is_chat)? {
@@ -55,6 +45,21 @@ fn literal(text: &str) -> String {
         _ => it.to_string(),
     });
     if text.is_empty() { String::new() } else { format!("{{{{ \"{}\" }}}}", String::from_iter(escaped)) }
+}
+
+/// Go's templates cannot tell how a text ends, so every prompt gets the whole ending.
+fn plain_template(usage: &Usage, usual_system: Option<&str>) -> String {
+    let (after, ending) = (literal(ROUND_BREAK), literal(&usage.ended("")));
+    let usual = usual_system.map(|system| literal(system) + &after).unwrap_or_default();
+    let system = format!("{{{{ if .System }}}}{{{{ .System }}}}{after}{{{{ else }}}}{usual}{{{{ end }}}}");
+    let turns = match usage.has_history {
+        true => format!(
+            r#"eq .Role "user" }}}}{{{{ .Content }}}}{ending}{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after}"#
+        ),
+        false => format!("eq (len (slice $.Messages $i)) 1 }}}}{{{{ .Content }}}}{ending}"),
+    };
+    let system = if usage.has_system { &system } else { "" };
+    format!("{system}{{{{ range $i, $_ := .Messages }}}}{{{{ if {turns}{{{{ end }}}}{{{{ end }}}}")
 }
 
 /// Finds what the Jinja template writes around each text, by rendering short chats.

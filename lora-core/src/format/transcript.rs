@@ -1,17 +1,17 @@
 //! What a record means to a model that writes text.
 
+use super::plain::ROUND_BREAK;
 use crate::tokenizer::Chat;
-
-/// What follows each message of an instruction, for a model with no chat template.
-pub(crate) const ROUND_BREAK: &str = "\n\n";
 
 /// A prompt with its answer, in the form that its record gave it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Transcript {
-    /// Plain text, of which only the second part is learnt.
+    /// Two texts, of which only the second is learnt. The format says whether they are a chat.
     Completion {
-        /// With its separator.
+        /// The record's own system prompt.
+        system: Option<String>,
+        /// What is asked.
         prompt: String,
         /// What follows it.
         completion: String,
@@ -40,7 +40,10 @@ impl Transcript {
     /// All that comes before the last answer, and that answer, as plain text.
     pub fn prompt_and_answer(&self) -> (String, String) {
         match self {
-            Self::Completion { prompt, completion } => (prompt.clone(), completion.clone()),
+            Self::Completion { system, prompt, completion } => (
+                system.iter().map(|system| format!("{system}{ROUND_BREAK}")).collect::<String>() + prompt,
+                completion.clone(),
+            ),
             Self::Text { text, .. } => (String::new(), text.clone()),
             Self::Chat(chat) | Self::Instruction(chat) => {
                 let (answer, earlier) = chat.messages.split_last().unzip();

@@ -1,11 +1,9 @@
 //! The tokens of each kind of record, and which of them are supervised.
 
-use super::shared::of_completion;
-use super::transcript::{ROUND_BREAK, Transcript};
 use super::{Encoder, check_vocabulary};
-use crate::config::{Format, Usage};
+use crate::config::Format;
 use crate::error::{Error, Result};
-use crate::model::Snapshot;
+use crate::format::Transcript;
 use crate::records::values::IGNORED;
 use crate::setting::CHAT_TEMPLATE;
 use crate::tasks::example::Sequence;
@@ -40,30 +38,53 @@ impl Encoder<'_> {
         record: &Transcript,
         doubts: &mut Vec<String>,
     ) -> Result<Vec<Sequence>> {
-        let drafts = match record {
+        self.sequences(&self.formatted(record, false)?, doubts)
+    }
+
+    fn sequences(&self, formatted: &Transcript, doubts: &mut Vec<String>) -> Result<Vec<Sequence>> {
+        let drafts = match formatted {
             Transcript::Tokens { ids, labels } => vec![Draft { ids: ids.clone(), labels: labels.clone() }],
-            Transcript::Completion { prompt, completion } => vec![self.pair(prompt, completion)?],
+            Transcript::Completion { prompt, completion, .. } => vec![self.pair(prompt, completion)?],
             Transcript::Text { text, is_chunked } => self.text(text, *is_chunked)?,
-            Transcript::Chat(chat) => self.chat(chat, doubts)?,
-            // `generate` uses the chat template where there is one, so instructions are learnt in that form too.
-            Transcript::Instruction(chat) if self.tokenizer()?.has_chat_template() => self.chat(chat, doubts)?,
-            Transcript::Instruction(_) => {
-                let (prompt, answer) = record.prompt_and_answer();
-                vec![self.pair(&prompt, &answer)?]
-            }
+            Transcript::Chat(chat) | Transcript::Instruction(chat) => self.chat(chat, doubts)?,
         };
-        self.note_form(record)?;
         drafts.into_iter().map(|draft| self.finished(draft)).collect()
     }
 
-    /// All of a transcript with its end token, as TRL gives it to a model that judges it. A long one loses its start.
-    pub fn whole(&self, transcript: &Transcript) -> Result<Sequence> {
-        let (tokenizer, (prompt, answer)) = (self.tokenizer()?, transcript.prompt_and_answer());
-        let mut ids = match transcript {
-            Transcript::Tokens { ids, .. } => ids.clone(),
-            Transcript::Chat(chat) | Transcript::Instruction(chat)
-                if let Some(template) = tokenizer.template_for(chat)? =>
+    /// All of a record with its end token, as TRL gives it to a model that judges it. A long one loses its start.
+    pub fn whole(&self, record: &Transcript) -> Result<Sequence> {
+        self.whole_of(&self.formatted(record, true)?)
+    }
+
+    /// The same for an input, in the format that the model was trained in. A pair of texts is a prompt and its answer.
+    pub fn whole_as_trained(&self, input: &Input) -> Result<Sequence> {
+        let (usage, has_template) = (self.model.usage()?, self.tokenizer()?.has_chat_template());
+        let asked = match (input.transcript(), input.pair()) {
+            (Some(Transcript::Chat(chat) | Transcript::Instruction(chat)), Some(_))
+                if has_template || usage.is_plain() =>
             {
+                let mut chat = chat.clone();
+                chat.messages.pop();
+                usage.ask_chat(chat, None)?
+            }
+            // With no format to go by, texts stay as they are, which is how TRL trains on them.
+            (Some(own @ Transcript::Completion { .. }), _) if usage.format.is_none_or(|it| it == Format::Text) => {
+                return self.whole_of(own);
+            }
+            (_, Some(_)) => usage.ask_text(input.text(), None, has_template)?,
+            (Some(own), None) => return self.whole_of(own),
+            (None, None) => {
+                return self.whole_of(&Transcript::Text { text: input.text().to_owned(), is_chunked: false });
+            }
+        };
+        self.whole_of(&asked.answered(input.pair().unwrap_or_default()))
+    }
+
+    fn whole_of(&self, formatted: &Transcript) -> Result<Sequence> {
+        let (tokenizer, (prompt, answer)) = (self.tokenizer()?, formatted.prompt_and_answer());
+        let mut ids = match formatted {
+            Transcript::Tokens { ids, .. } => ids.clone(),
+            Transcript::Chat(chat) if let Some(template) = tokenizer.template_for(chat)? => {
                 tokenizer.encode(&template.render_whole(chat)?, false)?
             }
             _ => {
@@ -72,55 +93,17 @@ impl Encoder<'_> {
                 tokenizer.end(&mut ids, &text).map(|()| ids)?
             }
         };
-        self.note_form(transcript)?;
         let lost = ids.drain(..ids.len().saturating_sub(self.max_len)).count();
         self.checked(Sequence::new(ids, lost))
     }
 
-    /// An input as the model was asked in training: a pair of texts is a prompt and its answer, in a chat or not.
-    pub fn as_trained(&self, input: &Input) -> Result<Transcript> {
-        let usage = Snapshot::of(self.model)?.usage();
-        let is_chat = self.tokenizer()?.has_chat_template() && !usage.is_plain();
-        Ok(match (input.transcript(), input.pair()) {
-            (Some(own @ (Transcript::Chat(_) | Transcript::Instruction(_))), _) if is_chat => own.clone(),
-            (Some(own @ Transcript::Completion { .. }), _) if usage.format.is_none() => own.clone(),
-            (_, Some(answer)) if is_chat => {
-                Transcript::Chat(Chat::new([("user", input.text()), ("assistant", answer)]))
-            }
-            (_, Some(answer)) => {
-                Transcript::Completion { prompt: usage.ended(input.text()), completion: answer.to_owned() }
-            }
-            (Some(own), None) => own.clone(),
-            (None, None) => Transcript::Text { text: input.text().to_owned(), is_chunked: false },
-        })
-    }
-
-    /// Counts how `transcript` is asked among those so far.
-    fn note_form(&self, transcript: &Transcript) -> Result<()> {
-        let only = |format| Usage { format, ..Usage::default() };
-        let usage = match transcript {
-            Transcript::Completion { prompt, .. } => of_completion(prompt, self.options.separator.as_deref()),
-            Transcript::Chat(_) | Transcript::Instruction(_) if !self.tokenizer()?.has_chat_template() => {
-                of_completion("", Some(ROUND_BREAK))
-            }
-            Transcript::Chat(chat) | Transcript::Instruction(chat) => {
-                Usage { system: chat.system(), ..only(Some(Format::Chat)) }
-            }
-            Transcript::Text { .. } => only(Some(Format::Text)),
-            Transcript::Tokens { .. } => only(None),
-        };
-        self.note(usage, matches!(transcript, Transcript::Chat(_) | Transcript::Instruction(_)));
-        Ok(())
-    }
-
     /// One sequence in which all from the first answer on is judged, as in TRL. A blank answer is its end token.
     pub(in crate::tasks) fn judged_answer(&self, record: &Transcript, doubts: &mut Vec<String>) -> Result<Sequence> {
-        let mut all = match record {
-            Transcript::Completion { prompt, completion } => {
-                self.note_form(record)?;
+        let mut all = match &self.formatted(record, true)? {
+            Transcript::Completion { prompt, completion, .. } => {
                 vec![self.finished(self.completed(prompt, completion)?)?]
             }
-            _ => self.continuations(record, doubts)?,
+            formatted => self.sequences(formatted, doubts)?,
         };
         let lost = all.iter().map(|sequence| sequence.lost).sum();
         all.retain(|sequence| sequence.supervised() > 0);

@@ -1,26 +1,19 @@
 //! How typed records become tokens.
 
 mod encode;
-mod shared;
-mod transcript;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use candle_core::Tensor;
 
-use self::shared::Shared;
-pub(super) use self::shared::of_completion;
-pub(super) use self::transcript::ROUND_BREAK;
-pub use self::transcript::Transcript;
-use super::DataOptions;
 use super::batch::head_outputs;
 use super::example::Sequence;
 use super::number::Number;
+use super::{DataOptions, Objective};
 use crate::checkpoint::Checkpoint;
-use crate::config::Usage;
+use crate::config::{Format, Usage};
 use crate::error::{Error, Result};
-use crate::heads::OWN_TASK;
-use crate::model::Snapshot;
+use crate::format::{Decided, Shared, Transcript};
 use crate::network::{Model, Pass, Task};
 use crate::records::values::IGNORED;
 use crate::setting::MAX_LEN;
@@ -36,14 +29,18 @@ pub struct Encoder<'a> {
     pub(super) max_len: usize,
     /// Token records need none.
     tokenizer: Option<Tokenizer>,
+    pub(super) objective: Objective,
+    pub(super) format: Decided,
     /// What the transcripts so far have in common.
     shared: Shared,
     pub(super) has_text: AtomicBool,
     pub(super) has_chats: AtomicBool,
+    pub(super) has_plain_prompts: AtomicBool,
 }
 
 impl<'a> Encoder<'a> {
     pub(super) fn new(model: &'a Model, checkpoint: &'a Checkpoint, options: &'a DataOptions) -> Result<Self> {
+        options.composers()?;
         let max_len = options.token_limit(model.context_len().unwrap_or(usize::MAX));
         if max_len < 2 {
             return Err(Error::setting(MAX_LEN, format!("must be at least 2, not {max_len}")));
@@ -55,8 +52,21 @@ impl<'a> Encoder<'a> {
         };
         let date = options.date.as_deref().map(parse).transpose()?;
         let tokenizer = model.vocab_size().map(|_| Tokenizer::from_checkpoint(checkpoint)).transpose()?.flatten();
-        let (tokenizer, (shared, has_text, has_chats)) = (tokenizer.map(|it| it.at(date)), Default::default());
-        Ok(Self { model, checkpoint, options, max_len, tokenizer, shared, has_text, has_chats })
+        let (tokenizer, (format, shared, has_text, has_chats, has_plain_prompts)) =
+            (tokenizer.map(|it| it.at(date)), Default::default());
+        Ok(Self {
+            model,
+            checkpoint,
+            options,
+            max_len,
+            tokenizer,
+            objective: Objective::Sft,
+            format,
+            shared,
+            has_text,
+            has_chats,
+            has_plain_prompts,
+        })
     }
 
     /// The model that is to read the tokens.
@@ -81,10 +91,10 @@ impl<'a> Encoder<'a> {
 
     /// The value that the user gave, or else the one that the model was trained with, or else the default.
     pub fn setting(&self, number: Number) -> Result<f64> {
-        let name = number.setting.name();
-        let of_adapter = || Snapshot::of(self.model).ok()?.usage().settings.get(name).copied();
-        let of_checkpoint = || self.checkpoint.config()?[OWN_TASK]["settings"][name].as_f64();
-        let found = self.options.numbers.get(name).copied().or_else(of_adapter).or_else(of_checkpoint);
+        let (name, usage) = (number.setting.name(), self.model.usage()?);
+        // Two objectives may mean different things by one name.
+        let is_own = usage.objective.is_none_or(|trained| trained == self.objective.to_string());
+        let found = self.options.numbers.get(name).or(usage.settings.get(name).filter(|_| is_own)).copied();
         found.map_or(Ok(number.default), |value| number.checked(value))
     }
 
@@ -123,11 +133,14 @@ impl<'a> Encoder<'a> {
         check_vocabulary(&sequence.ids, self.model).map(|()| sequence)
     }
 
-    /// Counts one more prompt that is asked in this way.
-    pub(super) fn note(&self, usage: Usage, is_chat: bool) {
+    /// A record in the data set's format. A blank answer is left out, unless it `is_judged`.
+    pub(super) fn formatted(&self, record: &Transcript, is_judged: bool) -> Result<Transcript> {
+        let (formatted, usage) = self.format.applied(record, is_judged)?;
         self.has_text.fetch_or(usage.format.is_some(), Relaxed);
+        self.has_chats.fetch_or(usage.format == Some(Format::Chat), Relaxed);
+        self.has_plain_prompts.fetch_or(usage.format == Some(Format::Completion), Relaxed);
         self.shared.meet(usage);
-        self.has_chats.fetch_or(is_chat, Relaxed);
+        Ok(formatted)
     }
 
     pub(super) fn usage(&self) -> Usage {
