@@ -1,4 +1,4 @@
-//! GGUF files, read back with candle. tests/llama_cpp runs them in llama.cpp itself.
+//! GGUF files, read back with candle. `check_llama_cpp.py` runs them in llama.cpp itself.
 
 use std::fs::File;
 

@@ -12,6 +12,7 @@ mod labels;
 mod locations;
 mod meaning;
 mod mutation;
+mod prompt_format;
 mod records;
 mod speech;
 mod support;

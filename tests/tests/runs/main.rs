@@ -23,6 +23,7 @@ mod optimizer;
 #[cfg(unix)]
 mod outputs;
 mod precision;
+mod prompt_format;
 mod qa;
 mod recovery;
 #[cfg(unix)]

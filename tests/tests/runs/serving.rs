@@ -14,14 +14,14 @@ use serde_json::{Value, json};
 use crate::command::{LORA, Workspace};
 use crate::toy::assert_mentions;
 
-struct Server {
+pub(crate) struct Server {
     /// None for one on a thread of this process.
     process: Option<Child>,
     url: String,
 }
 
 impl Server {
-    fn start(work: &Workspace, flags: &str) -> Self {
+    pub(crate) fn start(work: &Workspace, flags: &str) -> Self {
         let mut command = work.program(LORA, &format!("serve --port 0 --json {flags}"));
         let mut process = command.env_remove("LORA_API_KEY").stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
@@ -32,12 +32,13 @@ impl Server {
     }
 
     fn post(&self, body: &Value, header: [&str; 2]) -> (u16, Value) {
-        let request = ureq::post(&format!("{}/completions", self.url)).set(header[0], header[1]);
+        let route = if body["messages"].is_null() { "completions" } else { "chat/completions" };
+        let request = ureq::post(&format!("{}/{route}", self.url)).set(header[0], header[1]);
         let response = ureq::OrAnyStatus::or_any_status(request.send_string(&body.to_string())).unwrap();
         (response.status(), serde_json::from_reader(response.into_reader()).unwrap())
     }
 
-    fn ask(&self, body: &Value) -> (u16, Value) {
+    pub(crate) fn ask(&self, body: &Value) -> (u16, Value) {
         self.post(body, ["Accept", "*/*"])
     }
 
