@@ -3,19 +3,16 @@
 Each decoder gets a PEFT adapter with mixed ranks. llama.cpp must then give transformers' tokens, PEFT's logits, and
 the greedy text of `lora generate`, both with the adapter beside the model and with it merged in.
 
-Usage: python tests/llama_cpp/check.py [--lora target/release/lora] [--llama-cpp DIR] [--real]
+Usage: python tests/python/check_llama_cpp.py [--lora target/release/lora] [--llama-cpp DIR] [--real]
 llama.cpp's programs come from DIR, or else from the PATH: `micromamba create -p ENV -c conda-forge llama.cpp`.
 """
 
 import argparse
-import http.client
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +22,7 @@ import numpy as np
 import peft
 import torch
 import transformers as hf
+from llama_server import EXACT, llama_server
 from safetensors.torch import load_file, save_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -59,8 +57,7 @@ QUESTION = "Why is the sky blue?"
 NEW_TOKENS = 32
 # How far logits may be from PEFT's, as a share of their standard deviation.
 TOLERANCES = {"f32": 0.01, "f16": 0.05}
-# By default llama.cpp rounds its key-value cache to f16.
-EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--ctx-size", "128", "--threads", "1"]
+CONTEXT = ["--ctx-size", "128"]
 
 
 def run(*command: str | Path) -> str:
@@ -68,18 +65,6 @@ def run(*command: str | Path) -> str:
     if done.returncode != 0:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
     return done.stdout.decode(errors="replace")
-
-
-def ask(address: str, path: str, request: Any = None) -> Any:
-    """The JSON answer of the server on a Unix socket, or None while it is not ready."""
-    with socket.socket(socket.AF_UNIX) as channel:
-        if channel.connect_ex(address) != 0:
-            return None
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = channel
-        connection.request("POST" if request else "GET", path, request and json.dumps(request))
-        response = connection.getresponse()
-        return json.load(response) if response.status == 200 else None
 
 
 def tiny_model(name: str, folder: Path) -> Path:
@@ -153,6 +138,7 @@ class Checker:
                 self.llama_cpp / "llama-debug",
                 *files,
                 *EXACT,
+                *CONTEXT,
                 "-p",
                 PROMPT,
                 "--save-logits",
@@ -164,25 +150,13 @@ class Checker:
 
     def greedy_text(self, files: list[str | Path], prompt: str, chat: bool) -> str:
         """Asks llama-server, because llama-completion can exit before it has printed all of its text."""
-        with tempfile.TemporaryDirectory() as folder:
-            address = f"{folder}/llama.sock"
-            # The tiny models' templates use more of Jinja than llama.cpp has, and plain text needs none.
-            template = ["--jinja"] if chat else ["--chat-template", "chatml"]
-            command = [self.llama_cpp / "llama-server", *files, *EXACT, *template, "--parallel", "1", "--host", address]
-            with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-                try:
-                    deadline = time.monotonic() + 120
-                    while ask(address, "/health") is None:
-                        if server.poll() is not None or time.monotonic() > deadline:
-                            sys.exit(f"{' '.join(map(str, command))} did not start")
-                        time.sleep(0.05)
-                    if chat:
-                        request = {"messages": [{"role": "user", "content": prompt}]}
-                        prompt = ask(address, "/apply-template", request)["prompt"]
-                    answer = ask(address, "/completion", {"prompt": prompt, "n_predict": NEW_TOKENS, "temperature": 0})
-                    return str(answer["content"]).strip()
-                finally:
-                    server.kill()
+        # The tiny models' templates use more of Jinja than llama.cpp has, and plain text needs none.
+        template = ["--jinja"] if chat else ["--chat-template", "chatml"]
+        with llama_server(self.llama_cpp, *files, *CONTEXT, *template) as ask:
+            if chat:
+                prompt = ask("/apply-template", {"messages": [{"role": "user", "content": prompt}]})["prompt"]
+            answer = ask("/completion", {"prompt": prompt, "n_predict": NEW_TOKENS, "temperature": 0})
+            return str(answer["content"]).strip()
 
     def check_rounded(self, name: str, model: str, adapter: Path, scratch: Path, spread: float) -> None:
         """Files in 4 bits run, and one of llama-quantize's is read here as `gguf` decodes it."""
