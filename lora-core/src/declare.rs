@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | a loss on a language model's log-probabilities | [`TrainingObjective`] | [`objective`] |
 //! | a kind of record, with its head, loss, metrics and predictions | [`TrainingTask`] | [`task`] |
+//! | how a chat template's models write reasoning and tool calls | an [`AnswerSyntax`] | [`answer_syntax!`](crate::answer_syntax) |
 //!
 //! Data goes one way. A [`Reader`] makes each [`Record`] a typed value, the [`Encoder`] makes that an [`Example`], and a
 //! [`Batch`] of those has a [`Loss`].
@@ -25,4 +26,4 @@ pub use crate::tasks::{
     Answers, Batch, Decode, Encoder, Example, Input, LogProbs, Metric, Number, Preview, Reader, Records, Sequence,
     Source, TrainingObjective, TrainingTask, Transcripts, chosen_and_rejected,
 };
-pub use crate::tokenizer::{Chat, Message, Part};
+pub use crate::tokenizer::{AnswerSyntax, CallSyntax, Chat, Message, Part};

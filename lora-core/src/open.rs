@@ -72,6 +72,10 @@ impl ModelFiles {
             }
             (None, None) => return Err(Error::invalid(format!("pass {MODEL} or {ADAPTER}"))),
         };
+        Self::of(checkpoint, adapter)
+    }
+
+    pub(crate) fn of(checkpoint: Checkpoint, adapter: Option<(PathBuf, SavedAdapter)>) -> Result<Self> {
         let checkpoint = match &adapter {
             Some((path, _)) => checkpoint.with_tokenizer_of(path)?,
             None => checkpoint,

@@ -1,5 +1,6 @@
 //! Gemma 3 and Gemma 4: a norm before and after each step, and mostly sliding attention.
 
+mod answers;
 mod config;
 mod gguf;
 

@@ -1,5 +1,6 @@
 //! Llama, and the decoders that differ from it only in their [`Variant`].
 
+mod answers;
 mod config;
 mod family;
 mod gguf;

@@ -1,5 +1,6 @@
 //! Qwen3.5: most blocks have a gated delta rule, and the others gated attention.
 
+mod answers;
 mod config;
 mod gguf;
 

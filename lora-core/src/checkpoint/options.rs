@@ -1,6 +1,9 @@
 //! How a checkpoint is turned into a model.
 
-use candle_core::{DType, Device};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use candle_core::{DType, Device, Tensor};
 
 use crate::config::TaskName;
 use crate::ops::{Precision, Quantization};
@@ -27,6 +30,8 @@ pub struct LoadOptions {
     pub(crate) shapes_only: bool,
     /// Gives a classifier that has no head a stand-in for one.
     pub(crate) may_lack_head: bool,
+    /// The weights that have been read, so that further models of the same checkpoint need no memory for theirs.
+    pub(crate) shared: Option<Arc<Mutex<HashMap<String, Tensor>>>>,
 }
 
 impl Default for LoadOptions {
@@ -46,6 +51,7 @@ impl Default for LoadOptions {
             seed: 0,
             shapes_only: false,
             may_lack_head: false,
+            shared: None,
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Feeds a checkpoint's tensors to candle's layer constructors, each in the form that is cheapest to keep.
 
+use std::sync::PoisonError;
+
 use candle_core::{CpuStorage, DType, Device, Shape, Storage, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
@@ -23,7 +25,7 @@ struct Backend {
     transposed: fn(&str) -> bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 enum WeightKind {
     Linear,
     Embedding,
@@ -43,6 +45,24 @@ impl WeightKind {
 
 impl Backend {
     fn load(
+        &self,
+        name: &str,
+        wanted: Option<&[usize]>,
+        kind: WeightKind,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let Some(shared) = self.options.shared.as_ref().filter(|_| !self.options.shapes_only) else {
+            return self.read(name, wanted, kind, dtype, device);
+        };
+        let (key, shared) =
+            (format!("{name} {wanted:?} {kind:?} {dtype:?}"), || shared.lock().unwrap_or_else(PoisonError::into_inner));
+        let known = shared().get(&key).cloned();
+        let tensor = known.map_or_else(|| self.read(name, wanted, kind, dtype, device), Ok)?;
+        Ok(shared().entry(key).or_insert(tensor).clone())
+    }
+
+    fn read(
         &self,
         name: &str,
         wanted: Option<&[usize]>,

@@ -63,17 +63,17 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
             }
             _ => is_interrupted.store(false, Ordering::Relaxed),
         }
-        let answer = conversation.say(&line, |piece| match is_interrupted.load(Ordering::Relaxed) {
+        let mut show = output.answer();
+        let answer = conversation.say_in_pieces(&line, |piece| match is_interrupted.load(Ordering::Relaxed) {
             true => Err(Error::invalid("stopped")),
-            false => output.piece(piece),
+            false => show(piece),
         });
         output.piece("\n")?;
         match answer {
             Ok(answer) => {
-                turns.extend(
-                    [("user", &*line), ("assistant", answer.text())]
-                        .map(|(role, text)| json!({ "role": role, "content": text })),
-                );
+                let mut said = json!({"role": "assistant", "content": answer.text()});
+                answer.reasoning().into_iter().for_each(|reasoning| said["reasoning"] = reasoning.into());
+                turns.extend([json!({"role": "user", "content": line}), said]);
                 cut_answers(answer.is_cut().into(), 1).iter().for_each(|warning| output.warning(warning));
             }
             Err(error) if editor.is_some() => {

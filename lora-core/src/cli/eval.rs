@@ -21,7 +21,6 @@ use crate::error::{Error, Result};
 use crate::generate::{Generator, writes_no_text};
 use crate::model::LoraOps;
 use crate::network::{ACCURACY, Confusion, MARGIN, Model, Task};
-use crate::outputs::Outputs;
 use crate::runs::{self, Numbers, Purpose, Rewards, Sources, examples};
 use crate::tasks::Records;
 use crate::terminal::counted;
@@ -79,7 +78,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let data = DataFiles::open_held_out(&flags.sources.data)?;
     let (Sources { model, adapter, .. }, template) = (&*flags.sources, flags.purpose.chat_template.as_deref());
     let files = runs::open(model.as_deref(), adapter.as_deref(), template)?;
-    let mut outputs = Outputs::default();
+    let mut outputs = flags.generation.outputs();
     rewards.iter().for_each(|reward| reward.protect(&mut outputs));
     let file = if flags.purpose.dry_run { None } else { flags.out.claim(outputs, (&files, &load_options), &data)? };
     let data_options = reading

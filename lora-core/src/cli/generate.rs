@@ -16,7 +16,7 @@ use crate::data::{DataFiles, DataOptions, Inputs, PromptFormat, Question};
 use crate::error::Result;
 use crate::generate::{Answered, GenerateOptions, Generator, cut_answers};
 use crate::network::Model;
-use crate::outputs::{Journal, Outputs};
+use crate::outputs::Journal;
 use crate::records::Row;
 use crate::results::ResultsFile;
 
@@ -96,16 +96,18 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     if let Some(prompt) = &flags.prompt {
         let (model, generator) = load()?;
         let usage = asking.usage_for_one(&usage, generator.tokenizer.has_chat_template())?;
-        let generation =
-            generator.answer_as(&model, (&prompt.as_str().into(), &usage), &options, |piece| output.piece(piece))?;
+        let generation = generator.answer_as(&model, (&prompt.as_str().into(), &usage), &options, output.answer())?;
         output.piece("\n")?;
-        return output.json(
-            json!({ "text": generation.text(), "tokens": generation.ids().len(), "seconds": generation.seconds() }),
-        );
+        let answer = Answered::from(&generation);
+        // A text that is cut shows it, but a thought or JSON does not.
+        let is_lost = answer.is_cut && (answer.text.is_empty() || options.demands.schema.is_some());
+        cut_answers(is_lost.into(), 1).iter().for_each(|warning| output.warning(warning));
+        let counts = [("tokens", json!(generation.ids().len())), ("seconds", json!(generation.seconds()))];
+        return output.json(answer.fields("text", answer.has_rest()).into_iter().chain(counts).collect());
     }
 
     let data = DataFiles::open_held_out(&flags.data)?;
-    let file = flags.out.claim(Outputs::default(), (&files, &loading), &data)?;
+    let file = flags.out.claim(flags.generation.outputs(), (&files, &loading), &data)?;
     let reading = asking
         .with(flags.prompt_template.as_ref(), DataOptions::prompt_template)
         .with(flags.prompt_field.as_ref(), DataOptions::prompt_field)
@@ -126,11 +128,12 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         .chain(&generator.doubts(&questions, &usage, &options))
         .for_each(|it| output.warning(it));
     let answers = answer_all(&generator, &model, &questions, (&usage, &options), (file.as_ref(), FIELD), output)?;
-    let (count, text) = (questions.inputs().len(), |index| answers.get(index).map(|answer: Answered| answer.text));
-    let row = |index| Ok(questions.row(index)?.joined(Row::new([(FIELD, text(index)?)])?));
+    let (count, answer) = (questions.inputs().len(), |index| answers.get::<Answered>(index));
+    let has_rest = (0..count).any(|index| answer(index).is_ok_and(|answer| answer.has_rest()));
+    let row = |index| Ok(questions.row(index)?.joined(Row::new(answer(index)?.fields(FIELD, has_rest))?));
     match &file {
         Some(file) => results::write(file, count, row, output)?,
-        None => (0..count).try_for_each(|index| output.piece(&(one_line(&text(index)?) + "\n")))?,
+        None => (0..count).try_for_each(|index| output.piece(&(one_line(&answer(index)?.with_calls()) + "\n")))?,
     }
     output.json_list(count, row)
 }

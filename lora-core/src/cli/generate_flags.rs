@@ -1,10 +1,15 @@
 //! The flags of the commands that generate text.
 
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::read_json;
+use crate::outputs::Outputs;
 use clap::Args;
+use serde_json::Value;
 
 use super::flags::{With, unescaped};
 use super::output::Output;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::generate::GenerateOptions;
 
 #[derive(Debug, Args, Default, PartialEq)]
@@ -34,6 +39,9 @@ pub(super) struct GenerateFlags {
     /// Above 1, makes tokens that have come before less likely [default: the model's, or 1]
     #[arg(long, value_name = "FACTOR")]
     repetition_penalty: Option<f64>,
+    /// Give only answers that fit the JSON schema in this file
+    #[arg(long, value_name = "FILE")]
+    json_schema: Option<PathBuf>,
     /// Fixes the sampling [default: 0]
     #[arg(long)]
     seed: Option<u64>,
@@ -43,6 +51,13 @@ impl GenerateFlags {
     /// With only those of its flags that also shape a loss.
     pub(super) fn for_scoring(&self, max_tokens: Option<usize>) -> Self {
         Self { max_tokens, system: self.system.clone(), ..Self::default() }
+    }
+
+    /// Those that keep off its files.
+    pub(super) fn outputs(&self) -> Outputs {
+        let mut outputs = Outputs::default();
+        outputs.protect(&self.json_schema, "the JSON schema");
+        outputs
     }
 
     pub(super) fn options(&self, batch_size: Option<usize>, output: &Output) -> Result<GenerateOptions> {
@@ -56,6 +71,7 @@ impl GenerateFlags {
             .with(self.top_k, GenerateOptions::top_k)
             .with(self.repetition_penalty, GenerateOptions::repetition_penalty)
             .with(self.seed, GenerateOptions::seed)
+            .with(self.json_schema.as_deref().map(schema).transpose()?, GenerateOptions::json_schema)
             .with(batch_size, GenerateOptions::batch_size);
         options.check()?;
         let is_greedy = self.temperature.is_none_or(|temperature| temperature == 0.0);
@@ -65,5 +81,20 @@ impl GenerateFlags {
             output.warning(format!("{flag} has no effect without --temperature"));
         }
         Ok(options)
+    }
+}
+
+/// The file may also have it in one of the envelopes of OpenAI's `response_format`.
+fn schema(file: &Path) -> Result<Value> {
+    let whole = read_json(file)?;
+    let named = whole.get("json_schema").unwrap_or(&whole);
+    let schema = named.get("schema").filter(|_| named["properties"].is_null()).unwrap_or(named);
+    let keywords = ["type", "properties", "$ref", "enum", "const", "anyOf", "oneOf", "allOf", "items"];
+    // Any object is a schema, so an example of an answer would allow every answer.
+    match keywords.iter().any(|keyword| schema.get(keyword).is_some()) {
+        true => Ok(schema.clone()),
+        false => {
+            Err(Error::file(file, r#"is no JSON schema; write one such as {"type": "object", "properties": {..}}"#))
+        }
     }
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
+use crate::generate::Piece;
 use crate::terminal::printable;
 
 #[derive(Debug, Clone, Copy)]
@@ -60,6 +61,20 @@ impl Output {
     /// A part of a result that comes bit by bit. It ends with [`json`](Self::json).
     pub(super) fn piece(&self, text: &str) -> Result<()> {
         if self.json { Ok(()) } else { self.write(&printable(text)) }
+    }
+
+    /// A part of an answer. Its reasoning is no result, and so goes to standard error.
+    pub(super) fn answer(&self) -> impl FnMut(&Piece) -> Result<()> {
+        let (style, mut is_thinking) = (if self.can_colour() { Style::new().dimmed() } else { Style::new() }, false);
+        move |piece| {
+            is_thinking |= !piece.reasoning.is_empty();
+            if is_thinking && !self.json {
+                is_thinking = piece.text.is_empty();
+                let (reasoning, end) = (printable(&piece.reasoning), if is_thinking { "" } else { "\n\n" });
+                let _ = write!(io::stderr(), "{style}{reasoning}{style:#}{end}");
+            }
+            self.piece(&piece.text)
+        }
     }
 
     /// A user's own source. It goes to a file or a pipe byte for byte, so that it can be applied as a patch.

@@ -9,6 +9,8 @@ use super::flags::{DeviceFlags, With};
 use super::load::load;
 use super::output::Output;
 use crate::adapter::AdapterInfo;
+use crate::checkpoint::LoadOptions;
+use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::runs::open;
 use crate::serve::{ServeOptions, Server};
@@ -69,7 +71,12 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let adapters: Vec<(&str, &str)> = flags.adapter.iter().map(|given| named(given)).collect();
     let base = flags.model.clone().map_or_else(|| common_base(&adapters), Ok)?;
     let files = open(Some(&base), None, flags.chat_template.as_deref())?;
-    let mut server = Server::bind(load(&files, flags.device.load_options()?, output)?, &files.checkpoint, options)?;
+    let loading = LoadOptions { shared: (!adapters.is_empty()).then(Default::default), ..flags.device.load_options()? };
+    // An encoder that has no head of its own still gives embeddings.
+    let embedder = |refusal| load(&files, loading.clone().task(TaskName::Embed), output).map_err(|_| refusal);
+    let mut server =
+        Server::bind(load(&files, loading.clone(), output).or_else(embedder)?, &files.checkpoint, options)?;
+    server.loading = loading;
     adapters.iter().try_for_each(|(name, path)| server.add_adapter(name, path))?;
 
     let (url, names) = (

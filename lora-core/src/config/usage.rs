@@ -33,6 +33,12 @@ pub(crate) struct Usage {
     /// Whether chats were made of prompts and completions.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) takes_prompts: bool,
+    /// The `enable_thinking` that all chats had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) thinking: Option<bool>,
+    /// Whether any answer had reasoning.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_reasoning: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) prompt_template: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -92,6 +98,8 @@ impl Usage {
             has_system,
             has_history,
             takes_prompts,
+            thinking: self.thinking,
+            has_reasoning: self.has_reasoning,
             ..Self::default()
         }
     }

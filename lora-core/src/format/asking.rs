@@ -13,6 +13,7 @@ use crate::tokenizer::{Chat, Message, Tokenizer};
 pub(crate) enum Asked {
     Chat(Chat),
     Plain(String),
+    Tokens(Vec<u32>),
 }
 
 impl Asked {
@@ -31,6 +32,7 @@ impl Asked {
         match self {
             Self::Chat(chat) => tokenizer.encode_chat(chat),
             Self::Plain(text) => tokenizer.encode_start(text),
+            Self::Tokens(ids) => Ok(ids.clone()),
         }
     }
 
@@ -41,6 +43,7 @@ impl Asked {
                 Transcript::Chat(chat)
             }
             Self::Plain(prompt) => Transcript::Completion { system: None, prompt, completion: answer.to_owned() },
+            Self::Tokens(_) => Transcript::Text { text: answer.to_owned(), is_chunked: false },
         }
     }
 }
@@ -59,7 +62,7 @@ impl Usage {
     pub(crate) fn ask_chat(&self, chat: Chat, system: Option<&str>) -> Result<Asked> {
         match self.is_plain() {
             true => self.ask_plainly(chat, system, "this adapter was trained on plain text with none"),
-            false => Ok(Asked::Chat(chat.with_system(system.or(self.system.as_deref())))),
+            false => Ok(Asked::Chat(chat.with_system(system.or(self.system.as_deref())).with_thinking(self.thinking))),
         }
     }
 

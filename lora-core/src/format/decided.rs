@@ -159,7 +159,7 @@ impl Decided {
     }
 
     fn as_chat(&self, chat: Chat) -> (Transcript, Usage) {
-        let chat = chat.with_system(self.usage.system.as_deref());
+        let chat = chat.with_system(self.usage.system.as_deref()).with_thinking(self.usage.thinking);
         let system = self.usage.system.clone().or(chat.system());
         let takes_prompts = self.usage.takes_prompts;
         (Transcript::Chat(chat), Usage { format: Some(Format::Chat), system, takes_prompts, ..Usage::default() })

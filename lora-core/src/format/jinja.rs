@@ -21,11 +21,15 @@ pub(crate) fn exported_templates(
     reader: Reader,
 ) -> Result<Option<(String, Option<String>)>> {
     let [usual, for_tools] = tokenizer.template_sources();
-    Ok(match (usage.format, &usage.system, usual) {
-        (Some(Format::Completion), ..) => Some((plain(usage, tokenizer, reader)?, None)),
-        (_, Some(system), Some(usual)) => {
+    let thinking = usage.thinking.map(|it| {
+        format!("{{%- if enable_thinking is not defined %}}{{%- set enable_thinking = {it} %}}{{%- endif %}}")
+    });
+    let defaults = String::from_iter(usage.system.as_deref().map(default_system).into_iter().chain(thinking));
+    Ok(match (usage.format, usual) {
+        (Some(Format::Completion), _) => Some((plain(usage, tokenizer, reader)?, None)),
+        (_, Some(usual)) if !defaults.is_empty() => {
             // The line break goes with the tag before it, so the template starts on a line of its own, as it did.
-            let led = |template: &str| format!("{}\n{template}", default_system(system));
+            let led = |template: &str| format!("{defaults}\n{template}");
             Some((led(usual), for_tools.map(led)))
         }
         _ => None,

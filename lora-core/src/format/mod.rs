@@ -1,8 +1,10 @@
-//! The prompt format: how a question and its answer become text. Nothing else builds a prompt.
+//! The prompt format: how a question and its answer become text, and how that answer becomes a message again. Nothing else builds a prompt.
 //!
 //! It is [decided](Decided) once for a data set, stored with the adapter in its `Usage`, and then followed by every command
 //! that asks the model, and by what is written for other programs.
 
+#[cfg(feature = "text")]
+mod answer;
 #[cfg(feature = "text")]
 mod asking;
 #[cfg(feature = "text")]
@@ -24,7 +26,10 @@ mod transcript;
 
 pub(crate) use self::python::python_snippet;
 #[cfg(feature = "text")]
+pub use self::{answer::ToolCall, decided::PromptFormat, transcript::Transcript};
+#[cfg(feature = "text")]
 pub(crate) use self::{
+    answer::{AnswerParser, Demands, Expected, Parsed, ToolChoice},
     asking::Asked,
     columns::Composer,
     decided::{Decided, Wishes},
@@ -33,5 +38,3 @@ pub(crate) use self::{
     ollama::modelfile,
     shared::Shared,
 };
-#[cfg(feature = "text")]
-pub use self::{decided::PromptFormat, transcript::Transcript};

@@ -26,7 +26,10 @@ impl Usage {
         let system =
             self.system.as_deref().map(|it| format!(", after the system prompt {}", crate::terminal::quoted(it)));
         let kind = match self.format? {
-            Format::Chat => "chat".to_owned(),
+            Format::Chat => self
+                .thinking
+                .map_or("chat", |it| if it { "chat with thinking" } else { "chat without thinking" })
+                .to_owned(),
             Format::Completion => {
                 ending.map_or("plain".to_owned(), |it| format!("plain, each prompt ending in {it:?}"))
             }
@@ -51,6 +54,7 @@ impl Usage {
             ("Format", format.map(str::to_owned)),
             ("Prompts end in", ending.map(|ending| format!("{ending:?}"))),
             ("System prompt", self.system.clone()),
+            ("Thinking", self.thinking.map(|it| if it { "on" } else { "off" }.to_owned())),
             ("Prompt field", self.prompt_field.clone()),
             ("Prompt template", self.prompt_template.as_ref().map(|template| format!("{template:?}"))),
             ("Completion field", self.completion_field.clone()),

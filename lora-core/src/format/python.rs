@@ -29,6 +29,8 @@ pub(crate) fn python_snippet(config: &LoraConfig, usage: &Usage, has_towers: boo
         format!("inputs = tokenizer({before}prompt{}, return_tensors=\"pt\")", after.unwrap_or_default())
     } else {
         let system = system.map(|system| format!("{{\"role\": \"system\", \"content\": {}}}, ", literal(system)));
+        let thinking =
+            usage.thinking.map_or("", |it| if it { ", enable_thinking=True" } else { ", enable_thinking=False" });
         let otherwise = if usage.format.is_some() {
             ""
         } else {
@@ -36,7 +38,7 @@ pub(crate) fn python_snippet(config: &LoraConfig, usage: &Usage, has_towers: boo
         };
         format!(
             "messages = [{}{{\"role\": \"user\", \"content\": prompt}}]\n\
-             inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors=\"pt\"){otherwise}",
+             inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True{thinking}, return_tensors=\"pt\"){otherwise}",
             system.unwrap_or_default()
         )
     };

@@ -23,6 +23,8 @@ impl Shared {
                 own.clear();
             }
         }
+        shared.thinking.take_if(|thinking| Some(*thinking) != record.thinking);
+        shared.has_reasoning |= record.has_reasoning;
         shared.has_system |= record.has_system;
         shared.has_history |= record.has_history;
         shared.takes_prompts |= record.takes_prompts;

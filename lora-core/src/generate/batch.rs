@@ -3,22 +3,18 @@
 //! Prompts are read by one kernel and new tokens by another, in passes of their own. So on the fused CPU path a
 //! sequence gets the same bits whatever runs beside it, and whatever part of its prompt was cached.
 
-use std::time::Instant;
-
 use candle_core::{DType, Module, Tensor};
 
-use super::calls;
 use super::generation::Generation;
 use super::prompt_cache::PromptCache;
 use super::request::Request;
-use super::sampler::Sampler;
-use super::stream::TextStream;
+use super::writer::{Piece, Writer};
 use crate::error::{Error, Result};
 use crate::model::LoraOps;
 use crate::network::{CausalLm, History, Model, Pass};
 use crate::ops::{self, Method, Packing};
 use crate::setting::DATA;
-use crate::tasks::{self, AdapterChoice, likeliest};
+use crate::tasks::{self, AdapterChoice};
 use crate::tokenizer::Tokenizer;
 use crate::untrusted::contain_panic;
 
@@ -26,7 +22,7 @@ use crate::untrusted::contain_panic;
 const PROMPT_PIECE: usize = 512;
 
 pub(crate) enum Event {
-    Text(String),
+    Piece(Piece),
     /// The sequence has left the batch.
     Done(Result<Generation>),
 }
@@ -44,7 +40,7 @@ pub(crate) struct Batch<'a, T> {
 
 struct Row<'a, T> {
     tag: T,
-    request: Request,
+    writer: Writer<'a>,
     history: History,
     /// How many tokens of the prompt are in the history, and how many of those came from the cache.
     read: usize,
@@ -52,10 +48,6 @@ struct Row<'a, T> {
     /// The model's [stage](CausalLm::rotation_stage) for this row, and how many written tokens it reads again for that.
     stage: usize,
     reread: usize,
-    sampler: Sampler,
-    stream: TextStream<'a>,
-    started: Instant,
-    stop: Option<u32>,
     /// Once it has ended: whether it was cut.
     ending: Option<Result<bool>>,
 }
@@ -96,7 +88,7 @@ impl<'a, T: Clone> Batch<'a, T> {
 
     /// The length that each row may reach.
     pub(crate) fn most_tokens(&self) -> impl Iterator<Item = usize> {
-        self.rows.iter().map(|row| row.request.most_tokens())
+        self.rows.iter().map(|row| row.writer.request.most_tokens())
     }
 
     pub(crate) fn join(&mut self, tag: T, tokenizer: &'a Tokenizer, request: Request) {
@@ -107,12 +99,8 @@ impl<'a, T: Clone> Batch<'a, T> {
             cached: 0,
             stage: 0,
             reread: 0,
-            sampler: Sampler::new(request.options.clone(), &request.ids),
-            stream: TextStream::new(tokenizer, request.options.stops.clone()),
-            started: Instant::now(),
-            stop: None,
             ending: (request.options.max_tokens == 0).then_some(Ok(true)),
-            request,
+            writer: Writer::new(tokenizer, request),
         });
     }
 
@@ -124,7 +112,8 @@ impl<'a, T: Clone> Batch<'a, T> {
     pub(crate) fn step(&mut self) -> Vec<(T, Event)> {
         self.follow_stages();
         let running = self.rows.iter().enumerate().filter(|(_, row)| row.ending.is_none() && row.read >= row.to_read());
-        let writing: Vec<_> = running.filter_map(|(index, row)| Some((index, vec![*row.stream.ids.last()?]))).collect();
+        let writing: Vec<_> =
+            running.filter_map(|(index, row)| Some((index, vec![*row.writer.written().last()?]))).collect();
         self.run_by_stage(Method::Dots, writing);
         let pieces = self.prompt_pieces();
         self.run_by_stage(Method::Tiles, pieces);
@@ -132,21 +121,21 @@ impl<'a, T: Clone> Batch<'a, T> {
         let mut events = Vec::new();
         for mut row in std::mem::take(&mut self.rows) {
             let tag = row.tag.clone();
-            let (text, done) = match row.ending.take() {
-                Some(ending) => match ending.and_then(|is_cut| row.finish(is_cut)) {
-                    Ok((text, generation)) => (text, Some(Ok(generation))),
-                    Err(error) => (String::new(), Some(Err(error))),
+            let (piece, done) = match row.ending.take() {
+                Some(ending) => match ending.and_then(|is_cut| row.writer.finish(is_cut, row.cached)) {
+                    Ok((piece, generation)) => (piece, Some(Ok(generation))),
+                    Err(error) => (Piece::default(), Some(Err(error))),
                 },
                 None => {
-                    let text = row.stream.take_settled(!row.request.tools.is_empty()).to_owned();
+                    let piece = row.writer.take();
                     self.rows.push(row);
-                    (text, None)
+                    (piece, None)
                 }
             };
-            let text = (!text.is_empty()).then_some(Event::Text(text));
-            events.extend(text.into_iter().chain(done.map(Event::Done)).map(|event| (tag.clone(), event)));
+            let piece = (!piece.is_empty()).then_some(Event::Piece(piece));
+            events.extend(piece.into_iter().chain(done.map(Event::Done)).map(|event| (tag.clone(), event)));
         }
-        let of_rows: usize = self.rows.iter().map(|row| row.history.bytes_for(row.request.most_tokens())).sum();
+        let of_rows: usize = self.rows.iter().map(|row| row.history.bytes_for(row.writer.request.most_tokens())).sum();
         self.prompts.shrink_to(self.cache_bytes.saturating_sub(of_rows));
         events
     }
@@ -157,7 +146,8 @@ impl<'a, T: Clone> Batch<'a, T> {
         for row in &mut self.rows {
             let stage = decoder.rotation_stage(row.len());
             if stage != row.stage {
-                (row.stage, row.history, row.read, row.reread) = (stage, History::default(), 0, row.stream.ids.len());
+                (row.stage, row.history, row.read, row.reread) =
+                    (stage, History::default(), 0, row.writer.written().len());
             }
         }
     }
@@ -177,7 +167,7 @@ impl<'a, T: Clone> Batch<'a, T> {
     fn prompt_pieces(&mut self) -> Vec<(usize, Vec<u32>)> {
         let (mut pieces, mut room) = (Vec::new(), PROMPT_PIECE);
         for (index, row) in self.rows.iter_mut().enumerate() {
-            let Request { ids, adapter, .. } = &row.request;
+            let Request { ids, adapter, .. } = &row.writer.request;
             if room == 0 || row.read == row.to_read() || row.ending.is_some() {
                 continue;
             }
@@ -185,8 +175,9 @@ impl<'a, T: Clone> Batch<'a, T> {
                 (row.history, row.cached) = self.prompts.longest_start(adapter, ids).unwrap_or_default();
                 row.read = row.cached;
             }
-            let piece =
-                Vec::from_iter(ids.iter().chain(&row.stream.ids[..row.reread]).skip(row.read).take(room).copied());
+            let piece = Vec::from_iter(
+                ids.iter().chain(&row.writer.written()[..row.reread]).skip(row.read).take(room).copied(),
+            );
             (row.read, room) = (row.read + piece.len(), room - piece.len());
             pieces.push((index, piece));
         }
@@ -204,10 +195,10 @@ impl<'a, T: Clone> Batch<'a, T> {
             let outcome = match &mut logits {
                 Err(why) => Err(Error::invalid(why)),
                 Ok(_) if row.read < row.to_read() => Ok(None),
-                Ok(logits) if row.stream.ids.is_empty() && row.stage == 0 && caches_prompts => (self.prompts)
-                    .add(&row.request.adapter, &row.request.ids, &row.history)
-                    .and_then(|()| row.write(&mut logits[place])),
-                Ok(logits) => row.write(&mut logits[place]),
+                Ok(logits) if row.writer.written().is_empty() && row.stage == 0 && caches_prompts => (self.prompts)
+                    .add(&row.writer.request.adapter, &row.writer.request.ids, &row.history)
+                    .and_then(|()| row.writer.write(&mut logits[place])),
+                Ok(logits) => row.writer.write(&mut logits[place]),
             };
             row.ending = outcome.transpose();
         }
@@ -236,7 +227,7 @@ impl<'a, T: Clone> Batch<'a, T> {
 
     /// The encoder's output for a row that has yet to read it. The whole model is then set to that row's adapter.
     fn source(&mut self, method: Method, row: usize) -> Result<Option<(Tensor, Packing)>> {
-        let request = &mut self.rows[row].request;
+        let request = &mut self.rows[row].writer.request;
         let Some(encode) = request.encode.take() else { return Ok(None) };
         match &request.adapter {
             AdapterChoice::Named(Some(name)) => self.model.set_adapter(name)?,
@@ -248,7 +239,7 @@ impl<'a, T: Clone> Batch<'a, T> {
     }
 
     fn route(&mut self, pieces: &[(usize, Vec<u32>)], packing: &Packing) -> Result<()> {
-        let name = |(index, _): &(usize, _)| match &self.rows[*index].request.adapter {
+        let name = |(index, _): &(usize, _)| match &self.rows[*index].writer.request.adapter {
             AdapterChoice::Named(name) => Some(name.clone()),
             AdapterChoice::Active => None,
         };
@@ -263,47 +254,10 @@ impl<'a, T: Clone> Batch<'a, T> {
 
 impl<T> Row<'_, T> {
     fn len(&self) -> usize {
-        self.request.ids.len() + self.stream.ids.len()
+        self.writer.request.ids.len() + self.writer.written().len()
     }
 
     fn to_read(&self) -> usize {
-        self.request.ids.len() + self.reread
-    }
-
-    /// Adds a token. If that ends the row, says whether it was cut.
-    fn write(&mut self, logits: &mut [f32]) -> Result<Option<bool>> {
-        let (rules, is_first) = (&mut self.request.rules, self.stream.ids.is_empty());
-        if let Some([candidates, rest]) = rules.open_choice.take() {
-            self.request.ids.extend(likeliest(&candidates, logits).into_iter().chain(rest));
-            return Ok(None);
-        }
-        for &token in rules.never.iter().chain(rules.never_first.iter().filter(|_| is_first)) {
-            logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
-        }
-        let token = self.sampler.pick(logits)?;
-        if self.request.stop_tokens.contains(&token) {
-            self.stop = Some(token);
-            return Ok(Some(false));
-        }
-        self.stream.push(token)?;
-        Ok((self.stream.is_stopped || self.stream.ids.len() == self.request.options.max_tokens).then_some(true))
-    }
-
-    /// The text that has not been handed out, and the result.
-    fn finish(mut self, is_cut: bool) -> Result<(String, Generation)> {
-        self.stream.flush()?;
-        let (text, calls) = calls::extract(&self.stream.text, &self.request.tools);
-        let rest = text.get(self.stream.shown..).unwrap_or_default().to_owned();
-        let generation = Generation {
-            text,
-            calls,
-            is_cut: is_cut && !self.stream.is_stopped,
-            ids: self.stream.ids,
-            stop: self.stop,
-            seconds: self.started.elapsed().as_secs_f64(),
-            prompt_ids: self.request.ids,
-            cached_tokens: self.cached,
-        };
-        Ok((rest, generation))
+        self.writer.request.ids.len() + self.reread
     }
 }

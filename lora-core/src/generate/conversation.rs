@@ -1,6 +1,8 @@
 //! A chat that goes on.
 
 use super::batch::{Batch, decoder};
+use super::generator::of_text;
+use super::writer::Piece;
 use super::{GenerateOptions, Generation, Generator};
 use crate::config::Usage;
 use crate::error::Result;
@@ -34,13 +36,24 @@ impl<'a> Conversation<'a> {
 
     /// Answers the user's next message, as [`Generator::generate`] does. After an error the turn is forgotten.
     pub fn say(&mut self, message: &str, on_text: impl FnMut(&str) -> Result<()>) -> Result<Generation> {
+        self.say_in_pieces(message, of_text(on_text))
+    }
+
+    pub(crate) fn say_in_pieces(
+        &mut self,
+        message: &str,
+        on_piece: impl FnMut(&Piece) -> Result<()>,
+    ) -> Result<Generation> {
         let mut chat = self.chat.clone();
         chat.messages.push(Message::new("user", message));
         let prompt = if self.has_history() { Content::Chat(chat.clone()).into() } else { message.into() };
         let options = self.options.clone().seed(self.options.seed.wrapping_add(self.chat.messages.len() as u64));
         let request = self.generator.request(self.model, &prompt, &self.usage, &options)?;
-        let answer = self.generator.run_alone(&mut self.batch, request, on_text)?;
-        chat.messages.push(Message::new("assistant", answer.text()));
+        let answer = self.generator.run_alone(&mut self.batch, request, on_piece)?;
+        chat.messages.push(Message {
+            reasoning: answer.reasoning().map(str::to_owned),
+            ..Message::new("assistant", answer.text())
+        });
         self.chat = chat;
         Ok(answer)
     }

@@ -1,14 +1,13 @@
 //! What a model answered.
 
-use super::calls::ToolCall;
+use crate::format::{Parsed, ToolCall};
 
-/// The text that a model wrote.
+/// The message that a model wrote.
 #[derive(Debug, Clone)]
 pub struct Generation {
-    pub(super) text: String,
+    pub(super) message: Parsed,
     pub(super) ids: Vec<u32>,
     pub(super) seconds: f64,
-    pub(super) calls: Vec<ToolCall>,
     pub(super) prompt_ids: Vec<u32>,
     /// How many of those were not computed again.
     pub(crate) cached_tokens: usize,
@@ -18,9 +17,14 @@ pub struct Generation {
 }
 
 impl Generation {
-    /// The new text, without the prompt, special tokens, a stop string or tool calls.
+    /// The answer alone, without the prompt, reasoning, special tokens, a stop string or tool calls.
     pub fn text(&self) -> &str {
-        &self.text
+        &self.message.content
+    }
+
+    /// What the model thought before it answered a chat, if anything.
+    pub fn reasoning(&self) -> Option<&str> {
+        Some(&*self.message.reasoning).filter(|reasoning| !reasoning.is_empty())
     }
 
     /// The new tokens, without the one that stopped generation. Those of a stop string are among them.
@@ -35,7 +39,7 @@ impl Generation {
 
     /// The calls that the model made to the prompt's tools.
     pub fn tool_calls(&self) -> &[ToolCall] {
-        &self.calls
+        &self.message.calls
     }
 
     /// How many tokens the prompt had.
@@ -51,13 +55,5 @@ impl Generation {
     /// Whether the token limit or the model's context ended the text before the model did.
     pub fn is_cut(&self) -> bool {
         self.is_cut
-    }
-
-    /// The text, and each call as a line of JSON.
-    pub(crate) fn with_calls(&self) -> String {
-        let call =
-            |call: &ToolCall| serde_json::json!({"name": call.name(), "arguments": call.arguments()}).to_string();
-        let text = Some(self.text.clone()).filter(|text| !text.is_empty());
-        text.into_iter().chain(self.calls.iter().map(call)).collect::<Vec<_>>().join("\n")
     }
 }

@@ -1,7 +1,11 @@
 //! Answers one prompt, or many at once.
 
+use std::sync::OnceLock;
+
 use super::batch::{Batch, Event, decoder};
+use super::constraint::Compiler;
 use super::request::Request;
+use super::writer::{Piece, Writer};
 use super::{GenerateOptions, Generation};
 use crate::checkpoint::Checkpoint;
 use crate::config::Usage;
@@ -22,6 +26,7 @@ pub struct Generator {
     pub(crate) tokenizer: Tokenizer,
     repetition_penalty: Option<f64>,
     checkpoint: Checkpoint,
+    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 impl Generator {
@@ -32,12 +37,13 @@ impl Generator {
             tokenizer: Tokenizer::required(checkpoint)?,
             repetition_penalty: config["repetition_penalty"].as_f64(),
             checkpoint: checkpoint.clone(),
+            compiler: OnceLock::new(),
         })
     }
 
     /// Answers `prompt` until a stop token, the token limit or the end of the model's context.
     ///
-    /// `on_text` gets each piece of text once its characters are whole. An error from it ends generation.
+    /// `on_text` gets each piece of the answer, without its reasoning, once its characters are whole. An error from it ends generation.
     pub fn generate(
         &self,
         model: &Model,
@@ -56,7 +62,12 @@ impl Generator {
         options: &GenerateOptions,
         on_text: impl FnMut(&str) -> Result<()>,
     ) -> Result<Generation> {
-        self.answer_as(model, (prompt, &model.usage_with(usage(&Snapshot::of(model)?, prompt)?)), options, on_text)
+        self.answer_as(
+            model,
+            (prompt, &model.usage_with(usage(&Snapshot::of(model)?, prompt)?)),
+            options,
+            of_text(on_text),
+        )
     }
 
     pub(crate) fn answer_as(
@@ -64,10 +75,31 @@ impl Generator {
         model: &Model,
         (prompt, usage): (&Prompt, &Usage),
         options: &GenerateOptions,
-        on_text: impl FnMut(&str) -> Result<()>,
+        on_piece: impl FnMut(&Piece) -> Result<()>,
     ) -> Result<Generation> {
         let request = self.request(model, prompt, usage, options)?;
-        self.run_alone(&mut Batch::new(model, 0, 0), request, on_text)
+        self.run_alone(&mut Batch::new(model, 0, 0), request, on_piece)
+    }
+
+    /// Reads `ids` as if `model` had written them for `prompt`, up to a stop token. They may come from another program.
+    pub fn parse(
+        &self,
+        model: &Model,
+        prompt: &Prompt,
+        ids: &[u32],
+        on_text: impl FnMut(&str) -> Result<()>,
+    ) -> Result<Generation> {
+        let usage = model.usage_with(usage(&Snapshot::of(model)?, prompt)?);
+        let request = self.request(model, prompt, &usage, &GenerateOptions::default().max_tokens(usize::MAX))?;
+        let (mut writer, mut on_piece, mut ending) = (Writer::new(&self.tokenizer, request), of_text(on_text), None);
+        for &id in ids {
+            if ending.is_none() {
+                ending = writer.add(id)?;
+                on_piece(&writer.take())?;
+            }
+        }
+        let (rest, generation) = writer.finish(ending.unwrap_or(true), 0)?;
+        on_piece(&rest).map(|()| generation)
     }
 
     /// Answers all `prompts`, a batch at a time. Each may name an adapter of its own, or else none may.
@@ -113,13 +145,18 @@ impl Generator {
     ) -> Result<Request> {
         decoder(model)?;
         let repetition_penalty = options.repetition_penalty.or(self.repetition_penalty);
-        Request::new(
+        let mut request = Request::new(
             (&self.tokenizer, &self.checkpoint),
             model,
             prompt,
             usage,
             GenerateOptions { repetition_penalty, ..options.clone() },
-        )
+        )?;
+        if let Some(grammar) = options.demands.grammar(&request.expected, self.tokenizer.markup())? {
+            let compiler = self.compiler.get_or_init(|| Compiler::new(&self.tokenizer).map_err(|it| it.to_string()));
+            request.constraint = Some(compiler.as_ref().map_err(Error::invalid)?.compile(grammar)?);
+        }
+        Ok(request)
     }
 
     /// The request for one of many prompts, whose sampling goes by its index alone.
@@ -137,7 +174,7 @@ impl Generator {
         &'a self,
         batch: &mut Batch<'a, ()>,
         request: Request,
-        mut on_text: impl FnMut(&str) -> Result<()>,
+        mut on_piece: impl FnMut(&Piece) -> Result<()>,
     ) -> Result<Generation> {
         // An answer that its listener ended may still be there.
         batch.retain(|()| false);
@@ -145,7 +182,7 @@ impl Generator {
         loop {
             for ((), event) in batch.step() {
                 match event {
-                    Event::Text(text) => on_text(&text)?,
+                    Event::Piece(piece) => on_piece(&piece)?,
                     Event::Done(generation) => return generation,
                 }
             }
@@ -176,6 +213,10 @@ impl Generator {
             }
         }
     }
+}
+
+pub(super) fn of_text(mut on_text: impl FnMut(&str) -> Result<()>) -> impl FnMut(&Piece) -> Result<()> {
+    move |piece| if piece.text.is_empty() { Ok(()) } else { on_text(&piece.text) }
 }
 
 fn usage(snapshot: &Snapshot, prompt: &Prompt) -> Result<Usage> {

@@ -18,12 +18,13 @@
 #![cfg(feature = "text")]
 
 mod batch;
-mod calls;
+mod constraint;
 mod conversation;
 mod generation;
 mod generator;
 #[cfg(feature = "cli")]
 mod json_scores;
+mod log_probs;
 mod options;
 mod prompt_cache;
 mod questions;
@@ -33,9 +34,9 @@ mod samples;
 mod scores;
 mod stream;
 mod words;
+mod writer;
 
 pub(crate) use self::batch::{Batch, Event, probe, writes_no_text};
-pub use self::calls::ToolCall;
 pub use self::conversation::Conversation;
 pub use self::generation::Generation;
 pub use self::generator::Generator;
@@ -46,4 +47,7 @@ pub(crate) use self::questions::{Answered, cut_answers, references};
 pub(crate) use self::request::Request;
 pub(crate) use self::samples::sample;
 pub use self::scores::{TextScores, word_error_rate};
+#[cfg(feature = "serve")]
+pub(crate) use self::{log_probs::TokenLogProbs, writer::Piece};
+pub use crate::format::ToolCall;
 pub use crate::tasks::Prompt;

@@ -1,6 +1,7 @@
 //! The settings of one generation.
 
 use crate::error::{Error, Result};
+use crate::format::Demands;
 use crate::setting::{BATCH_SIZE, REPETITION_PENALTY, STOP, TEMPERATURE, TOP_P};
 
 const MOST_STOPS: usize = 16;
@@ -22,6 +23,11 @@ pub struct GenerateOptions {
     pub(super) stops: Vec<String>,
     pub(super) system: Option<String>,
     pub(super) batch_size: usize,
+    pub(crate) demands: Demands,
+    /// What is added to the logits of some tokens.
+    pub(crate) logit_bias: Vec<(u32, f32)>,
+    /// With this, each token comes with its log-probability, and with those of so many likeliest ones.
+    pub(crate) top_log_probs: Option<usize>,
 }
 
 impl Default for GenerateOptions {
@@ -38,6 +44,9 @@ impl Default for GenerateOptions {
             stops: Vec::new(),
             system: None,
             batch_size: 16,
+            demands: Demands::default(),
+            logit_bias: Vec::new(),
+            top_log_probs: None,
         }
     }
 }
@@ -87,6 +96,12 @@ impl GenerateOptions {
     /// The system prompt of chats that have none. Default: the one that the adapter was trained with. Empty is none.
     pub fn system(self, system: impl Into<String>) -> Self {
         Self { system: Some(system.into()), ..self }
+    }
+
+    /// Gives only answers that fit this JSON schema, unless the token limit cuts them. Reasoning stays free.
+    pub fn json_schema(mut self, schema: serde_json::Value) -> Self {
+        self.demands.schema = Some(schema);
+        self
     }
 
     /// How many prompts are answered at once. Default: 16.

@@ -1,9 +1,10 @@
 //! Answers the records of a data set.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::batch::decoder;
-use super::{GenerateOptions, Generator};
+use super::{GenerateOptions, Generation, Generator, ToolCall};
 use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
@@ -17,9 +18,39 @@ use crate::terminal::counted;
 /// One answer, as a journal keeps it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Answered {
-    /// With its tool calls.
     pub(crate) text: String,
+    pub(crate) reasoning: Option<String>,
+    pub(crate) calls: Vec<Value>,
     pub(crate) is_cut: bool,
+}
+
+impl From<&Generation> for Answered {
+    fn from(answer: &Generation) -> Self {
+        let (text, reasoning) = (answer.text().to_owned(), answer.reasoning().map(str::to_owned));
+        Self {
+            text,
+            reasoning,
+            calls: answer.tool_calls().iter().map(ToolCall::to_json).collect(),
+            is_cut: answer.is_cut(),
+        }
+    }
+}
+
+impl Answered {
+    /// The text, and each call as a line of JSON.
+    pub(crate) fn with_calls(&self) -> String {
+        ToolCall::lines(&self.text, self.calls.iter().cloned())
+    }
+
+    /// The text under `name`. With `has_rest`, also `reasoning` and `tool_calls`, which a table's every row then needs.
+    pub(crate) fn fields(&self, name: &'static str, has_rest: bool) -> Vec<(&'static str, Value)> {
+        let rest = [("reasoning", self.reasoning.clone().into()), ("tool_calls", self.calls.clone().into())];
+        [(name, self.text.as_str().into())].into_iter().chain(rest.into_iter().filter(|_| has_rest)).collect()
+    }
+
+    pub(crate) fn has_rest(&self) -> bool {
+        self.reasoning.is_some() || !self.calls.is_empty()
+    }
 }
 
 impl Generator {
@@ -57,19 +88,29 @@ impl Generator {
         let requests = missing.into_iter().map(|index| Ok((index, request(index)?)));
         self.run_all(model, requests, options.batch_size, |index, answer| {
             // A transcript's first word comes with the space before it.
-            let text = if model.task().transcribes() { answer.text().trim().to_owned() } else { answer.with_calls() };
-            journal.add(index, &Answered { text, is_cut: answer.is_cut() }).map(|()| on_progress(1))
+            let text = if model.task().transcribes() { answer.text().trim() } else { answer.text() }.to_owned();
+            journal.add(index, &Answered { text, ..Answered::from(&answer) }).map(|()| on_progress(1))
         })?;
         Ok(journal)
     }
 
     /// `options` with room for an answer twice as long as the longest reference, so that no right one is cut.
-    pub(crate) fn with_room_for(&self, references: &[&str], options: GenerateOptions) -> Result<GenerateOptions> {
+    pub(crate) fn with_room_for(
+        &self,
+        questions: &Inputs<Question>,
+        options: GenerateOptions,
+    ) -> Result<GenerateOptions> {
         let mut limit = options.max_tokens;
-        for reference in references {
-            limit = limit.max(2 * self.tokenizer.encode(reference, false)?.len());
+        for Question { reference, reasoning, .. } in questions.inputs() {
+            let written = String::from_iter(reasoning.iter().chain(reference).map(String::as_str));
+            limit = limit.max(2 * self.tokenizer.encode(&written, false)?.len());
         }
         Ok(options.max_tokens(limit))
+    }
+
+    /// `text` without the thought that it starts with, since only answers are compared.
+    pub(crate) fn answer_in<'a>(&self, text: &'a str) -> &'a str {
+        self.tokenizer.markup().syntax.split_thought(text).map_or(text, |[.., answer]| answer.trim_start())
     }
 
     /// Where the questions will be asked in a way that their user may not expect.

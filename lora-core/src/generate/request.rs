@@ -1,14 +1,15 @@
 //! From a prompt to the tokens that the model is given.
 
 use super::GenerateOptions;
+use super::constraint::Constraint;
 use crate::checkpoint::Checkpoint;
 use crate::config::Usage;
 use crate::error::{Error, Result};
-use crate::format::Asked;
+use crate::format::{Asked, Expected};
 use crate::network::Model;
 use crate::setting::{RAW, SYSTEM};
 use crate::tasks::{self, AdapterChoice, Asking, Content, Encode, Opening, Prompt, Rules, check_vocabulary};
-use crate::tokenizer::{Chat, Tokenizer};
+use crate::tokenizer::Tokenizer;
 
 /// One sequence to generate, checked.
 pub(crate) struct Request {
@@ -17,7 +18,8 @@ pub(crate) struct Request {
     /// Its token limit keeps within the context.
     pub(super) options: GenerateOptions,
     pub(super) stop_tokens: Vec<u32>,
-    pub(super) tools: Vec<String>,
+    pub(super) expected: Expected,
+    pub(super) constraint: Option<Constraint>,
     /// For a model with an encoder, until that has run.
     pub(super) encode: Option<Encode>,
     pub(super) rules: Rules,
@@ -36,22 +38,19 @@ impl Request {
             Content::Text(text) if options.raw => Content::Plain(text.clone()),
             content => content.clone(),
         };
-        let (mut ids, chat, encode, rules) =
+        let (mut ids, expected, encode, rules) =
             match tasks::opening(Asking { content, model, checkpoint, tokenizer, usage })? {
                 Some(_) if options.system.as_ref().is_some_and(|system| !system.is_empty()) => {
                     return Err(Error::invalid(format!(
                         "a system prompt needs a chat, but this model takes none; leave out {SYSTEM}"
                     )));
                 }
-                Some(Opening { encode, ids, rules }) => (ids, None, Some(encode), rules),
+                Some(Opening { encode, ids, rules }) => (ids, Expected::default(), Some(encode), rules),
                 None => {
-                    let asked = asked(&prompt.content, usage, &options, tokenizer.has_chat_template())?;
-                    (
-                        asked.ids(tokenizer)?,
-                        if let Asked::Chat(chat) = asked { Some(chat) } else { None },
-                        None,
-                        Rules::default(),
-                    )
+                    let asked = asked(&prompt.content, usage, &options, tokenizer)?;
+                    let ids = asked.ids(tokenizer)?;
+                    let expected = Expected::after(&asked, &ids, tokenizer, usage.has_reasoning)?;
+                    (ids, expected, None, Rules::default())
                 }
             };
         if ids.is_empty() {
@@ -68,11 +67,21 @@ impl Request {
             ids,
             adapter: prompt.adapter.clone(),
             options: GenerateOptions { max_tokens: options.max_tokens.min(context - length), ..options },
-            stop_tokens: tokenizer.stop_tokens(chat.is_some())?,
-            tools: chat.iter().flat_map(Chat::tool_names).map(str::to_owned).collect(),
+            stop_tokens: tokenizer.stop_tokens(expected.is_chat())?,
+            expected,
+            constraint: None,
             encode,
             rules,
         })
+    }
+
+    /// The same again, as the one at `index` among several answers. A model with an encoder cannot have that.
+    #[cfg(feature = "serve")]
+    pub(crate) fn another(&self, index: usize) -> Self {
+        let options = self.options.clone().seed(self.options.seed.wrapping_add(index as u64));
+        let (ids, adapter, stop_tokens) = (self.ids.clone(), self.adapter.clone(), self.stop_tokens.clone());
+        let (expected, constraint) = (self.expected.clone(), self.constraint.clone());
+        Self { ids, adapter, options, stop_tokens, expected, constraint, encode: None, rules: Rules::default() }
     }
 
     /// The length of the sequence if it runs to its limit.
@@ -81,8 +90,8 @@ impl Request {
     }
 }
 
-fn asked(content: &Content, usage: &Usage, options: &GenerateOptions, has_template: bool) -> Result<Asked> {
-    let system = options.system.as_deref();
+fn asked(content: &Content, usage: &Usage, options: &GenerateOptions, tokenizer: &Tokenizer) -> Result<Asked> {
+    let (system, has_template) = (options.system.as_deref(), tokenizer.has_chat_template());
     let raw = |text: &str, why: &str| match system.is_some_and(|system| !system.is_empty()) {
         true => Err(Error::invalid(format!("a system prompt needs a chat, but {why}; leave out {SYSTEM}"))),
         false => Ok(Asked::Plain(text.to_owned())),
@@ -95,6 +104,8 @@ fn asked(content: &Content, usage: &Usage, options: &GenerateOptions, has_templa
         Content::Chat(_) if options.raw => {
             Err(Error::invalid(format!("a chat needs the chat template; leave out {RAW}")))
         }
+        Content::Tokens(ids) => Ok(Asked::Tokens(ids.clone())),
+        Content::Chat(chat) if usage.is_plain() => usage.ask_chat(tokenizer.as_text(chat)?, system),
         Content::Chat(chat) => usage.ask_chat(chat.clone(), system),
     }
 }

@@ -22,6 +22,9 @@ impl Sampler {
     }
 
     pub(super) fn pick(&mut self, logits: &mut [f32]) -> Result<u32> {
+        for &(token, bias) in &self.options.logit_bias {
+            logits.get_mut(token as usize).into_iter().for_each(|logit| *logit += bias);
+        }
         let repetition = self.options.repetition_penalty.unwrap_or(1.0) as f32;
         let [presence, frequency] = self.options.presence_and_frequency_penalty;
         if (repetition, presence, frequency) == (1.0, 0.0, 0.0) {

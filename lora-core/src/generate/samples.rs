@@ -4,6 +4,7 @@ use super::batch::{Batch, Event};
 use super::request::Request;
 use super::{GenerateOptions, Generation};
 use crate::error::Result;
+use crate::format::Expected;
 use crate::layers::mix;
 use crate::network::Model;
 use crate::tasks::{AdapterChoice, Rules, SampledPrompt};
@@ -29,7 +30,8 @@ pub(crate) fn sample(
                         .max_tokens(prompt.room)
                         .seed(mix(seed, place as u64)),
                     stop_tokens: tokenizer.stop_tokens(prompt.is_chat())?,
-                    tools: Vec::new(),
+                    expected: Expected::after(&prompt.asked, &prompt.ids, tokenizer, false)?,
+                    constraint: None,
                     encode: None,
                     rules: Rules::default(),
                 };

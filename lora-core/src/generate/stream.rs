@@ -1,77 +1,58 @@
-//! Turns tokens into text as they arrive, up to a stop string.
+//! Turns tokens into text as they arrive.
 
-use tokenizers::{
-    DecodeStream, DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
-};
-
-use super::calls;
 use crate::error::Result;
-use crate::tokenizer::Tokenizer;
-use crate::untrusted::contain_panic;
+use crate::tokenizer::{Markup, Tokenizer};
 
 pub(super) struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
-    stream:
-        DecodeStream<'a, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>,
-    stops: Vec<String>,
     pub(super) ids: Vec<u32>,
-    pub(super) text: String,
-    /// How many of the ids the text stands for.
+    /// How many of them have become text.
     decoded: usize,
-    /// How many bytes of the text have been handed out.
-    pub(super) shown: usize,
-    /// Whether a stop string has come. The text then ends before it.
-    pub(super) is_stopped: bool,
+    /// Whether text has come before. SentencePiece takes the space off the start of any text, so there a word is put first.
+    follows_text: bool,
+    word: Option<(Vec<u32>, String)>,
 }
 
 impl<'a> TextStream<'a> {
-    pub(super) fn new(tokenizer: &'a Tokenizer, stops: Vec<String>) -> Self {
-        let (stream, (ids, text, decoded, shown, is_stopped)) =
-            (tokenizer.inner().decode_stream(true), Default::default());
-        Self { tokenizer, stream, stops, ids, text, decoded, shown, is_stopped }
+    pub(super) fn new(tokenizer: &'a Tokenizer, follows_text: bool) -> Self {
+        Self { tokenizer, ids: Vec::new(), decoded: 0, follows_text, word: None }
     }
 
-    pub(super) fn push(&mut self, id: u32) -> Result<()> {
+    /// The text that is whole now, with the tokens of the answer's syntax [marked](Markup::marked).
+    pub(super) fn push(&mut self, id: u32) -> Result<String> {
+        if let Some(mark) = self.tokenizer.markup().mark_of(id) {
+            let text = self.flush(false)?;
+            self.ids.push(id);
+            (self.decoded, self.follows_text) = (self.ids.len(), true);
+            return Ok(format!("{text}{mark}"));
+        }
         self.ids.push(id);
-        match contain_panic(|| self.stream.step(id)) {
-            Ok(Ok(piece)) => self.add(&piece.unwrap_or_default()),
-            // A byte that is no character can change the text before it, which has been shown and must stand.
-            _ => {
-                self.stream = self.tokenizer.inner().decode_stream(true);
-                self.flush()?;
-            }
+        let text = self.pending()?;
+        if text.ends_with(char::REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
         }
-        Ok(())
-    }
-
-    /// Adds what the decoder holds back, such as half a character.
-    pub(super) fn flush(&mut self) -> Result<()> {
-        match self.tokenizer.decode(&self.ids, true)?.strip_prefix(&self.text) {
-            Some(rest) => self.add(rest),
-            None => self.add(&self.tokenizer.decode(&self.ids[self.decoded..], true)?),
-        }
-        Ok(())
-    }
-
-    /// The new text that cannot turn out to be part of a stop string or, with `has_tools`, of a call.
-    pub(super) fn take_settled(&mut self, has_tools: bool) -> &str {
-        let unshown = &self.text[self.shown..];
-        let may_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&unshown[at..]));
-        let settled = &unshown[..unshown.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(unshown.len())];
-        let settled = if has_tools { calls::before_any(settled) } else { settled };
-        self.shown += settled.len();
-        settled
-    }
-
-    fn add(&mut self, piece: &str) {
-        if piece.is_empty() || self.is_stopped {
-            return;
-        }
+        self.follows_text |= !text.is_empty() || !self.tokenizer.is_special(id);
         self.decoded = self.ids.len();
-        self.text += piece;
-        if let Some(at) = self.stops.iter().filter_map(|stop| self.text[self.shown..].find(stop)).min() {
-            self.text.truncate(self.shown + at);
-            self.is_stopped = true;
+        Ok(text)
+    }
+
+    /// What is held back. If the answer `is_cut`, that is without the character that it ends inside of.
+    pub(super) fn flush(&mut self, is_cut: bool) -> Result<String> {
+        let text = self.pending()?;
+        self.decoded = self.ids.len();
+        Ok(if is_cut { text.trim_end_matches(char::REPLACEMENT_CHARACTER).to_owned() } else { text })
+    }
+
+    fn pending(&mut self) -> Result<String> {
+        let (tokenizer, pending) = (self.tokenizer, &self.ids[self.decoded..]);
+        if self.follows_text && self.word.is_none() {
+            let ids = tokenizer.encode("a", false)?;
+            self.word = Some((ids.clone(), tokenizer.decode(&ids, true)?));
         }
+        let after_word = self.word.as_ref().map(|(ids, word)| {
+            tokenizer.decode(&[ids, pending].concat(), true).map(|text| text.strip_prefix(word).map(str::to_owned))
+        });
+        let text = after_word.transpose()?.flatten().map_or_else(|| tokenizer.decode(pending, true), Ok)?;
+        Ok(text.replace(Markup::is_mark, ""))
     }
 }

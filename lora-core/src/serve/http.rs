@@ -3,9 +3,10 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use axum::body::{Body, Bytes, HttpBody};
-use axum::extract::{Path, Request, State};
+use axum::extract::{MatchedPath, Path, Request, State};
 use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HOST, HeaderValue, ORIGIN};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, Uri};
@@ -16,11 +17,15 @@ use axum::{Json, Router};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::connections::{self, PATIENCE};
-use super::engine::Job;
+use super::engine::{Answering, Job, Predicting};
+use super::predicting::{
+    self,
+    Route::{Classify, Embeddings, Rerank},
+};
 use super::refusal::Refusal;
 use super::reply::{Reply, now};
 use super::request::{self, Route};
@@ -46,19 +51,44 @@ impl Api {
     pub(super) fn listen(self, listener: std::net::TcpListener) -> io::Result<()> {
         let (places, write_timeout, api) =
             (self.places.available_permits(), self.served.options.write_timeout, Arc::new(self));
-        let unknown = "this server has /v1/models, /v1/chat/completions and /v1/completions";
+        let unknown = "this server has /health, /metrics, and below /v1: models, chat/completions, completions, embeddings, rerank and classify";
         let routes = Router::new()
             .route("/v1/chat/completions", post(|api, body| generate(api, Route::Chat, body)))
             .route("/v1/completions", post(|api, body| generate(api, Route::Completion, body)))
+            .route("/v1/embeddings", post(|api, body| predict(api, Embeddings, body)))
+            .route("/v1/rerank", post(|api, body| predict(api, Rerank, body)))
+            .route("/v2/rerank", post(|api, body| predict(api, Rerank, body)))
+            .route("/v1/classify", post(|api, body| predict(api, Classify, body)))
+            .route("/metrics", get(metrics))
             .route("/v1/models", get(models))
             .route("/v1/models/{*name}", get(model))
             .method_not_allowed_fallback(async || {
-                Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "use GET for models, and else POST")
+                Refusal::new(
+                    StatusCode::METHOD_NOT_ALLOWED,
+                    "method_not_allowed",
+                    "use GET for models and metrics, and else POST",
+                )
             })
             .fallback(async move || Refusal::new(StatusCode::NOT_FOUND, "unknown_url", unknown))
             .layer(from_fn_with_state(Arc::clone(&api), guard))
+            // It tells nothing, and those who ask it have no key.
+            .route("/health", get(async || Json(json!({"status": "ok"}))))
             .with_state(api);
         connections::serve(listener, &routes, places, write_timeout)
+    }
+
+    /// Takes a place in the queue, and reads the request off the network's thread.
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Served) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<(T, OwnedSemaphorePermit), Refusal> {
+        // Only now, so that a client that never finishes its body takes no one's place.
+        let is_full =
+            |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "the server's queue is full; try again soon");
+        let (place, served) =
+            (Arc::clone(&self.places).try_acquire_owned().map_err(is_full)?, Arc::clone(&self.served));
+        // The place goes along, so that clients that hang up cannot pile up work past the limit.
+        tokio::task::spawn_blocking(move || read(&served).map(|read| (read, place))).await.map_err(Refusal::failed)?
     }
 
     fn describe(&self, offer: &Offer) -> Value {
@@ -92,7 +122,8 @@ impl Api {
 /// Passes on a request that is admitted, once its whole body has come.
 async fn guard(State(api): State<Arc<Api>>, request: Request, next: Next) -> Response {
     let (head, mut body) = request.into_parts();
-    match async {
+    let route = head.extensions.get::<MatchedPath>().cloned();
+    let response = match async {
         api.admit(&head)?;
         whole(&mut body).await
     }
@@ -104,7 +135,10 @@ async fn guard(State(api): State<Arc<Api>>, request: Request, next: Next) -> Res
             tokio::spawn(timeout(PATIENCE, async move { while let Some(Ok(_)) = body.frame().await {} }));
             refusal.into_response()
         }
-    }
+    };
+    let route = route.as_ref().map_or("other", MatchedPath::as_str);
+    api.served.metrics.requests.with_label_values(&[route, response.status().as_str()]).inc();
+    response
 }
 
 async fn whole(body: &mut Body) -> Result<Bytes, Refusal> {
@@ -126,26 +160,41 @@ async fn models(State(api): State<Arc<Api>>) -> Json<Value> {
 }
 
 async fn model(State(api): State<Arc<Api>>, Path(name): Path<String>) -> Result<Json<Value>, Refusal> {
-    Ok(Json(api.describe(&api.served.offers[request::find_offer(&api.served, &name)?])))
+    Ok(Json(api.describe(&api.served.offers[api.served.find(&name)?])))
+}
+
+async fn metrics(State(api): State<Arc<Api>>) -> Result<Response, Refusal> {
+    Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], api.served.metrics.text().map_err(Refusal::failed)?).into_response())
 }
 
 async fn generate(State(api): State<Arc<Api>>, route: Route, bytes: Bytes) -> Result<Response, Refusal> {
-    // Only now, so that a client that never finishes its body takes no one's place.
-    let is_full =
-        |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "the server's queue is full; try again soon");
-    let place = Arc::clone(&api.places).try_acquire_owned().map_err(is_full)?;
-    // The place goes along, so that clients that hang up cannot pile up work past the limit.
-    let served = Arc::clone(&api.served);
-    let reading = tokio::task::spawn_blocking(move || request::read(&served, route, &bytes).map(|read| (read, place)));
-    let ((request, delivery), place) = reading.await.map_err(Refusal::failed)??;
-
+    let arrived = Instant::now();
+    let ((requests, delivery), place) = api.read(move |served| request::read(served, route, &bytes)).await?;
     let (events, received) = tokio::sync::mpsc::unbounded_channel();
-    api.jobs.send(Job { offer: delivery.offer, request, events }).map_err(Refusal::failed)?;
-    let reply = Reply::new(delivery, &api.served.offers[delivery.offer].name, received, place);
-    Ok(match delivery.is_streamed {
+    let (choices, is_streamed) = (requests.len(), delivery.is_streamed);
+    for (choice, request) in requests.into_iter().enumerate() {
+        let job = Answering { offer: delivery.offer, choice, request, events: events.clone() };
+        api.jobs.send(Job::Answer(Box::new(job))).map_err(Refusal::failed)?;
+    }
+    drop(events);
+    let reply = Reply::new(Arc::clone(&api.served), (delivery, choices), received, (place, arrived));
+    Ok(match is_streamed {
         true => ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], Body::new(reply)).into_response(),
         false => Json(reply.whole().await?).into_response(),
     })
+}
+
+async fn predict(State(api): State<Arc<Api>>, route: predicting::Route, bytes: Bytes) -> Result<Json<Value>, Refusal> {
+    let arrived = Instant::now();
+    let ((inputs, asked), _place) = api.read(move |served| predicting::read(served, route, &bytes)).await?;
+    let (result, received) = tokio::sync::oneshot::channel();
+    let job = Predicting { offer: asked.offer, inputs, done: Default::default(), result };
+    api.jobs.send(Job::Predict(job)).map_err(Refusal::failed)?;
+    let (predictions, tokens) = received.await.map_err(Refusal::failed)??;
+    let (metrics, model) = (&api.served.metrics, &*api.served.offers[asked.offer].name);
+    metrics.count_tokens(model, "prompt", tokens);
+    metrics.duration.with_label_values(&[model]).observe(arrived.elapsed().as_secs_f64());
+    asked.reply(model, &predictions, tokens).map(Json)
 }
 
 fn is_loopback(header: &HeaderValue, own_host: &str) -> bool {

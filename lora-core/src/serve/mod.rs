@@ -16,7 +16,11 @@
 mod connections;
 mod engine;
 mod http;
+mod log_probs;
+mod metrics;
 mod options;
+mod parameters;
+mod predicting;
 mod refusal;
 mod reply;
 mod request;
@@ -28,7 +32,7 @@ use std::sync::{Arc, mpsc};
 
 pub use self::options::ServeOptions;
 use self::served::Served;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, LoadOptions};
 use crate::error::{Error, Result};
 use crate::network::Model;
 use crate::setting::{API_KEY, HOST, PORT};
@@ -39,6 +43,8 @@ pub struct Server {
     address: SocketAddr,
     served: Served,
     checkpoint: Checkpoint,
+    /// For adapters that bring a head.
+    pub(crate) loading: LoadOptions,
 }
 
 impl Server {
@@ -51,14 +57,22 @@ impl Server {
         if options.api_key.is_none() && !addresses.iter().all(|address| address.ip().is_loopback()) {
             return Err(Error::invalid(format!("other machines could reach {place}, so it needs {API_KEY}")));
         }
+        let loading =
+            LoadOptions { shared: Some(Arc::default()), ..LoadOptions::default().device(model.device().clone()) };
         let served = Served::new(model, checkpoint, options)?;
         let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
-        Ok(Self { address: listener.local_addr().map_err(failed)?, listener, served, checkpoint: checkpoint.clone() })
+        Ok(Self {
+            address: listener.local_addr().map_err(failed)?,
+            listener,
+            served,
+            checkpoint: checkpoint.clone(),
+            loading,
+        })
     }
 
-    /// Loads an adapter, with the tokenizer that it brings if any, and offers it under `name`.
+    /// Loads an adapter, with the tokenizer and the head that it brings if any, and offers it under `name`.
     pub fn add_adapter(&mut self, name: &str, source: impl AsRef<Path>) -> Result<()> {
-        self.served.add_adapter(name, source.as_ref(), &self.checkpoint)
+        self.served.add_adapter(name, source.as_ref(), &self.checkpoint, &self.loading)
     }
 
     /// Where it listens, which tells the port if 0 was asked for.
@@ -69,6 +83,7 @@ impl Server {
     /// Answers requests for as long as the process lives.
     pub fn run(self) -> Result<()> {
         let failed = |cause| Error::invalid(format!("the server on {} failed: {cause}", self.address));
+        drop(self.loading);
         let (served, (jobs, queue)) = (Arc::new(self.served), mpsc::channel());
         let api = http::Api::new(Arc::clone(&served), jobs);
         let network = std::thread::Builder::new().spawn(move || api.listen(self.listener)).map_err(failed)?;

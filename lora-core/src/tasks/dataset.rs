@@ -76,6 +76,14 @@ impl Dataset {
         self.at(index).tokens
     }
 
+    /// An example's tokens: one sequence, or one for each answer or text of its record.
+    ///
+    /// # Panics
+    /// If `index` is not below [`len`](Self::len).
+    pub fn sequences(&self, index: usize) -> &[super::Sequence] {
+        &self.at(index).sequences
+    }
+
     /// The number of targets in an example, which is at least 1.
     ///
     /// # Panics

@@ -79,7 +79,9 @@ impl From<Transcript> for Input {
 #[derive(Debug, Clone)]
 pub struct Question {
     pub(super) prompt: Prompt,
-    pub(super) reference: Option<String>,
+    pub(crate) reference: Option<String>,
+    /// What its record thinks before that.
+    pub(crate) reasoning: Option<String>,
     /// Whether its record is a prompt with a completion.
     pub(crate) is_pair: bool,
 }

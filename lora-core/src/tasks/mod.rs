@@ -61,6 +61,8 @@ pub use self::objectives::{Answers, Objective, ObjectiveEntry, Records, Training
 pub(crate) use self::objectives::{Group, Reference};
 pub(crate) use self::opening::{Asking, Encode, Opening, Rules, likeliest};
 pub use self::options::DataOptions;
+#[cfg(feature = "serve")]
+pub(crate) use self::predict::Predictor;
 pub(crate) use self::predict::{doubts_of_predicting, opening, predict_inputs, way_to_ask};
 pub use self::predict::{predict, predict_pairs};
 pub use self::prediction::{Entity, Prediction};

@@ -78,14 +78,29 @@ pub(crate) fn predict_inputs(
     options: &DataOptions,
     batch_size: usize,
 ) -> Result<Vec<Prediction>> {
-    let (task, encoder) = (predictor(model)?, Encoder::new(model, checkpoint, options)?);
-    let batches = Vec::from_iter(inputs.chunks(batch_size.max(1)));
-    let predictions = crate::ops::no_grad(|| (task.predict)(&batches, &encoder))?;
-    if predictions.len() != inputs.len() {
-        let (id, made, asked) = (task.id, predictions.len(), inputs.len());
-        return Err(Error::invalid(format!("the task {id:?} made {made} predictions for {asked} inputs")));
+    Predictor::new(model, checkpoint, options)?.predict(inputs, batch_size)
+}
+
+/// Reads the tokenizer once, for any number of inputs.
+pub(crate) struct Predictor<'a> {
+    task: &'static TaskEntry,
+    pub(crate) encoder: Encoder<'a>,
+}
+
+impl<'a> Predictor<'a> {
+    pub(crate) fn new(model: &'a Model, checkpoint: &'a Checkpoint, options: &'a DataOptions) -> Result<Self> {
+        Ok(Self { task: predictor(model)?, encoder: Encoder::new(model, checkpoint, options)? })
     }
-    predictions.iter().try_for_each(Prediction::require_finite).map(|()| predictions)
+
+    pub(crate) fn predict(&self, inputs: &[Input], batch_size: usize) -> Result<Vec<Prediction>> {
+        let batches = Vec::from_iter(inputs.chunks(batch_size.max(1)));
+        let predictions = crate::ops::no_grad(|| (self.task.predict)(&batches, &self.encoder))?;
+        if predictions.len() != inputs.len() {
+            let (id, made, asked) = (self.task.id, predictions.len(), inputs.len());
+            return Err(Error::invalid(format!("the task {id:?} made {made} predictions for {asked} inputs")));
+        }
+        predictions.iter().try_for_each(Prediction::require_finite).map(|()| predictions)
+    }
 }
 
 /// What [`predict`] will guess or leave out, whatever the inputs.

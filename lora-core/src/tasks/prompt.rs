@@ -23,6 +23,8 @@ pub(crate) enum Content {
     /// Continued as it is.
     Plain(String),
     Chat(Chat),
+    #[cfg_attr(not(feature = "serve"), expect(dead_code, reason = "only a request has them"))]
+    Tokens(Vec<u32>),
     /// A sound file to transcribe, and its language if that is known.
     Audio(PathBuf, Option<String>),
 }
@@ -56,6 +58,15 @@ impl Prompt {
     /// From `messages`, with the `tools` and the template's variables beside them.
     pub(crate) fn of_request(fields: &Fields) -> Result<Self> {
         Ok(Content::Chat(chat_in(fields).map_err(Error::invalid)?).into())
+    }
+
+    /// Sets the chat template's `enable_thinking`, for a prompt of messages. Default: as the adapter was trained.
+    #[must_use]
+    pub fn thinking(self, is_on: bool) -> Self {
+        match self.content {
+            Content::Chat(chat) => Self { content: Content::Chat(chat.with_thinking(Some(is_on))), ..self },
+            _ => self,
+        }
     }
 
     /// Answers with this adapter of the model, or with `None` its base, instead of the active one.

@@ -2,6 +2,9 @@
 
 use serde_json::{Map, Value};
 
+/// The variable by which templates switch reasoning on and off.
+pub(super) const THINKING: &str = "enable_thinking";
+
 /// Messages, with what a chat template may show beside them.
 #[derive(Debug, Clone, Default)]
 pub struct Chat {
@@ -84,13 +87,31 @@ impl Chat {
         self
     }
 
+    /// Whether it says that the model is to reason.
+    pub(crate) fn thinking(&self) -> Option<bool> {
+        self.variables.get(THINKING)?.as_bool()
+    }
+
+    /// With that, unless it says so itself.
+    pub(crate) fn with_thinking(mut self, thinking: Option<bool>) -> Self {
+        if let Some(thinking) = thinking {
+            self.variables.entry(THINKING).or_insert(thinking.into());
+        }
+        self
+    }
+
     pub(crate) fn ends_in_answer(&self) -> bool {
         self.messages.last().is_some_and(|last| last.role() == "assistant")
     }
 
-    pub(crate) fn tool_names(&self) -> Vec<&str> {
+    /// The name, the description and the parameters of each tool.
+    pub(crate) fn functions(&self) -> impl Iterator<Item = &Value> {
         let tools = self.variables.get("tools").and_then(Value::as_array).into_iter().flatten();
-        tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str()).collect()
+        tools.map(|tool| tool.get("function").unwrap_or(tool)).filter(|function| function["name"].is_string())
+    }
+
+    pub(crate) fn tool_names(&self) -> Vec<&str> {
+        self.functions().filter_map(|function| function["name"].as_str()).collect()
     }
 
     pub(crate) fn uses_tools(&self) -> bool {

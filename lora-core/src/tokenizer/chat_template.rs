@@ -4,7 +4,9 @@ use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
-use super::chat::Chat;
+use super::chat::{Chat, THINKING};
+use super::conforming::Conforming;
+use super::syntax::AnswerSyntax;
 use super::template::Template;
 use super::template_form::{Entries, MARK, said};
 use super::tools::{ToolForm, probe_schema, wrapped};
@@ -24,10 +26,19 @@ pub(crate) struct ChatTemplate {
     /// The error of a probe that ran past a limit, which leaves the fields above unknown.
     overrun: Option<String>,
     tool_form: OnceLock<Result<ToolForm, String>>,
+    pub(super) syntax: AnswerSyntax,
+    pub(super) conforming: Conforming,
+    closes_thought: OnceLock<bool>,
 }
 
 impl ChatTemplate {
-    pub(super) fn new(template: Template, control_tokens: &[String], stops: Vec<String>) -> Self {
+    /// `added` has each added token, and whether it is special.
+    pub(super) fn new(
+        template: Template,
+        syntax: AnswerSyntax,
+        added: &[(String, bool)],
+        stops: Vec<String>,
+    ) -> Result<Self, String> {
         // A template may refuse these probes and still take the user's chats.
         let after_answer = |template: &Template, messages: &[Value]| {
             let tools = || Map::from_iter([("tools".to_owned(), json!([wrapped(probe_schema())]))]);
@@ -40,10 +51,32 @@ impl ChatTemplate {
         let probed = template.probe(|template| (after_answer(template, &round), after_answer(template, &round[..2])));
         let overrun = probed.as_ref().err().map(Error::to_string);
         let (between, ending) = probed.unwrap_or_default();
-        let candidates = control_tokens.iter().chain(&stops).filter(|token| !token.is_empty());
+        let candidates = added
+            .iter()
+            .filter(|(_, is_special)| *is_special)
+            .map(|(token, _)| token)
+            .chain(&stops)
+            .filter(|token| !token.is_empty());
         let closer =
             candidates.filter(|token| between.trim_start().starts_with(*token)).max_by_key(|token| token.len());
-        Self { closer: closer.cloned(), template, stops, ending, overrun, tool_form: OnceLock::new() }
+        let (closer, conforming) = (closer.cloned(), Conforming::new(&template, syntax, added)?);
+        let (tool_form, closes_thought) = Default::default();
+        Ok(Self { closer, template, stops, ending, overrun, tool_form, syntax, conforming, closes_thought })
+    }
+
+    /// Whether its prompts end in an empty thought, unless thinking is switched on.
+    pub(super) fn closes_thought(&self) -> bool {
+        let is_closed = |variables: Map<String, Value>| {
+            let prompt = self.template.render(&[said("user", "a")], &variables, true).unwrap_or_default();
+            prompt.trim_end().ends_with(self.syntax.thought_tags()[1])
+        };
+        let switched_on = || Map::from_iter([(THINKING.to_owned(), true.into())]);
+        *self.closes_thought.get_or_init(|| is_closed(Map::new()) && !is_closed(switched_on()))
+    }
+
+    pub(super) fn tool_form(&self) -> Result<ToolForm> {
+        let probe = || self.template.probe(|it| ToolForm::of(it, self.syntax)).map_err(|why| why.to_string());
+        self.tool_form.get_or_init(probe).clone().map_err(Error::invalid)
     }
 
     /// The chat's text up to where the assistant's next answer would begin.
@@ -57,27 +90,25 @@ impl ChatTemplate {
     }
 
     fn render(&self, chat: &Chat, generation_prompt: bool) -> Result<String> {
-        let Entries { messages, variables } = self.in_tool_form(chat, &mut Vec::new())?;
+        let Entries { messages, variables } = self.conformed(chat, &mut Vec::new())?;
         self.template.render(&Vec::from_iter(messages.into_iter().map(|it| it.fields)), &variables, generation_prompt)
     }
 
     /// The chat as it is trained, with the renderings that its first answers need already made.
     pub(super) fn adapted(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Entries> {
-        let chat = self.in_tool_form(chat, doubts)?;
+        let chat = self.conformed(chat, doubts)?;
         let messages = Vec::from_iter(chat.messages.iter().take(MESSAGES_AHEAD).map(|it| &it.fields));
         let answers = (1..messages.len()).filter(|&index| chat.messages[index].is_supervised);
         let renderings = answers.flat_map(|index| [(&messages[..index], true), (&messages[..=index], false)]);
         self.template.render_ahead(renderings, &chat.variables).map(|()| chat)
     }
 
-    /// The chat with its tools, calls and results in the form that this template takes.
-    fn in_tool_form(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Entries> {
+    /// The chat in the form that this template takes.
+    fn conformed(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Entries> {
         self.overrun.as_ref().map_or(Ok(()), |why| Err(Error::invalid(why)))?;
-        if !chat.uses_tools() {
-            return Ok(chat.into());
-        }
-        let form = self.tool_form.get_or_init(|| self.template.probe(ToolForm::of).map_err(|why| why.to_string()));
-        form.as_ref().map_err(Error::invalid)?.apply(chat.into(), doubts)
+        let (mut entries, endings) = (chat.into(), self.closer.iter().chain(&self.stops).filter(|it| !it.is_empty()));
+        self.conforming.apply(&mut entries, &Vec::from_iter(endings.map(String::as_str)));
+        if chat.uses_tools() { self.tool_form()?.apply(entries, doubts) } else { Ok(entries) }
     }
 
     /// `turn` reaches to the end of a rendering. This cuts it after the token at which generation would stop.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Tokenizer;
+use super::literal::{self, LITERAL};
 use crate::error::{Error, Result};
 use crate::setting::MAX_LEN;
 
@@ -141,6 +142,9 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        if text.contains(LITERAL) {
+            return self.run(|| literal::ids(&self.inner, text));
+        }
         Ok(self.run(|| self.inner.encode_fast(text, false))?.get_ids().to_vec())
     }
 }

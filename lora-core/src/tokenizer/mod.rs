@@ -1,15 +1,21 @@
 //! From text to tokens: a checkpoint's tokenizer, with its special tokens and chat template.
 
 mod added;
+mod bytes;
 mod chat;
 mod chat_template;
 mod class_rules;
+mod conforming;
 mod encode;
 mod gguf;
+mod literal;
+mod markup;
 mod pair;
 mod sentencepiece;
+mod syntax;
 mod template;
 mod template_form;
+mod thinking;
 mod tools;
 mod turns;
 mod vocabulary;
@@ -29,9 +35,13 @@ use self::chat_template::ChatTemplate;
 use self::class_rules::Class;
 use self::encode::Frame;
 pub(crate) use self::gguf::SPLITTERS;
+pub(crate) use self::markup::Markup;
+pub use self::syntax::{AnswerSyntax, CallSyntax};
 use self::template::Template;
 pub(crate) use self::template::python_json;
 pub(crate) use self::template_form::REASONING_FIELDS;
+#[cfg(feature = "serve")]
+pub(crate) use self::thinking::EFFORTS;
 pub(crate) use self::tools::wrapped;
 pub(crate) use self::turns::Turn;
 pub(crate) use self::words::word_spans;
@@ -43,6 +53,9 @@ use crate::untrusted::contain_panic;
 
 const SPECIAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// The key of `tokenizer_config.json` that lists the special tokens which a user added for messages to have.
+const MESSAGE_TOKENS: &str = "lora_message_tokens";
 
 /// Turns text into a model's token ids and back, as transformers does for the same checkpoint.
 pub struct Tokenizer {
@@ -56,6 +69,9 @@ pub struct Tokenizer {
     template: Option<LazyTemplate>,
     /// The template for chats that have tools, where that is another.
     tool_template: Option<LazyTemplate>,
+    markup: Markup,
+    message_tokens: Vec<String>,
+    token_bytes: OnceLock<Result<Vec<Vec<u8>>, String>>,
     /// The time that templates are told, if not the clock's.
     now: Option<DateTime<FixedOffset>>,
 }
@@ -144,7 +160,11 @@ impl Tokenizer {
         let configured = [&generation, &config, &config["text_config"]].map(|settings| &settings["eos_token_id"]);
         let stop_tokens = configured.into_iter().find(|ids| !ids.is_null()).map(ids_in).unwrap_or_default();
         let [template, tool_template] = LazyTemplate::both(checkpoint, &settings)?;
+        let sources = String::from_iter(template.iter().chain(&tool_template).map(|it| it.source.as_str()));
         let mut tokenizer = Self {
+            markup: Markup::new(AnswerSyntax::of_template(&sources), &inner),
+            message_tokens: serde_json::from_value(settings[MESSAGE_TOKENS].clone()).unwrap_or_default(),
+            token_bytes: OnceLock::new(),
             inner,
             path,
             special,
@@ -187,14 +207,29 @@ impl Tokenizer {
         let none = || {
             Error::invalid(format!("this model has no chat template, which messages and a system prompt need; {fix}"))
         };
-        let text = self.template_for(chat)?.ok_or_else(none)?.render_prompt(chat)?;
-        let tools = chat.tool_names();
-        if let Some(name) = tools.iter().find(|name| !text.contains(*name) && name.is_ascii()) {
+        let template = self.template_for(chat)?.ok_or_else(none)?;
+        let (text, tools) = (template.render_prompt(chat)?, chat.tool_names());
+        let shows_tools = tools.is_empty() || template.tool_form()?.shows_tools;
+        if let Some(name) = tools.iter().find(|name| !shows_tools || (!text.contains(*name) && name.is_ascii())) {
             let why = format!("the chat template does not show the tool {} to the model", quoted(name));
             return Err(Error::invalid(format!("{why}; leave out the tools, or pass another {CHAT_TEMPLATE}")));
         }
         // The template writes the start token itself.
         self.encode(&text, false)
+    }
+
+    /// `chat` for use with no template: its messages cannot make special tokens.
+    pub(crate) fn as_text(&self, chat: &Chat) -> Result<Chat> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        let special = added.filter(|it| it.special && !self.message_tokens.contains(&it.content));
+        let texts = Vec::from_iter(chat.messages.iter().map(Message::text));
+        let found = special.map(|token| &*token.content).filter(|token| texts.iter().any(|text| text.contains(token)));
+        let (literals, mut chat) = (literal::Literals::new(found).map_err(Error::invalid)?, chat.clone());
+        chat.messages
+            .iter_mut()
+            .zip(&texts)
+            .for_each(|(message, text)| message.parts = vec![Part::Text(literals.text(text))]);
+        Ok(chat)
     }
 
     /// The text of `ids`. Ids that the tokenizer does not know are left out.
@@ -227,7 +262,17 @@ impl Tokenizer {
     pub(crate) fn stop_tokens(&self, in_chat: bool) -> Result<Vec<u32>> {
         let template = if in_chat { self.template_for(&Chat::default())? } else { None };
         let closer = template.and_then(|template| self.inner.token_to_id(template.closer.as_ref()?));
-        Ok(including(self.stop_tokens.clone(), closer))
+        let further =
+            self.inner.token_to_id(self.markup.syntax.end).filter(|_| in_chat && !self.markup.syntax.end.is_empty());
+        Ok(including(including(self.stop_tokens.clone(), closer), further))
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
+    }
+
+    pub(crate) fn markup(&self) -> &Markup {
+        &self.markup
     }
 
     /// The usual template, and that for chats with tools.
@@ -250,10 +295,12 @@ impl Tokenizer {
         };
         let template = compiled.get_or_init(|| {
             let added = self.inner.get_added_tokens_decoder().into_values();
-            let control: Vec<String> = added.filter(|token| token.special).map(|token| token.content).collect();
+            let is_for_messages = |token: &String| self.message_tokens.contains(token) && !source.contains(token);
+            let added =
+                Vec::from_iter(added.filter(|it| !is_for_messages(&it.content)).map(|it| (it.content, it.special)));
             let stops = self.stop_tokens.iter().filter_map(|&id| self.inner.id_to_token(id)).collect();
             let template = Template::compile(path, source, self.special.clone(), self.now);
-            template.map(|template| ChatTemplate::new(template, &control, stops)).map_err(|error| error.to_string())
+            ChatTemplate::new(template.map_err(|error| error.to_string())?, self.markup.syntax, &added, stops)
         });
         template.as_ref().map(Some).map_err(Error::invalid)
     }

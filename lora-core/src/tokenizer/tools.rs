@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use serde_json::{Map, Value, json};
 
+use super::syntax::{AnswerSyntax, CallSyntax};
 use super::template::{Template, python_json};
 use super::template_form::{Entries, Entry, said};
 use crate::error::{Error, Result};
@@ -24,12 +25,15 @@ pub(super) struct ToolForm {
     one_call_a_turn: bool,
     /// Whether a tool's schema must stand under `function`.
     wraps_tools: bool,
-    /// Whether the template shows no calls, but tells the model to write them in `<tool_call>` tags.
-    calls_in_text: bool,
+    /// Where the template shows tools but no calls: how the model writes those.
+    calls_in_text: Option<AnswerSyntax>,
+    /// Whether the tools must be JSON in the system message, as Phi-4-mini's are.
+    tools_in_system: bool,
+    pub(super) shows_tools: bool,
 }
 
 impl ToolForm {
-    pub(super) fn of(template: &Template) -> Self {
+    pub(super) fn of(template: &Template, syntax: AnswerSyntax) -> Self {
         let schema = probe_schema();
         let render = |tool: &Value, messages: &[Value]| {
             let variables = Map::from_iter([("tools".to_owned(), json!([tool]))]);
@@ -60,9 +64,15 @@ impl ToolForm {
             null_content,
             ..Self::default()
         });
+        let shows_tools = [&tool, &schema].iter().any(|tool| render(tool, &[]).contains("probe_tool"));
         let Some(form) = candidates.into_iter().find(|&form| shows(form, Some(SHORT_ID), &["probe_one"])) else {
-            let calls_in_text = render(&tool, &[]).contains("<tool_call>");
-            return Self { results_as_text: true, calls_in_text, ..Self::default() };
+            let system = json!({"role": "system", "content": "", "tools": "probe_tool"});
+            let in_system = template.render(&[system, said("user", "a")], &Map::new(), false).unwrap_or_default();
+            let tools_in_system = !shows_tools && in_system.contains("probe_tool");
+            let is_described = tools_in_system || render(&tool, &[]).contains(syntax.call_tags[0]);
+            let (calls_in_text, shows_tools) =
+                ((is_described && syntax.call.is_json()).then_some(syntax), shows_tools || tools_in_system);
+            return Self { results_as_text: true, calls_in_text, tools_in_system, shows_tools, ..Self::default() };
         };
         let result = json!({"role": "tool", "tool_call_id": SHORT_ID, "content": object("probe_result")});
         let answered = render(&tool, &[calling(form, Some(SHORT_ID), &["probe_one"]), result]);
@@ -72,6 +82,7 @@ impl ToolForm {
             short_ids: !shows(form, Some("call_0123456789abcdef"), &["probe_one"]),
             one_call_a_turn: !shows(form, Some(SHORT_ID), &["probe_one", "probe_two"]),
             wraps_tools: !render(&schema, &[]).contains("probe_tool"),
+            shows_tools,
             ..form
         }
     }
@@ -79,6 +90,13 @@ impl ToolForm {
     pub(super) fn apply(self, mut chat: Entries, doubts: &mut Vec<String>) -> Result<Entries> {
         if let Some(Value::Array(tools)) = chat.variables.get_mut("tools").filter(|_| self.wraps_tools) {
             tools.iter_mut().for_each(|tool| *tool = wrapped(tool.take()));
+        }
+        if let Some(Value::Array(tools)) = chat.variables.get("tools").filter(|_| self.tools_in_system) {
+            if chat.messages.first().is_none_or(|first| first.role() != "system") {
+                chat.messages.insert(0, Entry { fields: said("system", ""), is_supervised: false });
+            }
+            let functions = tools.iter().map(|tool| tool.get("function").unwrap_or(tool).clone());
+            chat.messages[0].fields["tools"] = python_json(&functions.collect()).into();
         }
         let mut unanswered = VecDeque::new();
         for (index, Entry { fields, .. }) in chat.messages.iter_mut().enumerate() {
@@ -93,8 +111,8 @@ impl ToolForm {
                     }
                     unanswered.push_back(call["id"].clone());
                 }
-                if self.calls_in_text {
-                    write_calls_as_text(fields);
+                if let Some(syntax) = self.calls_in_text {
+                    write_calls_as_text(fields, syntax);
                 } else if self.null_content && fields["content"] == "" {
                     fields["content"] = Value::Null;
                 }
@@ -166,12 +184,15 @@ fn short_id(seed: &str) -> String {
     format!("{:016x}", hash.0)[..SHORT_ID.len()].to_owned()
 }
 
-fn write_calls_as_text(message: &mut Value) {
+fn write_calls_as_text(message: &mut Value, syntax: AnswerSyntax) {
     let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls")).unwrap_or_default();
-    let tagged = calls.as_array().into_iter().flatten().map(|call| {
-        let call = json!({"name": call["function"]["name"], "arguments": call["function"]["arguments"]});
-        format!("<tool_call>\n{}\n</tool_call>", python_json(&call))
-    });
+    let calls = calls.as_array().into_iter().flatten();
+    let calls = calls.map(|call| json!({"name": call["function"]["name"], "arguments": call["function"]["arguments"]}));
+    let [open, close] = syntax.call_tags;
+    let tagged = match syntax.call {
+        CallSyntax::JsonList => vec![format!("{open}{}{close}", python_json(&calls.collect()))],
+        _ => calls.map(|call| format!("{open}\n{}\n{close}", python_json(&call))).collect(),
+    };
     let text = message["content"].as_str().filter(|text| !text.is_empty()).map(str::to_owned);
     message["content"] = text.into_iter().chain(tagged).collect::<Vec<_>>().join("\n").into();
 }

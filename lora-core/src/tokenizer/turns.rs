@@ -7,13 +7,11 @@ use serde_json::Value;
 
 use super::chat::Chat;
 use super::chat_template::ChatTemplate;
+use super::syntax::AnswerSyntax;
 use super::template_form::{Entries, Entry, MARK, REASONING_FIELDS, said};
 use crate::error::{Error, Result};
 use crate::setting::CHAT_TEMPLATE;
 use crate::terminal::quoted;
-
-const THINK: &str = "<think>";
-const END_THINK: &str = "</think>";
 
 fn fix() -> String {
     format!("pass one that can with {CHAT_TEMPLATE} FILE")
@@ -42,7 +40,7 @@ struct Written {
     follows_prompt: bool,
 }
 
-/// An answer's reasoning in `<think>` tags, with the space after them.
+/// An answer's reasoning in its tags, with the space after them.
 struct Thought<'a> {
     block: String,
     text: &'a str,
@@ -52,20 +50,15 @@ struct Thought<'a> {
 }
 
 impl<'a> Thought<'a> {
-    fn of(message: &'a Entry) -> Option<Self> {
-        let content = message.text();
+    fn of(message: &'a Entry, syntax: AnswerSyntax) -> Option<Self> {
+        let (content, [open, close]) = (message.text(), syntax.thought_tags());
         let mut fields = REASONING_FIELDS.iter().filter_map(|name| Some(message.fields[name].as_str()?.trim()));
         if let Some(text) = fields.find(|text| !text.is_empty()) {
-            return Some(Self {
-                block: format!("{THINK}\n{text}\n{END_THINK}\n\n"),
-                text,
-                is_inline: false,
-                body: content,
-            });
+            return Some(Self { block: syntax.thought.join(text), text, is_inline: false, body: content });
         }
-        let (inside, body) = content.rsplit_once(END_THINK).map(|(inside, body)| (inside.trim(), body.trim_start()))?;
+        let (inside, body) = content.rsplit_once(close).map(|(inside, body)| (inside.trim(), body.trim_start()))?;
         let block = content[..content.len() - body.len()].trim_start().to_owned();
-        Some(Self { block, text: inside.strip_prefix(THINK).unwrap_or(inside).trim(), is_inline: true, body })
+        Some(Self { block, text: inside.strip_prefix(open).unwrap_or(inside).trim(), is_inline: true, body })
     }
 }
 
@@ -117,38 +110,47 @@ impl Turns<'_> {
 
     fn answer(&mut self, index: usize, prompt: &str) -> Result<String> {
         let message = &self.chat.messages[index];
-        let (thought, is_open) = (Thought::of(message), prompt.trim_end().ends_with(THINK));
-        let has_reasoning = thought.as_ref().is_some_and(|it| !it.text.is_empty() && it.block.starts_with(THINK));
-        if has_reasoning && prompt.trim_end().ends_with(END_THINK) {
-            let fix = r#"add "chat_template_kwargs": {"enable_thinking": true} to the record, or remove the reasoning"#;
+        let (syntax, [open, close]) = (self.template.syntax, self.template.syntax.thought_tags());
+        let (thought, is_open) = (Thought::of(message, syntax), prompt.trim_end().ends_with(open));
+        let has_reasoning = thought.as_ref().is_some_and(|it| !it.text.is_empty() && it.block.starts_with(open));
+        if has_reasoning && prompt.trim_end().ends_with(close) {
+            let fix = r#"give the record "chat_template_kwargs": {"enable_thinking": true}, or remove the reasoning"#;
             return Err(self.error(index, format!("closes the thought before the reasoning; {fix}")));
         }
         let written = self.written(index, &message.fields, prompt)?;
-        if (written.follows_prompt || !is_open) && thought.as_ref().is_none_or(|it| written.text.contains(it.text)) {
+        let without = |thought: &Thought<'_>| {
+            let mut bare = message.fields.clone();
+            bare.as_object_mut()
+                .into_iter()
+                .for_each(|it| it.retain(|name, _| !REASONING_FIELDS.contains(&name.as_str())));
+            if thought.is_inline {
+                bare["content"] = thought.body.into();
+            }
+            self.written(index, &bare, prompt).map(|written| written.text)
+        };
+        // The answer may happen to have the words of its reasoning.
+        let is_shown = |it: &Thought<'_>| {
+            written.text.contains(it.text)
+                && (it.is_inline || written.text.contains(close) || !without(it).is_ok_and(|bare| bare == written.text))
+        };
+        if (written.follows_prompt || !is_open) && thought.as_ref().is_none_or(is_shown) {
             return Ok(written.text);
         }
-        let Some(Thought { block, is_inline, body, .. }) = thought else {
+        let rest = thought.as_ref().map(without).transpose()?.unwrap_or_default();
+        let Some(Thought { block, is_inline, .. }) = thought else {
             let doubt =
                 "the chat template opens a thought, but the answer has no reasoning, so it learns to close it at once";
             self.doubts.push(doubt.to_owned());
-            return Ok(format!("\n{END_THINK}\n\n{}", written.text));
+            return Ok(format!("{}{}", syntax.thought[1], written.text));
         };
 
         // The template strips reasoning, so that is put back before its rendering of the rest.
-        let mut bare = message.fields.clone();
-        bare.as_object_mut()
-            .into_iter()
-            .for_each(|bare| bare.retain(|name, _| !REASONING_FIELDS.contains(&name.as_str())));
-        if is_inline {
-            bare["content"] = body.into();
-        }
-        let rest = self.written(index, &bare, prompt)?.text;
-        if !is_inline && !is_open {
+        if !is_inline && !is_open && syntax.thought == AnswerSyntax::USUAL.thought {
             self.doubts
                 .push("the chat template has no place for reasoning, so it is learnt in <think> tags".to_owned());
         }
         let block = block
-            .strip_prefix(THINK)
+            .strip_prefix(open)
             .filter(|_| is_open)
             .map_or(&*block, |inside| inside.strip_prefix('\n').filter(|_| prompt.ends_with('\n')).unwrap_or(inside));
         Ok(format!("{block}{}", rest.trim_start()))
@@ -182,7 +184,9 @@ impl Turns<'_> {
             return Err(self.error(index, format!("cannot show a tool call; {}", fix())));
         }
         // A template may rightly leave earlier reasoning out of a prompt.
-        let body = Thought::of(message).filter(|_| message.role() == "assistant").map_or(message.text(), |it| it.body);
+        let body = Thought::of(message, self.template.syntax)
+            .filter(|_| message.role() == "assistant")
+            .map_or(message.text(), |it| it.body);
         let is_structured = message.fields["content"].is_object() || message.fields["content"].is_array();
         if text.contains(body.trim()) && !is_structured {
             return Ok(());

@@ -135,7 +135,11 @@ impl<'a> Encoder<'a> {
 
     /// A record in the data set's format. A blank answer is left out, unless it `is_judged`.
     pub(super) fn formatted(&self, record: &Transcript, is_judged: bool) -> Result<Transcript> {
-        let (formatted, usage) = self.format.applied(record, is_judged)?;
+        let (mut formatted, mut usage) = self.format.applied(record, is_judged)?;
+        if let (Transcript::Chat(chat), Some(tokenizer)) = (&mut formatted, &self.tokenizer) {
+            usage.has_reasoning = tokenizer.make_room_for_reasoning(chat)? || self.format.usage.has_reasoning;
+            usage.thinking = chat.thinking();
+        }
         self.has_text.fetch_or(usage.format.is_some(), Relaxed);
         self.has_chats.fetch_or(usage.format == Some(Format::Chat), Relaxed);
         self.has_plain_prompts.fetch_or(usage.format == Some(Format::Completion), Relaxed);

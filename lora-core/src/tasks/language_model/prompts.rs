@@ -97,6 +97,6 @@ fn unanswered(content: Content, record: &Fields, options: &DataOptions) -> Trans
                 || values::filled(record, "prompt").is_some_and(super::records::is_chat);
             if has_messages { Transcript::Chat(chat) } else { Transcript::Instruction(chat) }
         }
-        Content::Audio(..) => Transcript::Text { text: String::new(), is_chunked: false },
+        Content::Audio(..) | Content::Tokens(_) => Transcript::Text { text: String::new(), is_chunked: false },
     }
 }

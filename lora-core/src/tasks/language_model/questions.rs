@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::messages::{chat, messages};
 use super::records::{Transcripts, instruction_request, is_chat};
 use crate::error::Result;
-use crate::format::Transcript;
+use crate::format::{ToolCall, Transcript};
 use crate::records::values::{self, Refusal};
 use crate::records::{Columns, DataFiles, Record};
 use crate::setting::PROMPT_FIELD;
@@ -59,7 +59,7 @@ impl Reader<'_> {
                 let with_system =
                     system.map(|it| Content::Chat(Chat::new([("user", &*prompt)]).with_system(Some(&it))));
                 let prompt = with_system.unwrap_or(Content::Text(prompt)).into();
-                Ok(Question { prompt, reference: Some(completion), is_pair: true })
+                Ok(Question { prompt, reference: Some(completion), reasoning: None, is_pair: true })
             }
             Transcript::Chat(chat) => Ok(without_answer(chat, false)),
             Transcript::Instruction(chat) => Ok(without_answer(chat, true)),
@@ -79,22 +79,25 @@ impl Reader<'_> {
             }
             _ => Content::Text(values::text(name, prompt)?),
         };
-        Ok(Question { prompt: content.into(), reference: None, is_pair: false })
+        Ok(Question { prompt: content.into(), reference: None, reasoning: None, is_pair: false })
     }
 }
 
 /// A lone instruction needs no chat template.
 fn without_answer(mut chat: Chat, is_instruction: bool) -> Question {
-    let reference = chat.messages.pop_if(|last| last.role() == "assistant").map(|answer| {
-        let calls = answer.calls.iter().map(|call| call["function"].to_string());
-        let text = Some(answer.text()).filter(|text| !text.is_empty());
-        text.into_iter().chain(calls).collect::<Vec<_>>().join("\n")
-    });
+    let answer = chat.messages.pop_if(|last| last.role() == "assistant");
+    let call = |call| ToolCall::of(call).map_or_else(|| call["function"].clone(), |call| call.to_json());
+    let reference = answer.as_ref().map(|answer| ToolCall::lines(&answer.text(), answer.calls.iter().map(call)));
     let content = match &chat.messages[..] {
         [only] if is_instruction && chat.variables.is_empty() => Content::Text(only.text()),
         _ => Content::Chat(chat),
     };
-    Question { prompt: content.into(), reference, is_pair: false }
+    Question {
+        prompt: content.into(),
+        reference,
+        reasoning: answer.as_ref().and_then(|it| it.reasoning.clone()),
+        is_pair: false,
+    }
 }
 
 impl Columns for Reader<'_> {

@@ -161,7 +161,7 @@ pub(in crate::tasks) fn questions(files: &DataFiles, options: &DataOptions) -> R
     let (mut all, mut warnings) = (Inputs::empty(), Warnings::default());
     for Listed { path, text, language, fields, place } in read(files, options, false, &mut warnings)?.0 {
         let prompt = Prompt::audio(path, language.as_deref().or(options.language.as_deref()));
-        all.push(Question { prompt, reference: text, is_pair: false }, fields, place);
+        all.push(Question { prompt, reference: text, reasoning: None, is_pair: false }, fields, place);
     }
     Ok(Inputs { warnings: warnings.lines(), ..all })
 }

@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use self::model::RewardModel;
 use crate::checkpoint::LoadOptions;
 use crate::error::{Error, Result};
-use crate::generate::Generation;
+use crate::generate::{Generation, ToolCall};
 use crate::outputs::Outputs;
 use crate::records::values;
 use crate::setting::REWARD;
@@ -31,9 +31,19 @@ pub struct Answer<'a> {
 }
 
 impl Answer<'_> {
-    /// The new text, without special tokens.
+    /// The answer alone, without reasoning, tool calls or special tokens.
     pub fn text(&self) -> &str {
         self.generation.text()
+    }
+
+    /// What the model thought before that, if anything.
+    pub fn reasoning(&self) -> Option<&str> {
+        self.generation.reasoning()
+    }
+
+    /// Its calls to the record's tools.
+    pub fn tool_calls(&self) -> &[ToolCall] {
+        self.generation.tool_calls()
     }
 
     /// All fields of the record.

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::Answer;
 use super::group::ProcessGroup;
 use crate::error::{Error, Result};
+use crate::format::ToolCall;
 use crate::setting::REWARD_TIMEOUT;
 use crate::terminal::quoted;
 
@@ -26,7 +27,13 @@ pub(super) fn run(words: &[String], answers: &[Answer<'_>], timeout: Duration) -
 fn exchange(words: &[String], answers: &[Answer<'_>], timeout: Duration) -> io::Result<Vec<u8>> {
     let (mut input, mut output) = (BufWriter::new(tempfile::tempfile()?), tempfile::tempfile()?);
     for answer in answers {
-        let own = [("generated", answer.text().into()), ("generated_ids", answer.ids().into())];
+        let calls = answer.tool_calls().iter().map(ToolCall::to_json).collect();
+        let own = [
+            ("generated", answer.text().into()),
+            ("generated_ids", answer.ids().into()),
+            ("generated_reasoning", answer.reasoning().into()),
+            ("generated_tool_calls", calls),
+        ];
         let fields = answer.record().clone().into_iter().chain(own.map(|(name, value)| (name.to_owned(), value)));
         writeln!(input, "{}", Value::Object(fields.collect()))?;
     }
