@@ -1,5 +1,6 @@
 //! What the tests that cross crates share.
 
+mod families;
 mod manual;
 
 use std::path::{Path, PathBuf};
@@ -9,6 +10,8 @@ use candle_nn::VarBuilder;
 use candle_nn::var_builder::SimpleBackend;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+
+pub use self::families::{model_with_template, templates_in};
 
 /// The path of a committed fixture.
 pub fn fixture(name: &str) -> PathBuf {

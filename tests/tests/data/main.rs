@@ -1,5 +1,6 @@
 //! Reading data, generating text and exporting GGUF.
 
+mod answers;
 mod bad_input;
 mod cases;
 mod chat;

@@ -18,6 +18,17 @@ impl Folder {
         Self(tempfile::tempdir().unwrap()).with(&format!("models/{model}"))
     }
 
+    /// A model with one of the templates in `data/templates/answers`, and its tokens.
+    pub(crate) fn in_style(style: &str) -> Self {
+        Self::of_family(&fs::read_to_string(fixture(&format!("data/templates/answers/{style}.jinja"))).unwrap())
+    }
+
+    pub(crate) fn of_family(template: &str) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        lora_tests::model_with_template(template, folder.0.path());
+        folder
+    }
+
     /// Adds the files of another fixture folder.
     pub(crate) fn with(self, source: &str) -> Self {
         self.copy(&fixture(source), Path::new(""));

@@ -1,6 +1,7 @@
 //! The trainer, as a library and through the command.
 
 mod annotate;
+mod answers;
 mod asking;
 mod bad_input;
 mod classifiers;

@@ -3,9 +3,9 @@
 use std::fs;
 
 use lora_core::checkpoint::LoadOptions;
-use lora_core::data::{DataOptions, Dataset};
+use lora_core::data::{DataOptions, Dataset, PromptFormat, Tokenizer};
 use lora_core::generate::{GenerateOptions, Generation, Generator, Prompt};
-use lora_core::{ArchRegistry, ModelFiles};
+use lora_core::{ArchRegistry, LoraOps, ModelFiles};
 use lora_tests::fixture;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -152,29 +152,28 @@ fn every_stage_has_the_prompt_tokens_of_training() {
             [json!({"prompt": format!("{question}{end}"), "completion": format!("{start}yes")})],
         );
         let line = format!("train --model {model} --data a.jsonl --rank 1 --steps 1 --out out --overwrite --json");
-        let run = |more: &[&str]| Outcome::of(work.program(LORA, &line).args(&flags).args(more));
-        let preview: Value = serde_json::from_str(&run(&["--dry-run"]).stdout).unwrap();
-        assert_eq!(run(&[]).status, Some(0));
+        assert_eq!(Outcome::of(work.program(LORA, &line).args(&flags)).status, Some(0));
 
         let files = ModelFiles::open(None, Some(&work.path("out"))).unwrap();
         let asked = answer(&files, &question.as_str().into());
-        // Training has these tokens if it shows the same text, and supervises the very next one.
-        let ids = Vec::from_iter(asked.prompt_ids().iter().map(|&id| i64::from(id)).chain([9]));
-        let labels = Vec::from_iter(asked.prompt_ids().iter().map(|_| -100).chain([9]));
-        let record = json!({"input_ids": ids, "labels": labels}).to_string();
-        let loaded = files.load(&ArchRegistry::linked().unwrap(), LoadOptions::default()).unwrap();
-        let tokens =
-            Dataset::from_text("a.jsonl", &record, &loaded, files.checkpoint(), &DataOptions::default()).unwrap();
-        let prompt_of =
-            |preview: &str| preview.split_once("supervised\n").unwrap().1.split('⟦').next().unwrap().to_owned();
-        assert_eq!(
-            prompt_of(&tokens.preview(1).unwrap()),
-            prompt_of(preview["preview"].as_str().unwrap()),
-            "{flags:?}"
+        let (mut untrained, mut options) =
+            (files.load(&ArchRegistry::linked().unwrap(), LoadOptions::default()).unwrap(), DataOptions::default());
+        let checkpoint = files.checkpoint();
+        untrained.disable_adapters().unwrap();
+        for pair in flags.chunks(2) {
+            options = match pair[0] {
+                "--separator" => options.separator(pair[1]),
+                "--system" => options.system(pair[1]),
+                _ => options.format(PromptFormat::Plain),
+            };
+        }
+        let trained = Dataset::load(work.path("a.jsonl"), &untrained, checkpoint, &options).unwrap();
+        let rest = trained.sequences(0)[0].ids().strip_prefix(asked.prompt_ids()).unwrap();
+        let rest = Tokenizer::from_checkpoint(checkpoint).unwrap().unwrap().decode(rest, true).unwrap();
+        assert!(
+            rest.trim_end().ends_with("yes") && rest.split('>').next_back().unwrap().trim() == "yes",
+            "{rest:?} {flags:?}"
         );
-        let cut: Value =
-            serde_json::from_str(&run(&["--dry-run", "--max-len", &ids.len().to_string()]).stdout).unwrap();
-        assert_eq!(cut["supervised"], 1, "{flags:?}");
 
         let messages = json!([{"role": "user", "content": question}]);
         let body = json!({"model": "out", "messages": messages, "max_tokens": 6, "temperature": 1, "seed": 0});

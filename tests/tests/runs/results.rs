@@ -157,7 +157,7 @@ fn eval_leaves_room_for_an_answer_as_long_as_its_reference() {
     let mut config: Value = serde_json::from_str(&work.text("base/config.json")).unwrap();
     config["max_position_embeddings"] = json!(1024);
     fs::write(work.path("base/config.json"), config.to_string()).unwrap();
-    work.write_records("endless.jsonl", [json!({ "input_ids": vec![100; 60] })]);
+    work.write_records("endless.jsonl", [json!({ "input_ids": vec![70; 60] })]);
     work.succeeds("train --model base --data endless.jsonl --lr 0.02 --steps 10 --out lora");
     let asking = "--adapter lora --data long.jsonl --raw --json";
     work.write_records("long.jsonl", [json!({"prompt": "a", "completion": "~".repeat(140)})]);

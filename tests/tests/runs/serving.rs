@@ -33,6 +33,15 @@ impl Server {
 
     fn post(&self, body: &Value, header: [&str; 2]) -> (u16, Value) {
         let route = if body["messages"].is_null() { "completions" } else { "chat/completions" };
+        self.post_to(route, body, header)
+    }
+
+    pub(crate) fn get(&self, path: &str) -> (u16, String) {
+        let response = ureq::OrAnyStatus::or_any_status(ureq::get(&self.url.replace("/v1", path)).call()).unwrap();
+        (response.status(), response.into_string().unwrap())
+    }
+
+    pub(crate) fn post_to(&self, route: &str, body: &Value, header: [&str; 2]) -> (u16, Value) {
         let request = ureq::post(&format!("{}/{route}", self.url)).set(header[0], header[1]);
         let response = ureq::OrAnyStatus::or_any_status(request.send_string(&body.to_string())).unwrap();
         (response.status(), serde_json::from_reader(response.into_reader()).unwrap())
@@ -79,7 +88,7 @@ fn a_cached_start_serves_its_own_adapter_only() {
         assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
     }
     assert_eq!(server.ask(&json!({"model": "a", "prompt": "a"})).1["error"]["code"], "model_not_found");
-    assert_eq!(server.ask(&json!({"model": "one", "prompt": "a", "n": 2})).1["error"]["param"], "n");
+    assert_eq!(server.ask(&json!({"model": "one", "prompt": "a", "echo": true})).1["error"]["param"], "echo");
     assert_eq!(server.post(&json!({"model": "one", "prompt": "a"}), ["Origin", "http://page.example"]).0, 403);
     assert_mentions(&work.run("serve --adapter base=a --port 0").stderr, &["\"base\" is not free"]);
 }
@@ -93,6 +102,7 @@ fn other_machines_need_a_key() {
     let statuses =
         ["", "Bearer secre", "Basic secret", "Bearer secret"].map(|key| server.post(&body, ["Authorization", key]).0);
     assert_eq!(statuses, [401, 401, 401, 200]);
+    assert_eq!(["/health", "/metrics"].map(|path| server.get(path).0), [200, 401]);
 }
 
 #[test]

@@ -49,7 +49,8 @@ fn pefts_adapter_gives_pefts_scores_and_answers() {
             let line = format!("generate {job} --max-tokens 8");
             for answers in [work.json(&line), without_kernels(&work, &line)] {
                 let answers = Vec::from_iter(answers.as_array().unwrap().iter().map(|it| it["generated"].clone()));
-                assert_eq!(&answers, expected, "{job}");
+                let whole = expected.iter().map(|text| text.as_str().unwrap().trim_end_matches('\u{fffd}'));
+                assert_eq!(answers, Vec::from_iter(whole), "{job}");
             }
         }
     }
