@@ -1,5 +1,7 @@
 """Times `lora serve` and llama.cpp's server with one client, and with eight that each use an adapter of their own.
 
+`lora serve` is also timed with a JSON schema.
+
 Usage: python tests/bench/serving.py [--llama-server PATH] [--repeats N]
 """
 
@@ -23,6 +25,9 @@ from measure import ADAPTER, SMOL, build_lora, lora_train, run, write_tokens
 CLIENTS = 8
 TOKENS = 128
 STORY = "Once upon a time, in a small town by the sea, there lived an old fisherman who told a long story every night."
+PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}}
+# No answer to it ends before its limit.
+SCHEMA = {"type": "array", "minItems": 20, "items": {"type": "object", "properties": PERSON, "required": list(PERSON)}}
 
 
 @contextmanager
@@ -53,12 +58,16 @@ def answers(url: str) -> bool:
         return False
 
 
-def speed(url: str, is_lora: bool, clients: int, repeat: int) -> float:
+def speed(url: str, name: str, clients: int, repeat: int) -> float:
     """New tokens a second over the whole wait, prompts included. No prompt starts as an earlier one did."""
 
     def ask(client: int) -> int:
-        adapter: dict[str, Any] = {"model": f"a{client}"} if is_lora else {"lora": [{"id": client, "scale": 1.0}]}
-        prompt = f"{repeat}{clients}{client}. {STORY}"
+        adapter: dict[str, Any] = (
+            {"lora": [{"id": client, "scale": 1.0}]} if "llama" in name else {"model": f"a{client}"}
+        )
+        if "schema" in name:
+            adapter["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+        prompt = f"{repeat}{clients}{client}{int('schema' in name)}. {STORY}"
         return post(url, {**adapter, "prompt": prompt, "max_tokens": TOKENS, "temperature": 0})
 
     start = time.perf_counter()
@@ -85,10 +94,11 @@ def main() -> None:
             limits = ["-t", threads, "-np", str(CLIENTS), "-c", str(CLIENTS * 512), "--lora-init-without-apply"]
             commands["llama-server"] = [arguments.llama_server, "-m", f"{work}/base.gguf", "--lora", loras, *limits]
         urls = {name: running.enter_context(server(command)) for name, command in commands.items()}
+        urls["lora serve with a schema"] = urls["lora serve"]
         speeds: dict[tuple[str, int], list[float]] = {(name, count): [] for count in [1, CLIENTS] for name in urls}
         for repeat in range(arguments.repeats):
             for (name, clients), found in speeds.items():
-                found.append(speed(urls[name], name == "lora serve", clients, repeat))
+                found.append(speed(urls[name], name, clients, repeat))
     for (name, clients), found in speeds.items():
         each = ", ".join(f"{value:.1f}" for value in found)
         print(f"{name}, {clients} at once: {statistics.median(found):.1f} tokens/s ({each})")

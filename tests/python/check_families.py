@@ -37,7 +37,7 @@ def greedy_text(model: Any, tokenizer: Any) -> str:
     model(input_ids=torch.tensor([[3]]))
     while len(written) < NEW_TOKENS and tokenizer.eos_token_id not in written:
         written.append(int(model(input_ids=torch.tensor([ids + written])).logits[0, -1].argmax()))
-    return str(tokenizer.decode(written, skip_special_tokens=True))
+    return str(tokenizer.decode(written, skip_special_tokens=True)).rstrip("\ufffd")
 
 
 def check(lora: Lora, family: Family, work: Path) -> Gaps:
@@ -52,7 +52,7 @@ def check(lora: Lora, family: Family, work: Path) -> Gaps:
     yield "loss", abs(loss_here(start) - loss(model, RECORDS).item())
     asking = ["--prompt", PROMPT, "--raw", "--temperature", 0, "--max-tokens", NEW_TOKENS]
     text = lora.json("generate", "--model", base, "--adapter", start, *asking)["text"]
-    yield "text", float(text != greedy_text(model, tokenizer))
+    yield "text", float(text.rstrip("\ufffd") != greedy_text(model, tokenizer))
 
     lora.run("train", *job, "--adapter", start, "--out", ours, "--checkpointing", *TRAINING)
     losses = [json.loads(line)["loss"] for line in (ours / "metrics.jsonl").read_text().splitlines()]

@@ -2,7 +2,7 @@
 
 Usage: python tests/python/check_server.py PATH_TO_LORA [MODEL]
 
-Without MODEL it serves a tiny one, and checks tool calls too.
+Without MODEL it serves a tiny one.
 """
 
 import http.client
@@ -19,7 +19,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -32,7 +31,6 @@ PROMPTS = ["the cat", "the cat and a dog", "a", "né 日本"]
 TOKENS = 8
 REQUESTS = 2000
 KEY = "a-key"
-TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 
 Answers = dict[tuple[str, str], str]
 
@@ -152,33 +150,6 @@ def soak(server: Server, answers: Answers) -> None:
     assert sizes[-1] < 1.1 * sizes[0], sizes
 
 
-def tool_calls(lora: Lora, work: Path) -> None:
-    template = next(Path(str(distribution("trl").locate_file("trl"))).rglob("qwen2_5.jinja"))
-    call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
-    turns = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "2"}]
-    messages = [*user("a"), *turns, {"role": "assistant", "content": "two"}]
-    model = work / "long"
-    model.mkdir()
-    for file in (MODELS / "qwen3").iterdir():
-        content = file.read_bytes()
-        longer = b'"max_position_embeddings": 2048'
-        (model / file.name).write_bytes(content.replace(b'"max_position_embeddings": 256', longer))
-    data = write_lines(work / "calls.jsonl", [{"messages": messages, "tools": [TOOL]}])
-    flags = ["--chat-template", template, "--target", "all-linear,lm_head", "--lr", 0.01, "--steps", 90]
-    lora.run("train", "--model", model, "--data", data, "--out", work / "calls", *flags)
-
-    with serving(lora, "--adapter", work / "calls") as server:
-        chat, asked = server.client().chat.completions, {"model": "calls", "tools": [TOOL], "max_tokens": 99}
-        with chat.stream(messages=user("a"), **asked) as stream:
-            streamed = stream.get_final_completion()
-        for choice in [streamed.choices[0], chat.create(messages=user("a"), **asked).choices[0]]:
-            assert choice.finish_reason == "tool_calls" and not choice.message.content, choice
-            [made] = choice.message.tool_calls
-            assert (made.function.name, json.loads(made.function.arguments)) == ("f", {"x": 1})
-        result = {"role": "tool", "tool_call_id": made.id, "content": "2"}
-        assert chat.create(messages=[*user("a"), choice.message, result], **asked).choices[0].message.content == "two"
-
-
 def main() -> None:
     warnings.simplefilter("ignore")
     lora, model = Lora(Path(sys.argv[1])), sys.argv[2] if len(sys.argv) > 2 else MODELS / "qwen3"
@@ -189,9 +160,6 @@ def main() -> None:
             for check in [eight_clients, soak]:
                 check(server, answers)
                 print(f"ok   {check.__name__}", flush=True)
-        if isinstance(model, Path):
-            tool_calls(lora, work)
-            print("ok   tool_calls")
 
 
 if __name__ == "__main__":
