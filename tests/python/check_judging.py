@@ -91,7 +91,7 @@ def repetition_penalty(lora: Lora, work: Path) -> None:
         tokens = model.generate(ids, max_new_tokens=30, do_sample=False, **given)[0, ids.shape[1] :]
         flags = ["--raw", "--max-tokens", 30, *([] if penalty is None else ["--repetition-penalty", penalty])]
         text = lora.json("generate", "--model", folder, "--prompt", "the cat", *flags)["text"]
-        assert text == tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd"), (penalty, text)
+        assert text == str(tokenizer.decode(tokens, skip_special_tokens=True)).rstrip("\ufffd"), (penalty, text)
         texts.add(text)
     assert len(texts) == 2
 

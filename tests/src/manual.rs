@@ -16,6 +16,7 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     adapters: "docs/adapters.md",
+    answers: "docs/answers.md",
     architectures: "docs/architectures.md",
     attributes: "docs/attributes.md",
     candle_lora: "docs/candle-lora.md",

@@ -27,8 +27,8 @@ pub(crate) use self::header::TensorInfo;
 pub(crate) use self::hub::Repository;
 pub(crate) use self::hub_id::HubId;
 pub(crate) use self::names::{
-    ADAPTER_CONFIG, ADAPTER_FILES, CARD_FILE, MODEL_SETTINGS, SENTENCE_FILES, TEMPLATE_FILE, TOKENIZER_FILES,
-    TOOL_TEMPLATE, VOCABULARIES,
+    ADAPTER_CONFIG, ADAPTER_FILES, CARD_FILE, MESSAGE_TOKENS, MODEL_SETTINGS, SENTENCE_FILES, TEMPLATE_FILE,
+    TOKENIZER_FILES, TOOL_TEMPLATE, VOCABULARIES,
 };
 pub use self::options::LoadOptions;
 pub(crate) use self::safetensors::{save_tensors, stream_tensors};

@@ -20,6 +20,9 @@ pub(crate) const MODEL_SETTINGS: [&str; 3] =
 pub(crate) const SENTENCE_FILES: [&str; 3] =
     ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"];
 
+/// The key of `tokenizer_config.json` that lists the special tokens which a user added for messages to have.
+pub(crate) const MESSAGE_TOKENS: &str = "lora_message_tokens";
+
 pub(crate) const TEMPLATE_FILE: &str = "chat_template.jinja";
 pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use super::ModelFiles;
 use crate::adapter;
 use crate::checkpoint::{
-    Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TEMPLATE_FILE, TOKENIZER_FILES, VOCABULARIES, read_bytes, read_json,
+    Checkpoint, MESSAGE_TOKENS, MODEL_SETTINGS, SENTENCE_FILES, TEMPLATE_FILE, TOKENIZER_FILES, VOCABULARIES,
+    read_bytes, read_json,
 };
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
@@ -111,7 +112,7 @@ impl ModelFiles {
         for name in TOKENIZER_FILES.into_iter().filter(|_| is_needed) {
             let (used, present) = (self.checkpoint.bytes(name)?, out.join(name));
             let may_differ = replaced && name == TEMPLATE_FILE;
-            if present.exists() && !may_differ && used != Some(read_bytes(&present)?) {
+            if present.exists() && !may_differ && !is_same_tokenizer_file(used.as_deref(), &read_bytes(&present)?) {
                 let fix = format!(
                     "remove that tokenizer's files, give the same {CHAT_TEMPLATE} and {ADD_TOKENS}, or choose another {OUT}"
                 );
@@ -124,4 +125,14 @@ impl ModelFiles {
         }
         Ok(files)
     }
+}
+
+/// Which tokens messages may have is this run's to say, and no part of the tokenizer.
+fn is_same_tokenizer_file(used: Option<&[u8]>, present: &[u8]) -> bool {
+    let settings = |bytes| {
+        let mut settings: serde_json::Map<_, _> = serde_json::from_slice(bytes).ok()?;
+        settings.remove(MESSAGE_TOKENS);
+        Some(settings)
+    };
+    used.is_some_and(|used| used == present || settings(used).is_some_and(|own| Some(own) == settings(present)))
 }

@@ -35,7 +35,11 @@ impl RunSpec {
             return Err(Error::setting(DRY_RUN, "is for the command; a program has `Dataset::preview`"));
         }
         let cluster = Cluster::join()?;
-        let warn = |warning: &str| (cluster.rank() == 0).then(|| terminal::warn(warning)).unwrap_or_default();
+        let warn = |warning: &str| {
+            if cluster.rank() == 0 {
+                terminal::warn(warning);
+            }
+        };
         let mut run = cluster.agree(Checked::new(self.clone(), &cluster, &warn)?.ready())?;
         let report = run.job.train(&mut on_step)?;
         Ok(Trained { model: run.job.model, report, spec: run.spec })

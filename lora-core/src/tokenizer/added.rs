@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
-use super::{MESSAGE_TOKENS, Tokenizer, guarded};
-use crate::checkpoint::{Checkpoint, TEMPLATE_FILE, TOOL_TEMPLATE, VOCABULARIES};
+use super::{Tokenizer, guarded};
+use crate::checkpoint::{Checkpoint, MESSAGE_TOKENS, TEMPLATE_FILE, TOOL_TEMPLATE, VOCABULARIES};
 use crate::error::{Error, Result};
 use crate::setting::ADD_TOKENS;
 
@@ -34,7 +34,8 @@ pub(crate) fn with_added_tokens(checkpoint: &Checkpoint, tokens: &[String]) -> R
         }
     }
     let beyond_ascii = Vec::from_iter(new.iter().map(|token| token.content.clone()).filter(|text| !text.is_ascii()));
-    let for_messages = Vec::from_iter(new.iter().filter(|token| token.special).map(|token| token.content.clone()));
+    let mut for_messages = tokenizer.message_tokens.clone();
+    for_messages.extend(new.iter().filter(|token| token.special).map(|token| token.content.clone()));
     let (is_grown, Tokenizer { inner, path, .. }) = (!new.is_empty(), &mut tokenizer);
     guarded(path, "does not take these tokens", || inner.add_tokens(new))?;
     // A byte-level decoder takes letters such as é for the bytes that they stand for in its vocabulary.
@@ -57,7 +58,7 @@ pub(crate) fn with_added_tokens(checkpoint: &Checkpoint, tokens: &[String]) -> R
     // The definition has all added tokens, and the templates get files of their own.
     settings.retain(|key, _| !["added_tokens_decoder", "chat_template"].contains(&key.as_str()));
     settings.extend(tokenizer.special.clone());
-    settings.insert(MESSAGE_TOKENS.to_owned(), json!([tokenizer.message_tokens, for_messages].concat()));
+    settings.extend((!for_messages.is_empty()).then(|| (MESSAGE_TOKENS.to_owned(), json!(for_messages))));
     settings.entry("tokenizer_class").or_insert(json!("PreTrainedTokenizerFast"));
     let templates = [(TEMPLATE_FILE, tokenizer.template), (TOOL_TEMPLATE, tokenizer.tool_template)];
     let templates = templates.into_iter().filter_map(|(name, template)| Some((name, template?.source)));

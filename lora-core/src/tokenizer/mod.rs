@@ -45,7 +45,7 @@ pub(crate) use self::thinking::EFFORTS;
 pub(crate) use self::tools::wrapped;
 pub(crate) use self::turns::Turn;
 pub(crate) use self::words::word_spans;
-use crate::checkpoint::{Checkpoint, TEMPLATE_FILE, TOOL_TEMPLATE, VOCABULARIES};
+use crate::checkpoint::{Checkpoint, MESSAGE_TOKENS, TEMPLATE_FILE, TOOL_TEMPLATE, VOCABULARIES};
 use crate::error::{Error, Result};
 use crate::setting::CHAT_TEMPLATE;
 use crate::terminal::{printable, quoted};
@@ -53,9 +53,6 @@ use crate::untrusted::contain_panic;
 
 const SPECIAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-
-/// The key of `tokenizer_config.json` that lists the special tokens which a user added for messages to have.
-const MESSAGE_TOKENS: &str = "lora_message_tokens";
 
 /// Turns text into a model's token ids and back, as transformers does for the same checkpoint.
 pub struct Tokenizer {

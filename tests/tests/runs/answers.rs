@@ -189,9 +189,7 @@ fn adapters_with_heads_of_their_own_share_a_server() {
     let work = Workspace::new();
     fs::write(work.path("mail.csv"), "text,label\ngood,ham\nvery good,ham\nbad,spam\n").unwrap();
     fs::write(work.path("scored.csv"), "text,text_pair,score\ngood,film,0.9\ngood,bad,0.1\n").unwrap();
-    for (data, out) in
-        [("mail.csv", "mail"), ("scored.csv --label-field score", "rank"), ("%triplets.jsonl", "near")]
-    {
+    for (data, out) in [("mail.csv", "mail"), ("scored.csv --label-field score", "rank"), ("%triplets.jsonl", "near")] {
         work.succeeds(&format!("train --model @bert --data {data} --lr 0.02 --steps 2 --out {out}"));
     }
     let server = Server::start(&work, "--adapter mail --adapter rank --adapter near");

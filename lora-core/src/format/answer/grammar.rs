@@ -10,8 +10,8 @@ use crate::error::{Error, Result};
 use crate::terminal::quoted;
 use crate::tokenizer::{CallSyntax, Markup};
 
-/// Bounded, or a model could write white space up to its limit.
-const JSON_SPACE: &str = r"[ \n\t]{1,40}";
+/// As formatters write it. Bounded, or a model could write white space up to its limit.
+const JSON_SPACE: &str = r" |\n(?: {0,32}|\t{0,8})";
 const TERMINALS: &str = "SPACE: /[ \\n]{1,3}/\nTEXT: /(?s:.+)/\n";
 
 #[derive(Debug, Clone, Default, PartialEq)]

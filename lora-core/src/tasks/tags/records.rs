@@ -14,6 +14,8 @@ use crate::tasks::classes::{Census, labels};
 use crate::tasks::{DataOptions, Encoder, Example, Input, Inputs, Reader, Sequence};
 use crate::terminal::quoted;
 
+type TaggedWord = (String, String);
+
 const WORDS: &str = "tokens";
 const TAG_FIELDS: [&str; 3] = ["tags", "ner_tags", "labels"];
 const SPAN_FIELDS: [&str; 4] = ["label", "labels", "entities", "spans"];
@@ -79,7 +81,7 @@ impl<'a> Schema<'a> {
     }
 
     /// Each word with its tag, and the field of the tags.
-    fn tagged(&self, record: &Record<'_>) -> Result<(Vec<(String, String)>, &'a str), Refusal> {
+    fn tagged(&self, record: &Record<'_>) -> Result<(Vec<TaggedWord>, &'a str), Refusal> {
         if let Some(names @ [text, name]) = self.span_fields(record.fields) {
             let text = values::text(text, record.need(text, TEXT_FIELD, names)?)?;
             let spans = Span::all(name, record.need(name, LABEL_FIELD, names)?)?;
