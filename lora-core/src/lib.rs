@@ -45,6 +45,7 @@
 //! | convert a model | [`replace_layer_fields`], [`LoraModel`](macro@LoraModel), [`with_checkpoint_names`], [`check_gradients`] |
 //! | add, switch and merge adapters | [`LoraConfig`], [`LoraOps`] |
 //! | save and load them | [`AdapterFiles`] |
+//! | add LoRA files to any candle model, with no attributes | [`with_merged_adapters`] |
 //! | do what `lora train` does | `RunSpec` |
 //! | train a model and a loss of your own | [`train::Trainer`], or any of candle's optimisers |
 //! | write a faster forward pass | [`ops`], [`checkpointed`] |
@@ -116,7 +117,7 @@ mod untrusted;
 #[path = "private/mod.rs"]
 pub mod __private;
 
-pub use adapter::{AdapterFiles, AdapterInfo};
+pub use adapter::{AdapterFiles, AdapterInfo, with_merged_adapters};
 pub use capture::{Captured, Reinit, reinit};
 pub use config::{BiasMode, LoraConfig, LoraInit, TaskName};
 pub use error::{Error, Result};

@@ -1,14 +1,14 @@
 //! `#[derive(LoraModel)]`: the traversal of a type's fields, and nothing else.
 
 use proc_macro2::{Ident, TokenStream};
-use quote::{ToTokens, quote, quote_spanned};
+use quote::{quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::{Data, DeriveInput, Fields, Generics, Member, Path, Type, WherePredicate, parse_quote};
 
 use crate::attr::{Options, Place};
 use crate::errors::Errors;
 use crate::replace;
-use crate::syntax::{self, is_named, last_segment, local, local_at, mentions, pointing_at};
+use crate::syntax::{self, is_named, last_segment, local, local_at, mentions, moved_to, pointing_at};
 
 /// A field that the traversal visits.
 struct Visited {
@@ -54,7 +54,7 @@ pub(crate) fn expand(input: TokenStream) -> TokenStream {
 
     // After an error the impl is still there, empty, so that its users add no errors of their own.
     let [visit, visit_mut] = [quote!(), quote!(mut)]
-        .map(|mutability| if errors.is_empty() { traversal(&input, &cases, &mutability) } else { quote!() });
+        .map(|mutability| if errors.is_empty() { traversal(&input, &cases, &root, &mutability) } else { quote!() });
     let (name, visitor) = (&input.ident, local("visitor"));
     let conventions =
         options.conventions.map(|function| quote!(fn conventions(&self) -> #root::Conventions { #function(self) }));
@@ -163,13 +163,18 @@ fn add_bounds(generics: &mut Generics, bounds: Vec<WherePredicate>) {
     }
 }
 
-fn traversal(input: &DeriveInput, cases: &[Case], mutability: &TokenStream) -> TokenStream {
+fn traversal(input: &DeriveInput, cases: &[Case], root: &Path, mutability: &TokenStream) -> TokenStream {
     let visitor = local("visitor");
-    let visit = |field: &Visited, value: TokenStream| {
+    let visit = |field: &Visited, place: TokenStream| {
         let (name, span) = (&field.name, pointing_at(&field.ty));
-        match field.rename.as_ref().filter(|_| mutability.is_empty()) {
-            Some(rename) => quote_spanned!(span=> #visitor.__renamed(#rename, #name, #value)?;),
-            None => quote_spanned!(span=> #visitor.field(#name, #value)?;),
+        let lacks_attribute = replace::replaced_type(&field.ty, &field.options, &input.generics, root) != field.ty;
+        let (root, walk) =
+            (moved_to(root, span), Ident::new(if lacks_attribute { "walk_layer" } else { "walk" }, span));
+        let walk = quote_spanned!(span=> #root::__private::#walk(&#place));
+        match &field.rename {
+            _ if !mutability.is_empty() => quote_spanned!(span=> #walk.visit_mut(#visitor, #name, &mut #place)?;),
+            Some(rename) => quote_spanned!(span=> #walk.visit_renamed(#visitor, #rename, #name, &#place)?;),
+            None => quote_spanned!(span=> #walk.visit(#visitor, #name, &#place)?;),
         }
     };
     if cases.iter().all(|case| case.fields.is_empty()) {
@@ -184,7 +189,7 @@ fn traversal(input: &DeriveInput, cases: &[Case], mutability: &TokenStream) -> T
                 Member::Named(ident) => ident.set_span(ident.span().located_at(span)),
                 Member::Unnamed(index) => index.span = span,
             }
-            visit(field, quote_spanned!(span=> &#mutability self.#member))
+            visit(field, quote_spanned!(span=> self.#member))
         });
         return fields.collect();
     }
@@ -192,7 +197,8 @@ fn traversal(input: &DeriveInput, cases: &[Case], mutability: &TokenStream) -> T
         let members = fields.iter().map(|field| &field.member);
         let binding = |(index, field): (usize, &Visited)| local_at(&format!("field{index}"), pointing_at(&field.ty));
         let bindings: Vec<_> = fields.iter().enumerate().map(binding).collect();
-        let visits = fields.iter().zip(&bindings).map(|(field, binding)| visit(field, binding.to_token_stream()));
+        let place = |binding: &Ident| quote_spanned!(binding.span()=> *#binding);
+        let visits = fields.iter().zip(&bindings).map(|(field, binding)| visit(field, place(binding)));
         quote!(Self::#variant { #(#members: #bindings,)* .. } => { #(#visits)* })
     });
     quote!(match self { #(#arms)* })

@@ -9,4 +9,10 @@ struct Model {
     unreplaced: Linear,
 }
 
+#[replace_layer_fields]
+#[derive(LoraModel)]
+struct Locked {
+    layer: std::sync::Mutex<Linear>,
+}
+
 fn main() {}

@@ -24,7 +24,7 @@ pub trait AdapterFiles: LoraModel {
 
     /// Loads an adapter from a folder, a weights file or (with the `hub` feature) a hub id, and switches to it.
     ///
-    /// It is named `default` and takes the place of any adapter of that name, with new variables. If a tensor of the
+    /// It may be PEFT's, kohya's, diffusers' or mlx-lm's. It is named `default` and takes the place of any adapter of that name, with new variables. If a tensor of the
     /// file has no place in the model, or one is missing, the error lists them all and the model is unchanged.
     fn load_adapter(&mut self, source: impl AsRef<Path>) -> Result<()> {
         let saved = SavedAdapter::open(source.as_ref())?;

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 
 use super::SavedAdapter;
 use super::keys::{Key, is_stored_transposed, saved_path};
 use super::renewal::{Renewal, is_of_old_head};
+use super::values::{LISTED_FAULTS, equal, list_of_tensors, shown};
 use crate::config::{LoraConfig, Names};
 use crate::error::{Error, Result};
 use crate::layers::{Adapter, Kind, Part, Role, Slot};
@@ -15,11 +16,6 @@ use crate::model::heads::{CLASSIFIER_HEADS, PRE_CLASSIFIER};
 use crate::model::{DEFAULT_ADAPTER, LoraModel, NamedLayer, Snapshot, link_tied, nearest, roles};
 use crate::shapes::{Dim, Sizes, Spec, Value};
 use crate::terminal::{counted, warn};
-
-/// How many faults of one kind an error spells out.
-const LISTED_FAULTS: usize = 12;
-/// Tables are compared this many rows at a time, so that no widened copy of one is made.
-const COMPARED_ROWS: usize = 1024;
 
 /// For one layer, the names in the file of each of its tensors. PEFT writes a saved module's twice at times.
 type Found<'a> = BTreeMap<Slot, Vec<&'a str>>;
@@ -64,6 +60,8 @@ fn attach_renewed(
     saved: &SavedAdapter,
     renewal: Option<&Renewal<'_>>,
 ) -> Result<()> {
+    let translated = saved.as_peft(snapshot)?;
+    let saved = translated.as_ref().unwrap_or(saved);
     let clash = match (snapshot.conventions.task_type.as_deref(), saved.config.task_type.as_deref()) {
         _ if renewal.is_some_and(|renewal| renewal.head) => None,
         (Some("SEQ_CLS"), Some(other @ ("TOKEN_CLS" | "QUESTION_ANS"))) => {
@@ -122,6 +120,10 @@ fn completed(saved: &SavedAdapter, snapshot: &Snapshot) -> LoraConfig {
             targets.extend(adapted.filter(|path| heads.iter().any(|head| head.path == *path)));
         }
         Some(_) => {}
+    }
+    let is_saved = |named: &&NamedLayer| saved.keys().any(|(key, _)| named.spellings().contains(&&*key.path));
+    for named in snapshot.multihead_projections().into_iter().filter(|named| !is_saved(named)) {
+        config.also_exclude(&named.path);
     }
     if matches!(config.task_type.as_deref(), Some("SEQ_CLS" | "TOKEN_CLS")) {
         for head in CLASSIFIER_HEADS.into_iter().chain([PRE_CLASSIFIER]) {
@@ -183,6 +185,12 @@ impl<'a> Fitter<'a> {
                 _ => "not a tensor of a LoRA adapter".to_owned(),
             };
             self.faults.unused.push(format!("{} ({reason})", shown(name)));
+        }
+        // PEFT may save the tokens of tied tables under another of them than the first.
+        for (position, leader) in self.roles.iter().enumerate().filter_map(|(at, role)| Some((at, role.follows?))) {
+            if let Some(names) = self.found[position].get(&Slot::Tokens).cloned() {
+                self.found[leader].entry(Slot::Tokens).or_insert(names);
+            }
         }
     }
 
@@ -301,15 +309,8 @@ impl<'a> Fitter<'a> {
 
     fn report(&self) -> Result<()> {
         let Faults { unused, missing, misshapen } = &self.faults;
-        let mut message = String::new();
-        for (what, faults) in [("unused", unused), ("missing", missing), ("of the wrong shape", misshapen)] {
-            if !faults.is_empty() {
-                message +=
-                    &format!("\n{} {} {what}:", faults.len(), if faults.len() == 1 { "tensor" } else { "tensors" });
-                message.extend(faults.iter().take(LISTED_FAULTS).map(|fault| format!("\n  {fault}")));
-                message += if faults.len() > LISTED_FAULTS { "\n  ..." } else { "" };
-            }
-        }
+        let kinds = [("unused", unused), ("missing", missing), ("of the wrong shape", misshapen)];
+        let mut message = String::from_iter(kinds.map(|(what, faults)| list_of_tensors(what, faults)));
         if message.is_empty() && self.roles.iter().all(|role| *role == Role::default()) {
             message += "\nnone of its targets is a layer here";
         }
@@ -324,14 +325,7 @@ impl<'a> Fitter<'a> {
     fn read(&self, position: usize, slot: Slot) -> Result<Tensor> {
         let (file, names) = (&self.saved.tensors, &self.found[position][&slot]);
         let fault = |problem: String| Error::file(file.path(), format!("{} {problem}", shown(names[0])));
-        let tensor = file.read(names[0])?;
-        if !tensor.dtype().is_float() {
-            return Err(fault(format!("has type {}; an adapter is f32, f16 or bf16", tensor.dtype().as_str())));
-        }
-        // NaN is the one value that does not equal itself, and infinity times zero is NaN.
-        if !all_rows(&tensor, &tensor, |rows, _| Ok((rows * 0.0)?.sum_all()?.to_scalar::<f32>()? == 0.0))? {
-            return Err(fault("holds values that are not finite; the run that saved it had diverged".to_owned()));
-        }
+        let tensor = self.saved.read(names[0])?;
         for other in &names[1..] {
             if !equal(&tensor, &file.read(other)?)? {
                 return Err(fault(format!(
@@ -398,25 +392,4 @@ impl<'a> Fitter<'a> {
         }
         Ok(parts)
     }
-}
-
-fn all_rows(left: &Tensor, right: &Tensor, holds: impl Fn(&Tensor, &Tensor) -> Result<bool>) -> Result<bool> {
-    let rows = left.dim(0)?;
-    for start in (0..rows).step_by(COMPARED_ROWS) {
-        let run = |tensor: &Tensor| tensor.narrow(0, start, COMPARED_ROWS.min(rows - start))?.to_dtype(DType::F32);
-        if !holds(&run(left)?, &run(right)?)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
-}
-
-fn equal(left: &Tensor, right: &Tensor) -> Result<bool> {
-    let same = |left: &Tensor, right: &Tensor| Ok(left.eq(right)?.min_all()?.to_scalar::<u8>()? == 1);
-    Ok(left.dims() == right.dims() && all_rows(left, right, same)?)
-}
-
-/// A file's text, made short and harmless for a terminal.
-fn shown(text: &str) -> String {
-    text.chars().take(200).flat_map(char::escape_debug).collect()
 }

@@ -1,17 +1,24 @@
-//! Adapters as PEFT's files.
+//! Adapters as PEFT's files, and as those of other tools.
 
 mod card;
+mod diffusion;
 mod files;
+mod foreign;
 mod info;
 mod keys;
 mod load;
+mod matching;
+mod merging;
+mod modules;
 mod renewal;
 mod save;
 mod saved;
+mod values;
 
 pub(crate) use card::{Section, is_card, public_name};
 pub use files::AdapterFiles;
 pub use info::AdapterInfo;
+pub use merging::with_merged_adapters;
 pub(crate) use renewal::Renewal;
 pub(crate) use save::{save_active, weights_file};
 pub(crate) use saved::{SavedAdapter, is_adapter};

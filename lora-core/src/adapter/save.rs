@@ -40,6 +40,7 @@ pub(crate) fn weights_file<M: LoraModel + ?Sized>(model: &M) -> Result<Option<Ve
 }
 
 pub(super) fn save(snapshot: &Snapshot, adapter: &Adapter, folder: &Path, sections: &[Section]) -> Result<()> {
+    let snapshot = &snapshot.as_in_transformers();
     let role = |named: &NamedLayer| named.layer.part(&adapter.name).map(|part| part.role).unwrap_or_default();
     let (mut tensors, roles) = (Vec::new(), Vec::from_iter(snapshot.layers.iter().map(role)));
     for (position, named) in snapshot.layers.iter().enumerate() {
@@ -47,10 +48,11 @@ pub(super) fn save(snapshot: &Snapshot, adapter: &Adapter, folder: &Path, sectio
         let path = saved_path(&snapshot.layers, &roles, position);
         // Of what two tied layers share, PEFT wants all twice but the tokens.
         for (slot, param) in part.params().filter(|(slot, _)| *slot != Slot::Tokens || part.role.follows.is_none()) {
+            let path = if slot == Slot::Tokens { snapshot.table_in_transformers(&path) } else { &path };
             let transposed =
                 slot == Slot::Weight && is_stored_transposed(named, &snapshot.conventions, &adapter.config);
             let tensor = if transposed { param.frozen.t()? } else { param.frozen.clone() };
-            tensors.push((format!("{PREFIX}{}", part.key(&path, named.layer.kind(), slot)), tensor.contiguous()?));
+            tensors.push((format!("{PREFIX}{}", part.key(path, named.layer.kind(), slot)), tensor.contiguous()?));
         }
     }
     let config = portable_config(snapshot, adapter, &roles)?;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::foreign::{self, Foreign, Tool};
 use super::keys::{Key, PREFIX};
 use super::{CONFIG_FILE, CONFIG_KEY, LABELS_KEY, OLD_WEIGHTS_FILE, USAGE_KEY, WEIGHTS_FILE};
 use crate::checkpoint::{HubId, Source, TensorFile, gguf_adapter_refusal, read_json};
@@ -21,21 +22,22 @@ pub(crate) struct SavedAdapter {
     /// The file that the config came from.
     pub(super) config_path: PathBuf,
     pub(super) tensors: TensorFile,
+    pub(super) foreign: Option<Foreign>,
 }
 
 /// Whether `source` holds an adapter rather than a model.
 pub(crate) fn is_adapter(source: &Source) -> Result<bool> {
     let Some(file) = source.named_file() else {
-        return Ok(source.file(CONFIG_FILE)?.is_some() || TensorFile::of(source, WEIGHTS_FILE)?.is_some());
+        let is_peft = source.file(CONFIG_FILE)?.is_some() || TensorFile::of(source, WEIGHTS_FILE)?.is_some();
+        return Ok(is_peft || (source.file("config.json")?.is_none() && foreign_weights(source)?.is_some()));
     };
-    let is_low_rank =
-        |name: &String| name.ends_with(".lora_a") || Key::parse(name).is_some_and(|key| key.slot == Slot::A);
-    Ok(file.ends_with(CONFIG_FILE) || (!is_json(file) && TensorFile::open(file)?.tensors().keys().any(is_low_rank)))
+    let is_low_rank = |name: &String| Key::parse(name).is_some_and(|key| key.slot == Slot::A);
+    let has_factors = |file: TensorFile| file.tensors().keys().any(is_low_rank) || Tool::of(&file, false).is_some();
+    Ok(file.ends_with(CONFIG_FILE) || (!is_json(file) && has_factors(TensorFile::open(file)?)))
 }
 
-fn is_of_mlx(config: &Value) -> bool {
-    config.get("peft_type").is_none()
-        && ["lora_parameters", "fine_tune_type"].iter().any(|key| config.get(key).is_some())
+fn foreign_weights(source: &Source) -> Result<Option<TensorFile>> {
+    foreign::WEIGHTS_FILES.iter().find_map(|name| TensorFile::of(source, name).transpose()).transpose()
 }
 
 fn is_json(path: &Path) -> bool {
@@ -53,11 +55,8 @@ impl SavedAdapter {
                 found => found,
             },
         };
-        let Some(tensors) = tensors else {
-            let why = match source.file(CONFIG_FILE)?.and_then(|config| read_json(&config).ok()) {
-                Some(config) if is_of_mlx(&config) => mlx_refusal(),
-                _ => format!("has no {WEIGHTS_FILE} or {OLD_WEIGHTS_FILE}, so it is not an adapter"),
-            };
+        let Some(tensors) = tensors.map_or_else(|| foreign_weights(&source), |found| Ok(Some(found)))? else {
+            let why = format!("has no {WEIGHTS_FILE} or {OLD_WEIGHTS_FILE}, so it is not an adapter");
             return Err(Error::file(source.to_string(), why));
         };
         let weights = tensors.path().to_owned();
@@ -68,9 +67,6 @@ impl SavedAdapter {
                 if is_adapter { gguf_adapter_refusal() } else { format!("is a GGUF model; pass it as {MODEL}") },
             ));
         }
-        if tensors.tensors().keys().any(|name| name.ends_with(".lora_a")) {
-            return Err(Error::file(weights, mlx_refusal()));
-        }
 
         // The config beside the weights is the one that people edit, but a renamed file may be another adapter's.
         let own = metadata::<Value>(&tensors, CONFIG_KEY)?;
@@ -79,6 +75,10 @@ impl SavedAdapter {
             Some(file) if own.is_some() && !file.ends_with(WEIGHTS_FILE) => None,
             _ => source.file(CONFIG_FILE)?,
         };
+        let has_config = beside.is_some() && !weights.ends_with(foreign::WEIGHTS_FILES[0]);
+        if let Some(tool) = Tool::of(&tensors, has_config).filter(|_| own.is_none()) {
+            return Self::open_foreign(tool, tensors, beside.as_deref());
+        }
         let (json, config_path) = match (beside, own) {
             (Some(path), _) => (read_json(&path)?, path),
             (None, Some(json)) => (json, weights),
@@ -94,7 +94,13 @@ impl SavedAdapter {
             config.base_model = Some(base.at(&revision).to_string());
         }
         config.labels = metadata(&tensors, LABELS_KEY)?.unwrap_or_default();
-        Ok(Self { config, usage: metadata(&tensors, USAGE_KEY)?.unwrap_or_default(), config_path, tensors })
+        let usage = metadata(&tensors, USAGE_KEY)?.unwrap_or_default();
+        Ok(Self { config, usage, config_path, tensors, foreign: None })
+    }
+
+    /// The tool whose format it has.
+    pub(crate) fn format(&self) -> &'static str {
+        self.foreign.as_ref().map_or("PEFT", |foreign| foreign.tool.name())
     }
 
     /// Each tensor's name, without PEFT's prefix, and its shape.
@@ -104,13 +110,16 @@ impl SavedAdapter {
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = (Key, &[usize])> {
-        self.shapes().filter_map(|(name, shape)| Some((Key::parse(name)?, shape)))
+        self.shapes().filter(|_| self.foreign.is_none()).filter_map(|(name, shape)| Some((Key::parse(name)?, shape)))
     }
 
     /// The path and rank of each adapted layer, with blocks in the order of their numbers.
     pub(crate) fn layers(&self) -> Vec<(String, usize)> {
         let factors = self.keys().filter(|(key, _)| key.slot == Slot::A);
-        let mut layers: Vec<_> = factors.filter_map(|(key, shape)| Some((key.path, *shape.first()?))).collect();
+        let mut layers: Vec<_> = match &self.foreign {
+            Some(foreign) => foreign.modules.iter().map(|module| (module.shown_path(), module.rank(self))).collect(),
+            None => factors.filter_map(|(key, shape)| Some((key.path, *shape.first()?))).collect(),
+        };
         layers.sort_by_cached_key(|(path, _)| {
             path.split('.').map(|part| (part.parse::<usize>().ok(), part.to_owned())).collect::<Vec<_>>()
         });
@@ -118,7 +127,8 @@ impl SavedAdapter {
     }
 
     pub(crate) fn parameters(&self) -> usize {
-        self.shapes().map(|(_, shape)| shape.iter().product::<usize>()).fold(0, usize::saturating_add)
+        let held = self.shapes().filter(|(name, _)| !name.ends_with(".alpha"));
+        held.map(|(_, shape)| shape.iter().product::<usize>()).fold(0, usize::saturating_add)
     }
 
     /// How many classes a saved classifier has.
@@ -128,15 +138,10 @@ impl SavedAdapter {
     }
 }
 
-fn metadata<T: serde::de::DeserializeOwned>(file: &TensorFile, key: &str) -> Result<Option<T>> {
+pub(super) fn metadata<T: serde::de::DeserializeOwned>(file: &TensorFile, key: &str) -> Result<Option<T>> {
     let parse = |text: &String| {
         serde_json::from_str(text)
             .map_err(|cause| Error::file(file.path(), format!("its metadata {key:?} is damaged: {cause}")))
     };
     file.metadata().get(key).map(parse).transpose()
-}
-
-fn mlx_refusal() -> String {
-    let fix = format!("merge it with `mlx_lm.fuse`, and pass the result as {MODEL}");
-    format!("is an adapter in mlx-lm's format, which is not PEFT's; {fix}")
 }

@@ -8,6 +8,7 @@ use super::calls::{Calls, FunctionCall, MethodCall};
 use super::index::Function;
 
 const CLOSURES: [&[&str]; 5] = [&["Func", "new"], &["FuncT", "new"], &["func"], &["func_t"], &["seq"]];
+const CONSTRUCTORS: [&str; 4] = ["linear", "conv1d", "conv2d", "embedding"];
 const INTEGERS: [&str; 5] = ["u8", "u32", "i16", "i32", "i64"];
 const CUT_OFF: &str = "gives no gradient to what comes before it";
 
@@ -16,6 +17,29 @@ pub(super) fn closure_of_layers(function: &Function<'_>, calls: &Calls) -> Optio
     let closure = calls.functions.iter().find(|call| CLOSURES.iter().any(|end| call.is_candles(end)))?;
     let takes_weights = names_type(&function.signature.inputs.iter().collect::<Vec<_>>(), "VarBuilder");
     takes_weights.then_some(closure.span)
+}
+
+/// Names the layers that a function binds with `let`, as the end of a message.
+pub(super) fn layers_in(function: &Function<'_>) -> String {
+    struct Bound(Vec<String>);
+    impl Visit<'_> for Bound {
+        fn visit_local(&mut self, local: &syn::Local) {
+            let mut value = local.init.as_ref().map(|init| &*init.expr);
+            if let Some(Expr::Try(tried)) = value {
+                value = Some(&tried.expr);
+            }
+            if let (syn::Pat::Ident(name), Some(Expr::Call(call))) = (&local.pat, value)
+                && let Expr::Path(called) = &*call.func
+                && CONSTRUCTORS.iter().any(|start| super::leaves::last_word(&called.path).starts_with(start))
+            {
+                self.0.push(format!("`{}`", name.ident));
+            }
+            syn::visit::visit_local(self, local);
+        }
+    }
+    let mut bound = Bound(Vec::new());
+    bound.visit_block(function.body);
+    if bound.0.is_empty() { String::new() } else { format!(". They are {}", bound.0.join(", ")) }
 }
 
 /// What stands in the way of training in one function of a model, each with the edit.

@@ -17,8 +17,9 @@ use super::uses::Uses;
 use super::{Note, hazards};
 
 const REPLACE: &str = "replace_layer_fields";
-const CLOSURES: &str = "layers go into a closure or a `Sequential` here, where no adapter can reach them; keep them in \
-                        a struct that implements `Module`";
+const CLOSURES: &str = "layers go into a closure or a `Sequential` here, where no adapter can reach them. To train \
+                        them, keep them in a struct that implements `Module`; to add a trained LoRA file to them, build \
+                        the model inside `lora_core::with_merged_adapters`";
 
 /// Each file's new text, and what is left for a person.
 pub(super) fn convert(files: &[SourceFile]) -> (Vec<String>, Vec<Note>) {
@@ -234,8 +235,12 @@ impl<'a> Plan<'a> {
             if self.with_models.contains(&file) {
                 found = hazards::of_function(function, &self.calls[number]);
                 found.extend(closure.map(|span| (span, CLOSURES.to_owned())));
-            } else if let Some(span) = closure.filter(|_| of_closures.insert(file)) {
-                found.push((span, format!("this file stays as it was: {CLOSURES}")));
+            } else if let Some(span) = closure {
+                let outcome = if of_closures.insert(file) { "this file stays as it was: " } else { "" };
+                found.push((span, format!("{outcome}{CLOSURES}")));
+            }
+            for (_, message) in found.iter_mut().filter(|(_, message)| message.ends_with(CLOSURES)) {
+                *message += &hazards::layers_in(function);
             }
             found.into_iter().for_each(|(span, message)| self.insertions[file].note(span, message));
         }

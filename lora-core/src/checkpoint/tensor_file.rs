@@ -25,6 +25,8 @@ pub(crate) struct TensorFile {
 #[derive(Debug)]
 enum Content {
     Open(File),
+    /// Made from the file's own tensors.
+    Converted(BTreeMap<String, Tensor>),
     /// Still on the hub, under this name.
     #[cfg(feature = "hub")]
     Remote(super::Repository, String),
@@ -35,6 +37,17 @@ impl TensorFile {
         let (mut file, length) = open_regular(path)?;
         let header = read_header(path, &mut file, length)?;
         Ok(Self { path: path.to_owned(), content: Mutex::new(Content::Open(file)), header })
+    }
+
+    /// Stands for the file at `path`, with other tensors.
+    pub(crate) fn converted(path: &Path, tensors: BTreeMap<String, Tensor>) -> Self {
+        let info = |tensor: &Tensor| {
+            let (format, offset, permutation) = Default::default();
+            TensorInfo { dtype: tensor.dtype(), shape: tensor.dims().to_vec(), format, offset, permutation }
+        };
+        let infos = tensors.iter().map(|(name, tensor)| (name.clone(), info(tensor))).collect();
+        let header = Header { tensors: infos, ..Header::default() };
+        Self { path: path.to_owned(), content: Mutex::new(Content::Converted(tensors)), header }
     }
 
     /// The file `name` of `source`, if there is one. Of a file on the hub only the header is fetched for now.
@@ -76,6 +89,9 @@ impl TensorFile {
     /// Reads a tensor onto the CPU, in its stored type.
     pub(crate) fn read(&self, name: &str) -> Result<Tensor> {
         let missing = || Error::file(&self.path, format!("tensor {name:?}: is missing"));
+        if let Content::Converted(tensors) = &*self.content.lock().unwrap_or_else(PoisonError::into_inner) {
+            return tensors.get(name).cloned().ok_or_else(missing);
+        }
         self.read_part(name, self.header.tensors.get(name).ok_or_else(missing)?)
     }
 
@@ -130,6 +146,7 @@ impl TensorFile {
         let from_offset = |file: &mut File| file.seek(SeekFrom::Start(offset)).and_then(|_| read(file));
         match &mut *content {
             Content::Open(file) => Ok(from_offset(file)),
+            Content::Converted(_) => Ok(Err(io::ErrorKind::Unsupported.into())),
             #[cfg(feature = "hub")]
             Content::Remote(repository, name) => {
                 // The small files come first, so that a cache with the weights works without the network.

@@ -70,6 +70,7 @@ fn describe_adapter(location: &Path) -> Result<(Vec<String>, Value)> {
     let architecture = config.base_model.as_deref().and_then(architecture_of);
     let method = [if config.dora { "DoRA" } else { "LoRA" }, if config.rslora { " with rsLoRA's scale" } else { "" }];
     let mut lines = vec![fact("Adapter", location.display())];
+    lines.extend(Some(saved.format()).filter(|&format| format != "PEFT").map(|format| fact("Format", format)));
     lines.extend(config.base_model.iter().map(|base| fact("Base", base)));
     lines.extend(architecture.iter().map(|architecture| fact("Architecture", architecture)));
     let (rank, alpha, dropout) = (config.rank, config.alpha, &peft["lora_dropout"]);
@@ -85,6 +86,7 @@ fn describe_adapter(location: &Path) -> Result<(Vec<String>, Value)> {
     lines.extend(table("Adapted layers", layers.iter().map(|(path, rank)| (path.as_ref(), format!("rank {rank}")))));
     let json = json!({
         "kind": "adapter",
+        "format": saved.format(),
         "architecture": architecture,
         "base_model": config.base_model,
         "rank": rank,

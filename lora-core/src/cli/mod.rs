@@ -37,6 +37,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
+pub use self::progress::progress_bar;
 use crate::error::{Error, Result};
 
 /// What a shell reports for a command that Ctrl-C ended.

@@ -1,5 +1,6 @@
 //! A progress bar in a terminal, and a plain line now and then anywhere else.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -42,6 +43,24 @@ impl Bar {
 impl Drop for Bar {
     fn drop(&mut self) {
         self.0.finish_and_clear();
+    }
+}
+
+/// A callback for [`Trainer::train`](crate::train::Trainer::train) that draws a bar with the loss and its metrics.
+/// Outside a terminal it prints a line now and then.
+pub fn progress_bar() -> impl FnMut(&Step) {
+    let style = ProgressStyle::with_template("{bar:10} {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
+    let (bar, mut last_line) = (Bar(ProgressBar::no_length().with_style(style)), None::<Instant>);
+    move |step| {
+        let line = crate::terminal::printable(&step.to_string()).to_string();
+        let is_notable = step.number() == step.total() || step.eval_loss().is_some();
+        if is_notable || (bar.0.is_hidden() && last_line.is_none_or(|last| last.elapsed() >= LINE_INTERVAL)) {
+            bar.0.suspend(|| _ = writeln!(std::io::stderr(), "{line}"));
+            last_line = Some(Instant::now());
+        }
+        bar.0.set_length(step.total() as u64);
+        bar.0.set_position(step.number() as u64);
+        bar.0.set_message(line);
     }
 }
 
@@ -142,7 +161,7 @@ impl Observer for TrainingProgress {
         let left = duration(per_step * (step.total() - step.number()) as f64);
         self.fading = [SMOOTHING * self.fading[0] + step.loss(), SMOOTHING * self.fading[1] + 1.0];
         let (loss, epoch) = (self.fading[0] / self.fading[1], step.number() as f64 / self.steps_per_epoch as f64);
-        for (name, value) in step.own_metrics() {
+        for (name, value) in step.metrics() {
             let sum = self.fading_metrics.entry(name).or_default();
             *sum = SMOOTHING * *sum + value;
         }

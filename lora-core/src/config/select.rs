@@ -118,17 +118,20 @@ impl<'a> Selector<'a> {
 
     /// Whether the layer is a target and not excluded.
     pub(crate) fn is_target(&self, spellings: &[&str], in_all_linear: bool) -> Result<bool> {
-        let excluded = match &self.exclude {
-            Matcher::List(names) => names.iter().any(|name| Self::entry_matches(name, spellings, false)),
-            Matcher::Regex(pattern) => pattern.matches(spellings)?,
-        };
         match &self.targets {
-            _ if excluded => Ok(false),
+            _ if self.is_excluded(spellings)? => Ok(false),
             Matcher::Regex(pattern) => pattern.matches(spellings),
             // As in PEFT, a whole path counts whatever its block.
             Matcher::List(names) if names.iter().any(|name| spellings.contains(&name.as_str())) => Ok(true),
             Matcher::List(names) => Ok(names.iter().any(|name| Self::entry_matches(name, spellings, in_all_linear))
                 && self.in_chosen_block(spellings)?),
+        }
+    }
+
+    pub(crate) fn is_excluded(&self, spellings: &[&str]) -> Result<bool> {
+        match &self.exclude {
+            Matcher::List(names) => Ok(names.iter().any(|name| Self::entry_matches(name, spellings, false))),
+            Matcher::Regex(pattern) => pattern.matches(spellings),
         }
     }
 

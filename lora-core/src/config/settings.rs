@@ -266,6 +266,14 @@ impl LoraConfig {
         self
     }
 
+    /// Leaves out the layer at `path` too.
+    pub(crate) fn also_exclude(&mut self, path: &str) {
+        match self.exclude.get_or_insert(Names::List(Vec::new())) {
+            Names::List(names) => names.push(path.to_owned()),
+            Names::Regex(regex) => *regex = format!("(?:{regex})|{}", fancy_regex::escape(path)),
+        }
+    }
+
     pub(crate) fn scale(&self, rank: usize, alpha: f64) -> f64 {
         alpha / if self.rslora { (rank as f64).sqrt() } else { rank as f64 }
     }

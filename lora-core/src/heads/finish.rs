@@ -5,14 +5,21 @@ use crate::error::Result;
 use crate::layers::Kind;
 use crate::model::heads::OUTPUT_HEAD;
 use crate::model::{self, Conventions, NamedLayer};
-use crate::network::{CausalLm, EncoderDecoder, ImageClassifier, Model, Network, Task, TextClassifier, TokenEncoder};
+use crate::network::{
+    CausalLm, EncoderDecoder, ImageClassifier, Model, Network, Task, TextClassifier, TokenEncoder, check_obeys_pass,
+};
 use crate::registry::Loader;
 
 impl Loader {
-    /// Finishes the load of a model that generates text.
+    /// Finishes the load of a model that generates text. It runs on a few tokens, and is refused unless it obeys its
+    /// [`Pass`](crate::Pass).
     pub fn causal_lm(&self, model: impl CausalLm + Clone + 'static) -> Result<Model> {
         let conventions = decoder_conventions(&model)?.task_type("CAUSAL_LM");
-        self.finish(Network::new(model, |model| Task::CausalLm(model)), conventions, None)
+        let model = self.finish(Network::new(model, |model| Task::CausalLm(model)), conventions, None)?;
+        if !self.options.shapes_only {
+            check_obeys_pass(&model)?;
+        }
+        Ok(model)
     }
 
     /// Finishes the load of a model that reads a text and writes another. Its config has a `decoder_start_token_id`.

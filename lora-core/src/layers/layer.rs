@@ -62,6 +62,7 @@ impl Layer {
             provenance: Box::new(Provenance {
                 weight: weight.id(),
                 bias: bias.map(Tensor::id),
+                is_variable: weight.is_variable(),
                 joined: None,
                 origin: OnceLock::new(),
             }),

@@ -9,6 +9,8 @@ pub(crate) struct Provenance {
     /// The ids of the weight and the bias as the layer was given them, before they were detached.
     pub(crate) weight: TensorId,
     pub(crate) bias: Option<TensorId>,
+    /// Whether the weight was a variable, as those that a `VarMap` makes up are.
+    pub(crate) is_variable: bool,
     /// For a weight that is several tensors joined: its own name, and their ids.
     pub(crate) joined: Option<(String, Arc<[TensorId]>)>,
     pub(crate) origin: OnceLock<Origin>,

@@ -67,7 +67,12 @@ impl<T: LoraModel> LoraModel for Option<T> {
     }
 
     fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) -> Result<()> {
-        self.as_mut().map_or(Ok(()), |value| value.visit_mut(visitor))
+        let Some(value) = self else { return Ok(()) };
+        value.visit_mut(visitor)?;
+        if visitor.is_cache(value)? {
+            *self = None;
+        }
+        Ok(())
     }
 
     fn conventions(&self) -> Conventions {

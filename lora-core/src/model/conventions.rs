@@ -10,7 +10,7 @@ type Respell = dyn Fn(&str) -> Option<String> + Send + Sync;
 /// Facts about a model that injecting, loading and saving need beside its layers' paths.
 ///
 /// The default goes by transformers' names: a top-level `lm_head` is the output head, and a top-level `classifier` or
-/// `score` is a head that `all-linear` trains whole. Under [`with_checkpoint_names`](crate::with_checkpoint_names), an
+/// `score` is a head that is trained whole under `all-linear`, or if it may not be the checkpoint's. Under [`with_checkpoint_names`](crate::with_checkpoint_names), an
 /// output head of another name is recognised by its tie to an embedding, or by having that table's shape.
 #[derive(Clone)]
 #[must_use]
@@ -34,7 +34,8 @@ pub struct Conventions {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Head {
     Frozen,
-    TrainedWithAllLinear,
+    /// With `all-linear` too.
+    TrainedIfNew,
     Trained,
 }
 
@@ -130,7 +131,7 @@ impl Conventions {
 impl Default for Conventions {
     fn default() -> Self {
         let guessed = Self { guesses_head: true, ..Self::empty().output_head(OUTPUT_HEAD) };
-        CLASSIFIER_HEADS.into_iter().fold(guessed, |guessed, head| guessed.head(head, Head::TrainedWithAllLinear))
+        CLASSIFIER_HEADS.into_iter().fold(guessed, |guessed, head| guessed.head(head, Head::TrainedIfNew))
     }
 }
 

@@ -64,7 +64,9 @@ impl Snapshot {
     /// Adds a fresh adapter, switched off.
     pub(super) fn add_fresh(&mut self, name: &str, config: &LoraConfig) -> Result<()> {
         self.check_name_is_free(name)?;
-        let config = self.completed(config);
+        let mut config = self.completed(config);
+        config.modules_to_save.extend(self.new_heads(&config)?);
+        self.spare_multihead(&mut config)?;
         let roles = roles(&self.layers, &config)?;
         self.check_matches(&config, &roles)?;
         let adapter = Arc::new(Adapter::new(name, config));
@@ -97,7 +99,7 @@ impl Snapshot {
         };
         let all_linear = config.has_all_linear();
         for (name, head) in self.layers.iter().filter_map(|named| named.declared_head(conventions)) {
-            let trained = head == Head::Trained || (head == Head::TrainedWithAllLinear && all_linear);
+            let trained = head == Head::Trained || (head == Head::TrainedIfNew && all_linear);
             if trained && !config.modules_to_save.iter().any(|saved| saved == name) {
                 config.modules_to_save.push(name.to_owned());
             }

@@ -1,13 +1,17 @@
 //! Walking a model, and the operations on all its layers at once.
 
+mod caches;
+mod checksum;
 mod combine;
 mod containers;
 mod conventions;
 mod duplicate;
 mod gradients;
 pub(crate) mod heads;
+mod in_torch;
 mod inject;
 mod naming;
+mod new_heads;
 mod notes;
 mod operations;
 mod plain;
@@ -19,9 +23,13 @@ mod summary;
 mod tying;
 mod visit;
 
+pub(crate) use caches::with_empty_caches;
+pub(crate) use checksum::base_checksum;
 pub use conventions::Conventions;
 pub use duplicate::{ByClone, Duplicate, DuplicateProbe, NotClone};
+pub(crate) use gradients::{Finding, spot_check};
 pub use gradients::{GradientReport, check_gradients, check_gradients_mut};
+pub(crate) use in_torch::renamed_by_transformers;
 pub(crate) use inject::{nearest, roles};
 pub(crate) use naming::name_layers;
 pub use naming::with_checkpoint_names;

@@ -56,6 +56,16 @@ pub(super) fn of_adapters(snapshot: &Snapshot) -> Vec<String> {
             notes.push(format!("{} is tied to {owner}, so its path comes from the fields", named.path));
         }
     }
+    let (asked, spared): (Vec<_>, Vec<_>) =
+        snapshot.multihead_projections().into_iter().partition(|named| named.layer.is_changed());
+    for (layers, outcome) in
+        [(asked, "PEFT will not apply the update of"), (spared, "only a whole path as a target adapts")]
+    {
+        let paths = Vec::from_iter(layers.iter().map(|named| named.path.clone()));
+        notes.extend(
+            (!paths.is_empty()).then(|| format!("{outcome} {}: in torch it is a MultiheadAttention", listed(&paths))),
+        );
+    }
     if snapshot.active_adapters().iter().any(|adapter| adapter.config.has_all_linear()) {
         notes.extend(of_head(snapshot));
     }

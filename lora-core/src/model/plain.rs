@@ -40,15 +40,47 @@ plain!({T, S} HashSet<T, S>);
 plain!({T: Copy} Cell<T>);
 plain!({} OnceCell<candle_core::Tensor>, OnceLock<candle_core::Tensor>);
 
-plain!({} candle_core::Tensor, candle_core::Var, candle_core::Device, candle_core::DType, candle_core::Shape, candle_core::D);
+plain!({} candle_core::Var, candle_core::Device, candle_core::DType, candle_core::Shape, candle_core::D);
 plain!({} candle_core::quantized::QTensor, candle_nn::VarMap, candle_nn::VarBuilder<'_>, candle_nn::Init);
 plain!({} candle_nn::Activation, candle_nn::PReLU, candle_nn::Dropout, candle_nn::Func<'_>, candle_nn::FuncT<'_>);
 plain!({} candle_nn::BatchNorm, candle_nn::GroupNorm, candle_nn::ConvTranspose1d, candle_nn::ConvTranspose2d);
 plain!({} candle_nn::Conv1dConfig, candle_nn::Conv2dConfig, candle_nn::LayerNormConfig, candle_nn::BatchNormConfig);
 plain!({} candle_nn::ConvTranspose1dConfig, candle_nn::ConvTranspose2dConfig);
-plain!({} kv_cache::Cache, kv_cache::KvCache, kv_cache::RotatingCache, kv_cache::RotatingKvCache);
-plain!({} kv_cache::ConcatKvCache, kv_cache::ScatteredKvCache, kv_cache::InterleavedKvCache);
-plain!({} kv_cache::RawInterleavedKvCache);
+plain!({} kv_cache::ScatteredKvCache, kv_cache::InterleavedKvCache, kv_cache::RawInterleavedKvCache);
 
 plain!({} ops::Attention, ops::GatedDelta, ops::Rope, ops::Packing, ops::KvCache, crate::config::LoraConfig, serde_json::Value);
 plain!({} tracing::Span);
+
+impl LoraModel for candle_core::Tensor {
+    fn visit(&self, visitor: &mut Visitor<'_>) -> Result<()> {
+        visitor.tensor(self);
+        Ok(())
+    }
+
+    fn visit_mut(&mut self, _: &mut VisitorMut<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    crate::__duplicate_if_clone!();
+}
+
+macro_rules! caches {
+    ($($cache:ident),+) => {$(
+        impl LoraModel for kv_cache::$cache {
+            fn visit(&self, _: &mut Visitor<'_>) -> Result<()> {
+                Ok(())
+            }
+
+            fn visit_mut(&mut self, visitor: &mut VisitorMut<'_>) -> Result<()> {
+                if visitor.empties_caches() {
+                    self.reset();
+                }
+                Ok(())
+            }
+
+            crate::__duplicate_if_clone!();
+        }
+    )+};
+}
+
+caches!(Cache, KvCache, RotatingCache, RotatingKvCache, ConcatKvCache);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::conventions::Head;
 use super::visit::{replace, walk};
-use super::{Conventions, LoraModel};
+use super::{Conventions, LoraModel, renamed_by_transformers};
 use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::layers::{Adapter, Kind, Layer, Part, RowAdapters};
@@ -74,7 +74,7 @@ impl NamedLayer {
 
     fn set_path(&mut self, path: String, conventions: &Conventions) {
         let sharers = self.fields.iter().skip(1).filter(|_| path == self.fields[0]).cloned();
-        self.aliases = sharers.chain(conventions.spellings(&path)).collect();
+        self.aliases = sharers.chain(conventions.spellings(&path)).chain(renamed_by_transformers(&path)).collect();
         self.path = path;
         self.aliases.extend(self.piece_paths());
     }
@@ -151,6 +151,15 @@ impl Snapshot {
             layers.iter_mut().for_each(|named| named.set_path(named.fields[0].clone(), &self.conventions));
             Self { layers, conventions: self.conventions.clone() }
         })
+    }
+
+    /// The same layers under the names of transformers' modules.
+    pub(crate) fn as_in_transformers(&self) -> Self {
+        let mut layers = self.layers.clone();
+        for named in layers.iter_mut().filter(|named| named.layer.origin().is_some()) {
+            named.path = renamed_by_transformers(&named.path).unwrap_or_else(|| named.path.clone());
+        }
+        Self { layers, conventions: self.conventions.clone() }
     }
 
     /// Puts the edited layers back into the model that they came from.

@@ -4,8 +4,10 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::Conventions;
-use super::Duplicate;
+use candle_core::{Tensor, TensorId};
+
+use super::caches::Before;
+use super::{Conventions, Duplicate};
 use crate::error::{Error, Result};
 use crate::layers::{Adapted, CheckpointName, Experts, Layer, LayerNorm, RmsNorm};
 
@@ -23,7 +25,7 @@ use crate::layers::{Adapted, CheckpointName, Experts, Layer, LayerNorm, RmsNorm}
     message = "`{Self}` is not a `LoraModel`, so any layers in it would be missed",
     label = "cannot be searched for layers",
     note = "if the type is yours, add `#[derive(LoraModel)]` to it; if it holds no layers, `#[lora(skip)]` on the field will do",
-    note = "if it is one of candle's layers, put `#[replace_layer_fields]` above the struct's derive, and `#[lora(layer)]` on a field that names it by an alias"
+    note = "if it is one of candle's layers, write `Adapted<..>` around it where it is inside a container such as `Mutex`, and `#[lora(layer)]` on a field that names it by an alias"
 )]
 pub trait LoraModel {
     /// Calls [`Visitor::field`] for each field that may hold layers.
@@ -92,9 +94,19 @@ pub struct Visitor<'a> {
     path: String,
     renames: Vec<Range<usize>>,
     found: &'a mut dyn FnMut(Place<'_>, &Layer),
+    /// The bare tensors so far, if they are wanted.
+    tensors: Option<Vec<(String, TensorId)>>,
 }
 
-impl Visitor<'_> {
+impl<'a> Visitor<'a> {
+    fn at(path: &str, found: &'a mut dyn FnMut(Place<'_>, &Layer)) -> Self {
+        Self { path: path.to_owned(), renames: Vec::new(), found, tensors: None }
+    }
+
+    pub(super) fn tensor(&mut self, tensor: &Tensor) {
+        self.tensors.iter_mut().for_each(|tensors| tensors.push((self.path.clone(), tensor.id())));
+    }
+
     /// Visits a field, whose layers' paths go on with `name`. An empty name adds nothing to them.
     pub fn field<T: LoraModel + ?Sized>(&mut self, name: &str, value: &T) -> Result<()> {
         let length = enter(&mut self.path, name);
@@ -104,8 +116,7 @@ impl Visitor<'_> {
     }
 
     /// As [`field`](Self::field), for a `name` that starts with `rename`, which wins over the checkpoint's names.
-    #[doc(hidden)]
-    pub fn __renamed<T: LoraModel + ?Sized>(&mut self, rename: &str, name: &str, value: &T) -> Result<()> {
+    pub(crate) fn renamed<T: LoraModel + ?Sized>(&mut self, rename: &str, name: &str, value: &T) -> Result<()> {
         let start = self.path.len() + usize::from(!self.path.is_empty());
         self.renames.push(start..start + rename.len());
         let visited = self.field(name, value);
@@ -120,7 +131,21 @@ impl Visitor<'_> {
 
 /// Calls `found` with each layer and norm. One that several fields share comes once for each.
 pub(super) fn walk<M: LoraModel + ?Sized>(model: &M, mut found: impl FnMut(Place<'_>, &Layer)) -> Result<()> {
-    model.visit(&mut Visitor { path: String::new(), renames: Vec::new(), found: &mut found })
+    model.visit(&mut Visitor::at("", &mut found))
+}
+
+/// The tensors that are no layer's, each with its path.
+pub(super) fn tensors_of<M: LoraModel + ?Sized>(model: &M) -> Result<Vec<(String, TensorId)>> {
+    tensors_at("", model, &mut |_, _| ())
+}
+
+fn tensors_at<T: LoraModel + ?Sized>(
+    path: &str,
+    value: &T,
+    found: &mut dyn FnMut(Place<'_>, &Layer),
+) -> Result<Vec<(String, TensorId)>> {
+    let mut visitor = Visitor { tensors: Some(Vec::new()), ..Visitor::at(path, found) };
+    value.visit(&mut visitor).map(|()| visitor.tensors.unwrap_or_default())
 }
 
 /// Carries a change through a model.
@@ -133,6 +158,8 @@ pub struct VisitorMut<'a> {
     /// For the address of a shared value, the pointer to the copy that has taken its place.
     pub(super) copies: HashMap<usize, Box<dyn Any>>,
     refusal: Option<Error>,
+    /// Set for a walk that empties caches.
+    before: Option<&'a mut Before>,
 }
 
 impl VisitorMut<'_> {
@@ -148,8 +175,19 @@ impl VisitorMut<'_> {
     pub(super) fn changes_inside<T: LoraModel + ?Sized>(&self, value: &T) -> Result<bool> {
         let mut changes = false;
         let mut found = |place: Place<'_>, _: &Layer| changes |= self.changes.contains_key(place.field);
-        value.visit(&mut Visitor { path: self.path.clone(), renames: Vec::new(), found: &mut found })?;
+        value.visit(&mut Visitor::at(&self.path, &mut found))?;
         Ok(changes)
+    }
+
+    pub(super) fn empties_caches(&self) -> bool {
+        self.before.is_some()
+    }
+
+    /// Whether the `Option` at the present path, which holds `value`, is to be emptied.
+    pub(super) fn is_cache<T: LoraModel>(&mut self, value: &T) -> Result<bool> {
+        let (Some(before), mut has_layers) = (self.before.as_mut(), false) else { return Ok(false) };
+        let held = tensors_at(&self.path, value, &mut |_, _| has_layers = true)?;
+        Ok(!has_layers && before.is_cache(&held))
     }
 
     /// Fails the change but lets the walk finish, so that every holder of a copied value gets the copy.
@@ -168,11 +206,24 @@ impl VisitorMut<'_> {
 /// Puts new layers in the place of those at these paths: all of them, or on an error none.
 pub(super) fn replace<M: LoraModel + ?Sized>(model: &mut M, changes: &HashMap<&str, &Layer>) -> Result<()> {
     for rehearsal in [true, false] {
-        let mut visitor = VisitorMut { path: String::new(), changes, rehearsal, copies: HashMap::new(), refusal: None };
+        let (path, copies, refusal, before) = Default::default();
+        let mut visitor = VisitorMut { path, changes, rehearsal, copies, refusal, before };
         model.visit_mut(&mut visitor)?;
         visitor.refusal.map_or(Ok(()), Err)?;
     }
     Ok(())
+}
+
+pub(super) fn empty_caches<M: LoraModel + ?Sized>(model: &mut M, before: &mut Before) -> Result<()> {
+    let (path, changes, copies, refusal) = Default::default();
+    model.visit_mut(&mut VisitorMut {
+        path,
+        changes: &changes,
+        rehearsal: false,
+        copies,
+        refusal,
+        before: Some(before),
+    })
 }
 
 macro_rules! leaf {

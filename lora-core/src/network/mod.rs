@@ -1,5 +1,6 @@
 //! What a model must do for the trainer and the command to use it.
 
+mod conformance;
 mod confusion;
 mod gguf;
 mod history;
@@ -8,6 +9,7 @@ mod model;
 mod pass;
 mod traits;
 
+pub(crate) use self::conformance::{any_tokens, check_obeys_pass};
 pub use self::confusion::{ClassScore, Confusion};
 pub(crate) use self::gguf::GgufSetting;
 pub use self::gguf::{GgufLayer, GgufLayout};

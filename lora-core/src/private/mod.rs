@@ -9,6 +9,7 @@ mod fields;
 mod ops;
 mod receivers;
 mod shapes;
+mod walk;
 
 pub use {candle_nn, inventory};
 
@@ -17,6 +18,7 @@ pub use self::fields::{Field, Owner, boxed, each, norm, shared};
 pub use self::ops::{Differentiable, Op};
 pub use self::receivers::Probe;
 pub use self::shapes::{Fallible, Indexed, check_shapes};
+pub use self::walk::{walk, walk_layer};
 pub use crate::layers::ForwardPass;
 pub use crate::model::{ByClone, Duplicate, DuplicateProbe, NotClone};
 pub use crate::shapes::rules::Size;

@@ -94,6 +94,7 @@ named_in_messages! {
     MAX_LEN = "max-len",
     MAX_TOKENS = "max-tokens",
     MODEL = "model",
+    NO_GRADIENT_CHECK = "no-gradient-check",
     OBJECTIVE = "objective",
     OLLAMA = "ollama",
     OUT = "out",

@@ -138,6 +138,10 @@ impl Dataset {
         objective.into_iter().chain(self.numbers().map(|(setting, value)| (setting, value.to_string()))).collect()
     }
 
+    pub(crate) fn class_weights(&self) -> Option<&[f32]> {
+        self.class_weights.as_deref()
+    }
+
     pub(crate) fn numbers(&self) -> impl Iterator<Item = (Setting, f64)> {
         self.facts.settings.iter().copied().filter(|(_, value)| value.is_finite())
     }

@@ -2,11 +2,13 @@
 
 use std::rc::Rc;
 
+use candle_core::{Module, Tensor};
+
 use super::examples::{Examples, Regime};
 use super::trainer::Trainer;
 use crate::error::{Error, Result};
 use crate::model::{DEFAULT_ADAPTER, LoraOps};
-use crate::network::Model;
+use crate::network::{Model, any_tokens};
 use crate::setting::{ALPHA, BATCH_SIZE};
 use crate::tasks::{Dataset, Objective, Records, Reference};
 
@@ -20,8 +22,17 @@ impl<'a> Examples<'a, Model> {
         let reference = Rc::<Reference>::default();
         let start = (dataset.objective() != Objective::Sft).then(|| reference.clone());
         let loss =
-            move |model: &Model, indices: &[usize], _| dataset.loss_against(&reference, model, indices, checkpointing);
-        Self::with_loss(dataset.len(), loss).described_by(dataset, start)
+            move |model: &Model, indices: &[usize]| dataset.loss_against(&reference, model, indices, checkpointing);
+        let of_batch = loss.clone();
+        let mut examples = Self::with_loss(dataset.len(), move |model, indices, _| of_batch(model, indices));
+        // A fault shows in any example, and the shortest cost least.
+        examples.checked_loss = Some(Box::new(move |model, indices| {
+            let mut indices = indices.to_vec();
+            indices.sort_by_key(|&index| (dataset.supervised(index) == 0, dataset.tokens(index)));
+            indices.truncate(dataset.least_batch().max(1));
+            Ok(loss(model, &indices)?.mean)
+        }));
+        examples.described_by(dataset, start)
     }
 
     /// Scores preferences against `reference`, and not against the base. Returns its checksum, as an adapter remembers it.
@@ -39,11 +50,23 @@ impl<'a> Examples<'a, Model> {
             Records::Marked => Regime::ComparedInFixedBatches,
             Records::Pairs | Records::Sampled => Regime::Compared,
         };
+        self.class_weights = dataset.class_weights().map(|weights| format!("{weights:?}"));
+        // These objectives hold a part constant on purpose, so only the model's own gradient is checked.
+        if matches!(dataset.objective().records(), Records::Marked | Records::Sampled) {
+            self.checked_loss = Some(Box::new(|model, _| loss_of_any_text(model)));
+        }
         if let Some(reference) = reference {
             self.begin = Box::new(move |model| reference.hold(model));
         }
         self.fingerprint(format_args!("{:016x}", dataset.fingerprint()))
     }
+}
+
+fn loss_of_any_text(model: &Model) -> Result<Tensor> {
+    let decoder = model.task().decoder().ok_or_else(|| Error::invalid("the model writes no text"))?;
+    let ids = any_tokens(model, 0, 9)?;
+    let hidden = decoder.hidden_states(&ids.narrow(0, 0, 8)?, &model.pass(false))?;
+    Ok(crate::ops::cross_entropy(&decoder.head().forward(&hidden)?, &ids.narrow(0, 1, 8)?)?)
 }
 
 impl Trainer {

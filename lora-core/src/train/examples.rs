@@ -6,25 +6,43 @@ use std::fmt::{self, Debug, Display};
 use candle_core::{DType, Tensor};
 
 use super::cluster::Cluster;
+use super::metrics::check_metric_name;
 use crate::config::Usage;
 use crate::error::{Error, Result};
+use crate::model::{Finding, LoraModel, spot_check, with_empty_caches};
 use crate::network::{Confusion, F1, Loss, Metrics, Scores};
 use crate::ops;
 use crate::setting::Setting;
 
 /// Also gets the key of the step's random choices.
-type LossFn<'a, M> = Box<dyn Fn(&M, &[usize], u64) -> Result<Loss> + 'a>;
+type LossFn<'a, M> = Box<dyn Fn(Access<'_, M>, &[usize], u64) -> Result<Loss> + 'a>;
+/// The loss whose gradient is checked, given the first batch.
+type CheckedLoss<'a, M> = Box<dyn Fn(&M, &[usize]) -> Result<Tensor> + 'a>;
 /// Sees the model as a run starts. It may give a checksum of that, which a resumed run must match.
 type Begin<'a, M> = Box<dyn Fn(&M) -> Result<Option<u64>> + 'a>;
 /// Adds what follows from the outputs of all examples, each after its index.
 type Judge<'a> = Box<dyn Fn(&[(usize, Vec<f32>)], &mut Scores) -> Result<()> + 'a>;
 
+/// A model as its owner lends it.
+pub(super) enum Access<'m, M: ?Sized> {
+    Shared(&'m M),
+    Mutable(&'m mut M),
+}
+
+impl<M: ?Sized> Access<'_, M> {
+    pub(super) fn again(&mut self) -> Access<'_, M> {
+        match self {
+            Self::Shared(model) => Access::Shared(model),
+            Self::Mutable(model) => Access::Mutable(model),
+        }
+    }
+}
+
 /// How examples must be trained.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Regime {
     Supervised,
-    /// Answers are compared by their probabilities, so there is no dropout. The loss says little, so each step's
-    /// metrics are logged.
+    /// Answers are compared by their probabilities, so there is no dropout.
     Compared,
     /// Also with the others of their batch, which therefore stays the same in every epoch.
     ComparedInFixedBatches,
@@ -42,6 +60,9 @@ pub struct Examples<'a, M: ?Sized> {
     pub(super) regime: Regime,
     /// What must stay the same when a run is resumed.
     pub(super) settings: Vec<(Setting, String)>,
+    pub(super) class_weights: Option<String>,
+    /// Stands in for the loss of the whole batch.
+    pub(super) checked_loss: Option<CheckedLoss<'a, M>>,
     is_batched: bool,
     loss: LossFn<'a, M>,
 }
@@ -53,6 +74,13 @@ impl<'a, M: ?Sized> Examples<'a, M> {
     }
 
     pub(super) fn with_loss(count: usize, loss: impl Fn(&M, &[usize], u64) -> Result<Loss> + 'a) -> Self {
+        Self::with_access(count, move |model, indices, key| match model {
+            Access::Shared(model) => loss(model, indices, key),
+            Access::Mutable(model) => loss(model, indices, key),
+        })
+    }
+
+    fn with_access(count: usize, loss: impl Fn(Access<'_, M>, &[usize], u64) -> Result<Loss> + 'a) -> Self {
         Self {
             count,
             fingerprint: None,
@@ -62,6 +90,8 @@ impl<'a, M: ?Sized> Examples<'a, M> {
             begin: Box::new(|_| Ok(None)),
             regime: Regime::Supervised,
             settings: Vec::new(),
+            class_weights: None,
+            checked_loss: None,
             is_batched: false,
             loss: Box::new(loss),
         }
@@ -85,7 +115,7 @@ impl<'a, M: ?Sized> Examples<'a, M> {
     /// Runs one batch and adds it to `totals`. Returns its mean loss and its weight, unless it counts for nothing.
     pub(super) fn run(
         &self,
-        model: &M,
+        model: Access<'_, M>,
         indices: &[usize],
         key: u64,
         totals: &mut Totals,
@@ -114,9 +144,45 @@ impl<'a, M: ?Sized> Examples<'a, M> {
         }
         totals.outputs.extend(indices.iter().copied().zip(outputs));
         for (name, (sum, terms)) in metrics {
+            check_metric_name(&name)?;
             totals.add_metric(name, [sum, terms.unwrap_or(count) as f64]);
         }
         Ok(Some((mean, weight)))
+    }
+}
+
+impl<'a, M: LoraModel + ?Sized> Examples<'a, M> {
+    /// As [`new`](Self::new), for a model whose forward pass takes `&mut self`.
+    ///
+    /// Each batch starts with empty caches. Those are candle's `KvCache` and its like, each `Option` of tensors that the
+    /// forward pass fills, and each `Option<(Tensor, Tensor)>` that it replaces. A field under `#[lora(skip)]` is left
+    /// alone, so `loss` must clear that itself, as it must any other state.
+    pub fn new_mut<L: Into<Loss>>(
+        count: usize,
+        loss: impl Fn(&mut M, &[usize]) -> candle_core::Result<L> + 'a,
+    ) -> Self {
+        Self::with_access(count, move |model, indices, _| match model {
+            Access::Mutable(model) => with_empty_caches(model, |model| Ok(loss(model, indices)?.into())),
+            Access::Shared(_) => {
+                Err(Error::invalid("these examples need the model as `&mut`; call `evaluate_mut` or `metrics_mut`"))
+            }
+        })
+    }
+
+    /// As [`batches`](Self::batches), for such a model.
+    pub fn batches_mut<B, L: Into<Loss>>(
+        batches: &'a [B],
+        loss: impl Fn(&mut M, &B) -> candle_core::Result<L> + 'a,
+    ) -> Self {
+        Self { is_batched: true, ..Self::new_mut(batches.len(), move |model, index| loss(model, &batches[index[0]])) }
+    }
+
+    /// Looks for a fault in the gradient of one batch, and leaves the model as it was.
+    pub(super) fn check_gradient(&self, model: &mut M, indices: &[usize], key: u64) -> Result<Finding> {
+        spot_check(model, |model| match &self.checked_loss {
+            Some(loss) => loss(model, indices),
+            None => Ok((self.loss)(Access::Mutable(model), indices, key)?.mean),
+        })
     }
 }
 
@@ -159,8 +225,13 @@ impl Totals {
         means.chain(self.confusion.macro_f1().map(|f1| (F1.to_owned(), f1))).collect()
     }
 
+    /// Drops what only a score of all examples needs.
+    pub(super) fn of_step(self) -> Self {
+        Self { confusion: Confusion::default(), outputs: Vec::new(), ..self }
+    }
+
     /// Sums all but the metrics.
-    pub(super) fn summed_over(self, cluster: &Cluster) -> Self {
+    fn summed_over(self, cluster: &Cluster) -> Self {
         let mut sums = [self.loss, self.count, self.weight, self.tokens, self.stopped, self.save_due];
         cluster.sum(&mut sums);
         let [loss, count, weight, tokens, stopped, save_due] = sums;

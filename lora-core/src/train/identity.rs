@@ -11,6 +11,9 @@ pub(super) const REFERENCE: &str = "the reference adapter";
 /// Present for a run that began before prompts had a format.
 pub(crate) const FORMAT: &str = "format";
 pub(crate) const BASE_CHECKSUM: &str = "the base model's checksum";
+/// Of the layers themselves, where a program has built the model.
+pub(super) const BASE_WEIGHTS: &str = "the checksum of the base model's weights";
+pub(super) const CLASS_WEIGHTS: &str = "the weights of the classes";
 /// The time that chat templates are told.
 pub(crate) const DATE: &str = "the date";
 /// Absent when it is exact.

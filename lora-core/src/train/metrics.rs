@@ -29,11 +29,27 @@ pub(super) struct StepRecord {
 }
 
 const HELD_OUT_PREFIX: &str = "eval_";
+const OWN_KEYS: [&str; 6] = ["step", "loss", "lr", "grad_norm", "tokens", "seconds"];
+
+pub(super) fn check_metric_name(name: &str) -> Result<()> {
+    if OWN_KEYS.contains(&name) || name.starts_with(HELD_OUT_PREFIX) {
+        return Err(Error::invalid(format!("{name:?} has its own meaning in metrics.jsonl; rename that metric")));
+    }
+    Ok(())
+}
+
+/// JSON has no number that is not finite.
+pub(super) fn finite(mut metrics: Metrics) -> Metrics {
+    metrics.retain(|_, value| value.is_finite());
+    metrics
+}
 
 impl StepRecord {
     pub(super) fn set_eval(&mut self, loss: f64, metrics: &Metrics) {
         self.eval_loss = Some(loss);
-        self.metrics.extend(metrics.iter().map(|(name, &value)| (format!("{HELD_OUT_PREFIX}{name}"), value)));
+        self.metrics.extend(
+            finite(metrics.clone()).into_iter().map(|(name, value)| (format!("{HELD_OUT_PREFIX}{name}"), value)),
+        );
     }
 
     pub(super) fn own_metrics(&self) -> Metrics {

@@ -3,12 +3,12 @@
 //! | Revision | Written by | Differs from the next |
 //! |---|---|---|
 //! | 0 | commit 957c5ca | lacks the base's checksum, the date and further adapters, and read some text otherwise |
-//! | 1 | commit e1165f4 | has those under `further`, has `shuffle` in place of `no-shuffle`, and took prompts as they were written |
+//! | 1 | commit e1165f4 | has those under `further`, has `shuffle` in place of `no-shuffle`, took prompts as they were written, and lacks the class weights and the checksum of a program's model |
 //!
 //! Either may name its tensors by the fields of a model that has since taken its checkpoint's names.
 
 use super::examples::Examples;
-use super::identity::{BASE_CHECKSUM, DATA, DATE, FORMAT, HELD_OUT_DATA, RunIdentity};
+use super::identity::{BASE_CHECKSUM, BASE_WEIGHTS, CLASS_WEIGHTS, DATA, DATE, FORMAT, HELD_OUT_DATA, RunIdentity};
 use super::state::{Header, REVISION};
 use crate::model::{LoraModel, LoraOps, var_names_by_field};
 use crate::setting::OVERWRITE;
@@ -40,6 +40,9 @@ impl Header {
             if entry.name == by_field {
                 entry.name = name;
             }
+        }
+        for name in [BASE_WEIGHTS, CLASS_WEIGHTS].into_iter().filter(|_| self.revision < REVISION) {
+            self.settings.set_if(name, now.get(name));
         }
         if self.revision > 0 {
             return None;

@@ -65,7 +65,7 @@ pub use report::{Ending, Report, Step};
 pub use reward::{Answer, Reward};
 pub use schedule::Schedule;
 pub(crate) use score::{Evaluation, evaluate_with_progress};
-pub use score::{Score, confusion, evaluate, metrics};
+pub use score::{Score, confusion, evaluate, evaluate_mut, metrics, metrics_mut};
 pub(crate) use trainer::Settings;
 pub use trainer::{Amount, Trainer};
 

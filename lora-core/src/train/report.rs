@@ -63,13 +63,22 @@ impl Step {
         self.record.metrics.get(name).copied()
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn own_metrics(&self) -> Metrics {
+    /// The [metrics](super::Loss::metric) of the step's own batches.
+    pub fn metrics(&self) -> Metrics {
         self.record.own_metrics()
     }
 
     pub(crate) fn eval_metrics(&self) -> Metrics {
         self.record.eval_metrics()
+    }
+}
+
+/// One line, with the loss, each metric and any held-out score.
+impl std::fmt::Display for Step {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "step {}/{}  loss {:.4}", self.number(), self.total, self.loss())?;
+        self.eval_loss().into_iter().try_for_each(|loss| write!(formatter, ", eval_loss {loss:.4}"))?;
+        self.record.metrics.iter().try_for_each(|(name, value)| write!(formatter, ", {name} {value:.4}"))
     }
 }
 

@@ -1,11 +1,9 @@
 //! Scores examples without training.
 
-use std::collections::BTreeMap;
-
 use super::cluster::Cluster;
-use super::examples::{Examples, Totals};
+use super::examples::{Access, Examples, Totals};
 use crate::error::{Error, Result};
-use crate::network::{ACCURACY, Confusion, Scores};
+use crate::network::{ACCURACY, Confusion, Metrics, Scores};
 use crate::ops;
 
 /// How well a model does on a set of examples.
@@ -17,6 +15,10 @@ pub struct Score {
 }
 
 impl Score {
+    fn of(Evaluation { loss, count, scores, .. }: Evaluation) -> Self {
+        Self { loss, count, accuracy: scores.metrics.get(ACCURACY).copied() }
+    }
+
     /// The mean loss over everything counted.
     pub fn loss(&self) -> f64 {
         self.loss
@@ -57,12 +59,22 @@ impl Evaluation {
 
 /// Scores every example, `batch_size` at a time. No gradient is tracked; dropout stays as the model has it.
 pub fn evaluate<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Score> {
-    let Evaluation { loss, count, scores, .. } = evaluate_with_progress(model, examples, batch_size, |_| ())?;
-    Ok(Score { loss, count, accuracy: scores.metrics.get(ACCURACY).copied() })
+    evaluate_with_progress(model, examples, batch_size, |_| ()).map(Score::of)
 }
 
-/// The numbers that `lora eval` gives beside the loss, such as `f1`, `spearman` or `mrr`, by name.
-pub fn metrics<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<BTreeMap<String, f64>> {
+/// [`evaluate`] for examples that take the model as `&mut`.
+pub fn evaluate_mut<M: ?Sized>(model: &mut M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Score> {
+    evaluation(Access::Mutable(model), examples, batch_size, |_| ()).map(Score::of)
+}
+
+/// [`metrics`] for examples that take the model as `&mut`.
+pub fn metrics_mut<M: ?Sized>(model: &mut M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Metrics> {
+    Ok(evaluation(Access::Mutable(model), examples, batch_size, |_| ())?.scores.metrics)
+}
+
+/// The [metrics](super::Loss::metric) of all examples, by name. For a data set they are those that `lora eval` gives,
+/// such as `f1`, `spearman` or `mrr`.
+pub fn metrics<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Metrics> {
     Ok(evaluate_with_progress(model, examples, batch_size, |_| ())?.scores.metrics)
 }
 
@@ -79,6 +91,15 @@ pub fn confusion<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: u
 /// As [`evaluate`], telling `on_batch` how many examples each finished batch held.
 pub(crate) fn evaluate_with_progress<M: ?Sized>(
     model: &M,
+    examples: &Examples<'_, M>,
+    batch_size: usize,
+    on_batch: impl FnMut(usize),
+) -> Result<Evaluation> {
+    evaluation(Access::Shared(model), examples, batch_size, on_batch)
+}
+
+fn evaluation<M: ?Sized>(
+    model: Access<'_, M>,
     examples: &Examples<'_, M>,
     batch_size: usize,
     mut on_batch: impl FnMut(usize),
@@ -99,7 +120,7 @@ pub(crate) fn evaluate_with_progress<M: ?Sized>(
 /// Sums the losses of `indices`, which the ranks share out. After each batch `go_on` is told how many examples the
 /// ranks have just done, and may end the work.
 pub(super) fn sum_losses<M: ?Sized>(
-    model: &M,
+    mut model: Access<'_, M>,
     examples: &Examples<'_, M>,
     indices: &[usize],
     batch_size: usize,
@@ -109,7 +130,7 @@ pub(super) fn sum_losses<M: ?Sized>(
     let mut totals = Totals::default();
     let outcome = ops::no_grad(|| {
         for (_, batch) in cluster.share(indices.chunks(examples.batch_size(batch_size))) {
-            examples.run(model, batch, 0, &mut totals)?;
+            examples.run(model.again(), batch, 0, &mut totals)?;
             if !go_on(batch.len() * cluster.size()) {
                 totals.stopped = 1.0;
                 break;

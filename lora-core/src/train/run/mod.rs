@@ -1,5 +1,6 @@
 //! The training loop.
 
+mod checking;
 mod ranks;
 mod recovery;
 mod saving;
@@ -8,12 +9,14 @@ mod scoring;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use super::examples::{Examples, Regime, Totals};
+use super::examples::{Access, Examples, Regime, Totals};
 use super::folder::Folder;
 use super::gradients::Gradients;
-use super::identity::{DATA, HELD_OUT_DATA, PRECISION, REFERENCE, RunIdentity};
+use super::identity::{
+    BASE_CHECKSUM, BASE_WEIGHTS, CLASS_WEIGHTS, DATA, HELD_OUT_DATA, PRECISION, REFERENCE, RunIdentity,
+};
 use super::interrupt::Interrupt;
-use super::metrics::StepRecord;
+use super::metrics::{StepRecord, finite};
 use super::optimizer;
 use super::parameter::{Parameter, all_finite};
 use super::plan::Plan;
@@ -23,7 +26,7 @@ use super::trainer::Trainer;
 use crate::adapter::weights_file;
 use crate::config::Usage;
 use crate::error::Result;
-use crate::model::{DEFAULT_ADAPTER, LoraModel, LoraOps, Snapshot, inexact_precision};
+use crate::model::{DEFAULT_ADAPTER, LoraModel, LoraOps, Snapshot, base_checksum, inexact_precision};
 use crate::ops::{self, Buffer};
 use crate::outputs::run_files;
 
@@ -31,8 +34,9 @@ impl Trainer {
     /// Trains the model's adapter, calling `on_step` after each update. Dropout is on meanwhile, and off afterwards.
     ///
     /// # Errors
-    /// Before anything is changed, if a trainable tensor gets no gradient in the first step. Later, if the loss or
-    /// the gradient is not finite: the last sound weights are then on disk, as they are after any other error.
+    /// Before anything is changed, if a trainable tensor gets no gradient in the first step, or if the gradient
+    /// [disagrees with finite differences](Self::no_gradient_check). Later, if the loss or the gradient is not finite:
+    /// the last sound weights are then on disk, as they are after any other error.
     pub fn train<M: LoraModel + ?Sized>(
         &self,
         model: &mut M,
@@ -84,6 +88,7 @@ struct Run<'r, 'e, 'h, M: ?Sized> {
     /// The values before the latest update, which gave a finite loss. Empty unless the run saves.
     previous: Vec<Buffer>,
     interrupt: Option<Interrupt>,
+    has_checked_gradient: bool,
 }
 
 impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
@@ -104,11 +109,15 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             identity.set_if(HELD_OUT_DATA, held_out.map(describe));
             identity.set_if(PRECISION, inexact_precision(model));
             examples.settings.iter().for_each(|(name, value)| identity.set(name.name(), value));
+            identity.set_if(CLASS_WEIGHTS, examples.class_weights.as_ref());
             let reference = (examples.begin)(model)?.map(|checksum| format!("{checksum:016x}"));
             identity.set_if(REFERENCE, reference.as_ref());
             let copy = reference.filter(|_| trainer.out.is_some()).map(|_| weights_file(model)).transpose()?.flatten();
             held_out.map(|held_out| (held_out.begin)(model)).transpose()?;
             note_adapters(model, &mut identity);
+            if trainer.out.is_some() && identity.get(BASE_CHECKSUM).is_none() {
+                identity.set(BASE_WEIGHTS, format_args!("{:08x}", base_checksum(model)?));
+            }
             let (parameters, folder) =
                 (Parameter::all(model)?, trainer.claim_folder(copy.map(|bytes| (run_files::REFERENCE, bytes)))?);
             ops::require_sound(parameters[0].var.device(), candle_core::DType::F32)?;
@@ -136,6 +145,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             is_sound: true,
             previous,
             interrupt,
+            has_checked_gradient: trainer.settings.no_gradient_check,
         };
         trainer.cluster.agree(run.restore())?;
         // Tokens alone say nothing of how to ask, so an adapter that trains on with them keeps what it knew.
@@ -178,7 +188,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         {
             let Some(score) = self.score(held_out, true)? else { return Ok(Ending::Interrupted) };
             self.progress.initial_eval_loss = Some(score.loss);
-            self.progress.initial_metrics.clone_from(&score.scores.metrics);
+            self.progress.initial_metrics = finite(score.scores.metrics.clone());
             if self.trainer.settings.keep_best {
                 self.trainer.cluster.agree(self.note_score(score.loss))?;
             }
@@ -219,10 +229,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         let (trainer, done) = (self.trainer, self.progress.step);
         let start = Instant::now();
         let (totals, mut gradients) = trainer.cluster.agree(self.own_gradients())?;
-        let totals = match self.examples.regime {
-            Regime::Supervised => totals.summed_over(&trainer.cluster),
-            _ => totals.summed_with_metrics(&trainer.cluster)?,
-        };
+        let totals = totals.of_step().summed_with_metrics(&trainer.cluster)?;
         if totals.stopped > 0.0 {
             return Ok(None);
         }
@@ -238,6 +245,9 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             gradients.require_all(&self.parameters, &self.model.conventions().unused)?;
         }
         let mut elapsed = start.elapsed();
+        if totals.count > 0.0 && !std::mem::replace(&mut self.has_checked_gradient, true) {
+            trainer.cluster.agree(self.check_gradient())?;
+        }
 
         // The weights have just given a finite loss, so this save cannot replace a sound state with a ruined one.
         let is_due =
@@ -278,7 +288,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             tokens,
             seconds,
             eval_loss: None,
-            metrics: totals.mean_metrics(),
+            metrics: finite(totals.mean_metrics()),
         }))
     }
 
@@ -296,7 +306,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
                 break;
             }
             self.model.reseed_dropout(self.plan.dropout_key(self.progress.step, place));
-            if let Some((loss, count)) = self.examples.run(self.model, batch, key, &mut totals)? {
+            if let Some((loss, count)) = self.examples.run(Access::Mutable(self.model), batch, key, &mut totals)? {
                 gradients.add(loss, count, &self.parameters)?;
             }
         }

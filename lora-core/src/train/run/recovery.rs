@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::model::{LoraModel, LoraOps};
 use crate::setting::{DTYPE, LR, RESUME};
 use crate::terminal::warn;
+use crate::train::examples::Access;
 use crate::train::parameter::all_finite;
 use crate::train::score;
 
@@ -34,7 +35,7 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         let indices = self.plan.examples(done - 1);
         self.model.set_training(false);
         let totals = score::sum_losses(
-            self.model,
+            Access::Mutable(self.model),
             self.examples,
             &indices,
             trainer.settings.batch_size,

@@ -4,7 +4,7 @@ use super::{Run, must_stop};
 use crate::error::Result;
 use crate::model::{LoraModel, LoraOps};
 use crate::ops;
-use crate::train::examples::Examples;
+use crate::train::examples::{Access, Examples};
 use crate::train::score::{self, Evaluation};
 
 impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
@@ -26,8 +26,9 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
             !(can_stop && must_stop(trainer, self.interrupt.as_ref()))
         };
         // Exact whatever the run's precision, so that the score is the one that the saved adapter gets.
-        let totals =
-            ops::exactly(|| score::sum_losses(self.model, held_out, &indices, batch_size, &trainer.cluster, go_on))?;
+        let totals = ops::exactly(|| {
+            score::sum_losses(Access::Mutable(self.model), held_out, &indices, batch_size, &trainer.cluster, go_on)
+        })?;
         if !totals.loss.is_finite() {
             return Err(self.diverge("the held-out loss is", self.progress.step));
         }

@@ -49,6 +49,8 @@ settings! {
         save_every(steps: usize) "STEPS": Option<usize> = None, [MayChange, AtLeastOne, NeedsFolder];
         /// Save this often; 0 is off. Default: 5.
         save_minutes(minutes: f64) "MINUTES": f64 = 5.0, [MayChange, NotNegative];
+        /// Skip comparing the first gradient with finite differences, for a loss that detaches a part on purpose.
+        no_gradient_check(skip: bool) "": bool = false, [MayChange];
         /// Go on from what `out` holds, bit for bit, or start afresh if it holds nothing.
         resume(resume: bool) "": bool = false, [Once, NeedsFolder];
         /// Replace the run that `out` holds, and touch no other file.

@@ -1,19 +1,18 @@
-//! Backpropagation against finite differences.
+//! Checks each layer's gradient by itself.
 //!
 //! One entry of a deep model's adapter moves an f32 loss by less than its rounding error. So a whole layer's tensors move
 //! at once, by a step that is sized from the loss's measured noise, and the change is compared with what the gradient
 //! predicts. Along the gradient that shows a wrong size; along random signs it shows a missing part.
 
-use std::fmt;
-use std::ops::Deref;
+use candle_core::Tensor;
 
-use candle_core::backprop::GradStore;
-use candle_core::{DType, Tensor, Var};
-
-use super::recompute::MaskPositions;
-use super::{LoraModel, NamedLayer, layers};
+use super::probe::{Probe, either_side, norm, number};
+use super::{GradientReport, KNOWN_FAULTS, Loss};
+use crate::config::names_module;
 use crate::error::{Error, Result};
-use crate::layers::{Draws, Part, Slot, salt, without_input_rounding};
+use crate::layers::{Draws, Part, Slot, salt};
+use crate::model::NamedLayer;
+use crate::model::inject::without_indices;
 use crate::ops;
 
 /// The share of a gradient's size by which it may be off.
@@ -28,149 +27,6 @@ const STEP_MULTIPLES: [f64; 7] = [1.0, 4.0, 0.25, 0.05, 0.5, 0.1, 16.0];
 const LONGEST_STEP: f64 = 0.5;
 const RANDOM_DIRECTIONS: u64 = 2;
 const LISTED_LAYERS: usize = 24;
-
-const KNOWN_FAULTS: &str = "\
-The fault lies between the last of these layers and the loss. candle drops or miscomputes the gradients below.
-#[replace_layer_fields] on the struct, and on the impl or function that holds the call, fixes these:
-  RmsNorm, LayerNorm                   become lora_core::RmsNorm, LayerNorm
-  rms_norm, layer_norm                 become lora_core::ops::rms_norm, layer_norm
-  softmax_last_dim, sdpa               become lora_core::ops::softmax_last_dim, sdpa
-  rope, rope_i, rope_thd               become lora_core::ops::rope, rope_i, rope_thd
-  conv1d, conv2d                       become lora_core::ops::conv1d, conv2d
-  pooling, upsampling, scatter         become versions with a right gradient
-  transposed convolutions, flash_attn  become versions with a right gradient
-  a key-value cache's append           becomes a version with a right gradient
-These need an edit:
-  arithmetic on a layer's weight()     call the layer's forward, or leave it out of the targets
-  those, if renamed, boxed or skipped  use its replacement directly
-  flash attention on a GPU             use lora_core::ops::sdpa or Attention
-  to_vec, as in routing to experts     keep the weights as a tensor, and gather them
-  QMatMul                              mark the field #[lora(layer)]
-  slice_set, a cache's k() and v()     use Tensor::cat, or what append returns";
-
-/// What [`check_gradients`] found when no layer disagreed. Print it for a line of text.
-#[derive(Debug, Clone)]
-pub struct GradientReport {
-    checked: Vec<String>,
-    unchecked: Vec<String>,
-    largest_error: f64,
-}
-
-impl GradientReport {
-    /// The layers whose gradients agree with finite differences.
-    pub fn checked(&self) -> &[String] {
-        &self.checked
-    }
-
-    /// The layers that move this loss too little or too unevenly to tell, such as an expert that no input reached.
-    pub fn unchecked(&self) -> &[String] {
-        &self.unchecked
-    }
-
-    /// The largest difference that was accepted, as a share of its gradient's size. It is at most 0.02.
-    pub fn largest_error(&self) -> f64 {
-        self.largest_error
-    }
-}
-
-impl fmt::Display for GradientReport {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (count, error) = (self.checked.len(), 100.0 * self.largest_error);
-        write!(formatter, "the gradients of {count} layers agree with finite differences, within {error:.2}%")?;
-        if !self.unchecked.is_empty() {
-            write!(
-                formatter,
-                "; too little or too uneven an effect on the loss to check: {}",
-                self.unchecked.join(", ")
-            )?;
-        }
-        Ok(())
-    }
-}
-
-/// Compares the gradients of `loss`, a scalar, with finite differences for every layer that the active adapters train.
-///
-/// candle drops or miscomputes several gradients without an error, and a falling loss does not show it. The error names
-/// the layers that disagree and lists the known causes with their fixes.
-///
-/// A fresh adapter's `B` is zero, which would hide any fault in `A`'s gradient, so the check runs at small random values.
-/// Every variable is restored exactly; until then, clones that share them see the changes. It takes about six forward
-/// passes a layer, so keep the input small, and use f32. It runs at the exact precision, whatever the model's.
-pub fn check_gradients<M: LoraModel + ?Sized>(
-    model: &M,
-    mut loss: impl FnMut(&M) -> candle_core::Result<Tensor>,
-) -> Result<GradientReport> {
-    check(model, |model| loss(model))
-}
-
-/// [`check_gradients`] for a model whose forward pass takes `&mut self`. Clear any cache at the start of `loss`.
-pub fn check_gradients_mut<M: LoraModel + ?Sized>(
-    model: &mut M,
-    mut loss: impl FnMut(&mut M) -> candle_core::Result<Tensor>,
-) -> Result<GradientReport> {
-    check(model, |model| loss(model))
-}
-
-fn check<M: LoraModel + ?Sized, H: Deref<Target = M>>(
-    mut model: H,
-    mut loss: impl FnMut(&mut H) -> candle_core::Result<Tensor>,
-) -> Result<GradientReport> {
-    let mut trained = layers(&*model)?;
-    trained.retain(|named| named.layer.vars().next().is_some());
-    if trained.is_empty() {
-        return Err(Error::invalid("the model has nothing to train; inject or load an adapter, or unmerge it"));
-    }
-    let masks = MaskPositions::of(&*model)?;
-    let _restore = Restore::new(&trained)?;
-    for named in &trained {
-        wake(named)?;
-    }
-    let mut scalar_loss = || {
-        masks.restore(&*model)?;
-        let value = without_input_rounding(|| ops::keep_cache_gradients(|| loss(&mut model)))?;
-        match value.elem_count() {
-            1 => Ok(value.reshape(())?),
-            _ => Err(Error::invalid(format!("the loss has shape {:?}; reduce it to one number", value.dims()))),
-        }
-    };
-    let report = ops::with_deep_stack(|| ops::exactly(|| compare(&trained, &mut scalar_loss)));
-    masks.restore(&*model)?;
-    report
-}
-
-/// Puts the variables back however the check ends, a panic in the user's loss included.
-struct Restore<'a> {
-    layers: &'a [NamedLayer],
-    values: Vec<(&'a Var, Tensor)>,
-}
-
-impl<'a> Restore<'a> {
-    fn new(layers: &'a [NamedLayer]) -> Result<Self> {
-        let vars = layers.iter().flat_map(|named| named.layer.vars());
-        Ok(Self { layers, values: vars.map(|var| Ok((var, var.detach().copy()?))).collect::<Result<_>>()? })
-    }
-}
-
-impl Drop for Restore<'_> {
-    fn drop(&mut self) {
-        // Neither can fail: each value has its variable's shape, and unpinning computes nothing.
-        for (var, value) in &self.values {
-            let _ = var.set(value);
-        }
-        for named in self.layers {
-            let _ = named.layer.active_parts().try_for_each(|part| part.pin_norms(&named.layer, false));
-        }
-    }
-}
-
-fn number(tensor: &Tensor) -> Result<f64> {
-    Ok(tensor.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::F64)?.to_scalar()?)
-}
-
-fn norm(tensor: &Tensor) -> Result<f64> {
-    let values = tensor.flatten_all()?.to_vec1::<f32>()?;
-    Ok(values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt())
-}
 
 /// Gives a factor that is still zero small values, and holds DoRA's norms, which are constants to the gradient.
 fn wake(named: &NamedLayer) -> Result<()> {
@@ -187,30 +43,8 @@ fn wake(named: &NamedLayer) -> Result<()> {
     named.layer.active_parts().try_for_each(wake_part)
 }
 
-/// A variable at the point where it is checked.
-struct Probe<'a> {
-    var: &'a Var,
-    origin: Tensor,
-    gradient: Option<Tensor>,
-    /// The typical size of an entry.
-    size: f64,
-}
-
-impl<'a> Probe<'a> {
-    fn new(var: &'a Var, gradients: &GradStore) -> Result<Self> {
-        let origin = var.detach().copy()?;
-        let size = (norm(&origin)? / (origin.elem_count() as f64).sqrt()).max(0.02);
-        let gradient = gradients.get(var).map(|gradient| gradient.detach().to_dtype(DType::F32)).transpose()?;
-        Ok(Self { var, origin, gradient, size })
-    }
-
-    fn signs(&self, seed: u64) -> Result<Tensor> {
-        Ok(Draws::new(seed).uniform(1.0, self.origin.dims(), self.origin.device())?.sign()?)
-    }
-}
-
 struct Checker<'a> {
-    loss: &'a mut dyn FnMut() -> Result<Tensor>,
+    loss: Loss<'a>,
     centre: f64,
     noise: f64,
 }
@@ -237,14 +71,7 @@ impl Checker<'_> {
 
     /// Half the difference of the losses a step ahead and a step behind, and how far their mean is from the centre.
     fn measure(&mut self, probes: &[Probe<'_>], steps: &[Tensor], multiple: f64) -> Result<(f64, f64)> {
-        let mut at = |multiple: f64| {
-            for (probe, step) in probes.iter().zip(steps) {
-                probe.var.set(&(&probe.origin + (step * multiple)?)?)?;
-            }
-            self.value()
-        };
-        let (ahead, behind) = (at(multiple)?, at(-multiple)?);
-        probes.iter().try_for_each(|probe| probe.var.set(&probe.origin))?;
+        let [ahead, behind] = either_side(self.loss, probes, steps, multiple)?;
         Ok(((ahead - behind) / 2.0, ((ahead + behind) / 2.0 - self.centre).abs()))
     }
 
@@ -325,7 +152,9 @@ impl Checker<'_> {
     }
 }
 
-fn compare(layers: &[NamedLayer], loss: &mut dyn FnMut() -> Result<Tensor>) -> Result<GradientReport> {
+/// The modules that are known to be `unused` need no gradient.
+pub(super) fn compare(layers: &[NamedLayer], unused: &[String], loss: Loss<'_>) -> Result<GradientReport> {
+    layers.iter().try_for_each(wake)?;
     let was_read = |named: &NamedLayer| named.layer.active_parts().filter(|part| part.readers.take()).count() > 0;
     layers.iter().for_each(|named| _ = was_read(named));
     let tracked = loss()?;
@@ -352,14 +181,24 @@ fn compare(layers: &[NamedLayer], loss: &mut dyn FnMut() -> Result<Tensor>) -> R
     checker.measure_noise(&probes(layers)?)?;
     let mut report = GradientReport { checked: Vec::new(), unchecked: Vec::new(), largest_error: 0.0 };
     let mut faults = Vec::new();
+    let is_reached = |named: &NamedLayer| named.layer.vars().any(|var| gradients.get(var).is_some());
+    // One of several alike, such as an expert, may wait for another input.
+    let may_idle = |named: &NamedLayer| {
+        let is_alike = |other: &NamedLayer| without_indices(&other.path) == without_indices(&named.path);
+        unused.iter().any(|module| names_module(module, &named.path))
+            || (named.path.contains("expert") && layers.iter().any(|other| is_reached(other) && is_alike(other)))
+    };
     for named in layers {
         match checker.judge(&probes(std::slice::from_ref(named))?, &named.path)? {
             Verdict::Agrees(error) => {
                 report.checked.push(named.path.clone());
                 report.largest_error = report.largest_error.max(error);
             }
-            Verdict::Faint if was_read(named) && named.layer.vars().all(|var| gradients.get(var).is_none()) => {
+            Verdict::Faint if was_read(named) && !is_reached(named) => {
                 faults.push(format!("  {}: the forward pass reads its weight, and so skips its adapter\n", named.path));
+            }
+            Verdict::Faint if !is_reached(named) && !may_idle(named) && layers.iter().any(is_reached) => {
+                faults.push(format!("  {}: the loss never uses it; leave it out of the targets\n", named.path));
             }
             Verdict::Faint | Verdict::Unclear => report.unchecked.push(named.path.clone()),
             Verdict::Differs(how) => faults.push(format!("  {}: {how}\n", named.path)),
@@ -369,7 +208,8 @@ fn compare(layers: &[NamedLayer], loss: &mut dyn FnMut() -> Result<Tensor>) -> R
         let skipped = faults.len().saturating_sub(LISTED_LAYERS);
         let earlier = if skipped > 0 { format!("  ({skipped} earlier layers, and)\n") } else { String::new() };
         return Err(Error::invalid(format!(
-            "the gradients of {} of {} layers disagree with finite differences:\n{earlier}{}{KNOWN_FAULTS}",
+            "the gradients of {} of {} layers disagree with finite differences:\n{earlier}{}\
+             The fault lies between the last of these layers and the loss. {KNOWN_FAULTS}",
             faults.len(),
             layers.len(),
             faults[skipped..].concat()
