@@ -86,11 +86,14 @@ fn candles_max_pool_is_named() {
 }
 
 #[test]
-fn a_layer_that_the_loss_does_not_reach_is_reported_apart() -> Result<()> {
-    let model = trained(&config().targets(["0.up", "1.up"]), 1);
-    let report = check_gradients(&model, |model| model.blocks[0].forward(&random(&[2, WIDTH], 1))?.sqr()?.mean_all())?;
-    assert_eq!(report.checked(), ["blocks.0.up"]);
-    assert_eq!(report.unchecked(), ["blocks.1.up"]);
+fn a_layer_that_the_loss_never_uses_is_named_unless_it_is_one_expert_of_several() -> Result<()> {
+    let (model, x) = (trained(&config().targets(["0.up", "1.up"]), 1), random(&[2, WIDTH], 1));
+    let first_alone = check_gradients(&model, |model| model.blocks[0].forward(&x)?.sqr()?.mean_all());
+    assert_fails(first_alone, &["1 of 2 layers", "blocks.1.up: the loss never uses it"]);
+
+    let mixture = std::collections::BTreeMap::from([("experts", model.blocks)]);
+    let report = check_gradients(&mixture, |it| it["experts"][0].forward(&x)?.sqr()?.mean_all())?;
+    assert_eq!((report.checked(), report.unchecked()), (&["experts.0.up".into()][..], &["experts.1.up".into()][..]));
     Ok(())
 }
 

@@ -34,6 +34,22 @@ fn loss_and_accuracy_follow_from_the_logits() {
 }
 
 #[test]
+fn a_run_does_not_resume_with_other_class_weights() {
+    use lora_core::prelude::*;
+    let (loaded, out) = (Folder::of("roberta").load(), tempfile::tempdir().unwrap());
+    let dataset = loaded.read("a.csv", "text,label\na good film,positive\na bad film,negative\n");
+    let resume = |weights: &str| {
+        let (mut model, dataset) = (loaded.model.clone(), dataset.clone().with_class_weights(weights)?);
+        model.inject(&LoraConfig::new(2, 4.0, None))?;
+        let trainer = lora_core::train::Trainer::new().steps(1).out(&out).resume(true);
+        trainer.train(&mut model, &Examples::from_dataset(&dataset, false), |_| ()).map(|report| report.steps())
+    };
+    assert_eq!([resume("positive=2").unwrap(), resume("positive=2").unwrap()], [1, 1]);
+    let message = resume("positive=3").unwrap_err().to_string();
+    assert!(message.contains("the weights of the classes was [1.0, 1.0, 2.0] and is now [1.0, 1.0, 3.0]"), "{message}");
+}
+
+#[test]
 fn class_ids_follow_the_sorted_names() {
     let folder = Folder::of("bert");
     let labels = |text: &str| data::labels(folder.write("a.csv", text), &DataOptions::default()).unwrap();

@@ -45,17 +45,44 @@ fn unsloths_adapter_loads_on_the_original_base() {
 }
 
 #[test]
-fn mlx_lms_adapter_is_refused_by_its_formats_name() {
-    let folder = TempDir::new().unwrap();
-    fs::write(
-        folder.path().join("adapter_config.json"),
-        r#"{"fine_tune_type": "lora", "lora_parameters": {"rank": 2}}"#,
-    )
-    .unwrap();
-    let weights = folder.path().join("adapters.safetensors");
-    lora_tests::random(&[16, 2], 0).save_safetensors("model.layers.0.self_attn.q_proj.lora_a", &weights).unwrap();
-    for location in [folder.path(), &weights] {
-        assert_refused(open(model_folder("llama"), location), &["mlx-lm's format", "mlx_lm.fuse"]);
+fn mlx_lms_adapter_gives_the_logits_of_its_peft_twin() {
+    let (mut model, with_dora) = (load(model_folder("llama")), TempDir::new().unwrap());
+    model.inject(&LoraConfig::new(3, 60.0, None).targets(["1.self_attn.v_proj", "embed_tokens"]).dora(true)).unwrap();
+    model.trainable_vars().iter().for_each(|var| var.set(&lora_tests::random(var.dims(), 1)).unwrap());
+    model.save_adapter(&with_dora).unwrap();
+
+    for (twin, has_magnitudes) in [(peft("llama-end"), false), (with_dora.path().to_owned(), true)] {
+        let (folder, config) = (TempDir::new().unwrap(), read_json(twin.join("adapter_config.json")));
+        let expected = logits(&open(model_folder("llama"), &twin).unwrap());
+        let convert = |(key, tensor): (String, candle_core::Tensor)| {
+            let key = key.replace("base_model.model.", "").replace("lora_magnitude_vector", "m");
+            let key = key.replace("lora_embedding_A", "lora_a").replace("lora_embedding_B", "lora_b");
+            let key = key.replace("lora_A.weight", "lora_a").replace("lora_B.weight", "lora_b");
+            (key, if tensor.rank() == 2 { tensor.t().unwrap().contiguous().unwrap() } else { tensor })
+        };
+        let tensors = read_tensors(twin.join("adapter_model.safetensors")).into_iter().map(convert).collect();
+        let weights = folder.path().join("adapters.safetensors");
+        candle_core::safetensors::save(&tensors, &weights).unwrap();
+        assert_refused(open(model_folder("llama"), &folder), &["mlx-lm's adapter_config.json", "scale"]);
+
+        let scale = config["lora_alpha"].as_f64().unwrap() / config["r"].as_f64().unwrap();
+        let own =
+            json!({"model": model_folder("llama"), "fine_tune_type": "lora", "lora_parameters": {"scale": scale}});
+        fs::write(folder.path().join("adapter_config.json"), own.to_string()).unwrap();
+        for location in [folder.path(), &weights] {
+            assert_close(&logits(&open(model_folder("llama"), location).unwrap()), &expected, 1e-5);
+        }
+        let described = json_of(lora().arg("inspect").arg(folder.path()));
+        assert_eq!(
+            [&described["format"], &described["rank"], &described["dora"]],
+            [&json!("mlx-lm"), &config["r"], &json!(has_magnitudes)]
+        );
+
+        // It trains on into PEFT's format, with the base that it names.
+        let (mut train, out) = (lora(), folder.path().join("out"));
+        train.args(["train", "--steps", "1", "--lr", "0", "--data"]).arg(peft("train.jsonl")).arg("--out").arg(&out);
+        json_of(train.arg("--adapter").arg(folder.path()));
+        assert_close(&logits(&open(model_folder("llama"), &out).unwrap()), &expected, 1e-5);
     }
 }
 

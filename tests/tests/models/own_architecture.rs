@@ -85,3 +85,53 @@ fn the_loader_names_layers_after_the_checkpoint() -> lora_core::Result<()> {
     assert_close(&logits(&plain), &logits(&renamed), 1e-5);
     Ok(())
 }
+
+/// A decoder of one attention layer, with the slip of that number.
+#[replace_layer_fields]
+#[derive(Clone, LoraModel)]
+struct Slipping<const SLIP: u8> {
+    embed: candle_nn::Embedding,
+    lm_head: Linear,
+}
+
+impl<const SLIP: u8> CausalLm for Slipping<SLIP> {
+    fn hidden_states(&self, ids: &Tensor, pass: &Pass) -> candle_core::Result<Tensor> {
+        let (x, attention) = (ids.apply(&self.embed)?, ops::Attention::new(1, 1, 8));
+        let attention = if SLIP == 2 { attention } else { attention.causal() };
+        let pass = match SLIP {
+            1 => &Pass::default(),
+            3 => &pass.packed(ops::Packing::new(vec![3.min(x.dim(0)?); x.dim(0)?.div_ceil(3)])),
+            _ => pass,
+        };
+        pass.attend(&attention, 0, &x, &x, &x)? + x
+    }
+
+    fn head(&self) -> &Adapted<Linear> {
+        &self.lm_head
+    }
+
+    fn context_len(&self) -> usize {
+        64
+    }
+}
+
+impl<const SLIP: u8> Architecture for Slipping<SLIP> {
+    fn detect(_: &Checkpoint) -> bool {
+        true
+    }
+
+    fn load(loader: &mut Loader) -> lora_core::Result<Model> {
+        let table = lora_tests::random(&[50, 8], 1);
+        let lm_head = Linear::new(table.clone(), None).into();
+        loader.causal_lm(Self { embed: candle_nn::Embedding::new(table, 8).into(), lm_head })
+    }
+}
+
+#[test]
+fn a_language_model_that_ignores_its_pass_is_refused_at_load() {
+    let load = |entry: ArchEntry| entry.load(&checkpoint("llama"), &Default::default());
+    assert_eq!(load(ArchEntry::new::<Slipping<0>>("sound")).unwrap().vocab_size(), Some(50));
+    assert_refused(load(ArchEntry::new::<Slipping<1>>("one")), &["\"one\"", "packed behind another", "pass.attend"]);
+    assert_refused(load(ArchEntry::new::<Slipping<2>>("two")), &["depends on later tokens"]);
+    assert_refused(load(ArchEntry::new::<Slipping<3>>("three")), &["from the cache"]);
+}

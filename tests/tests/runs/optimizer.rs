@@ -61,7 +61,7 @@ fn batches_of(trainer: Trainer) -> Vec<Vec<usize>> {
         seen.borrow_mut().push(indices.to_vec());
         loss(model, indices)
     });
-    trainer.batch_size(4).train(&mut toy(None), &examples, |_| ()).unwrap();
+    trainer.batch_size(4).no_gradient_check(true).train(&mut toy(None), &examples, |_| ()).unwrap();
     seen.take()
 }
 
@@ -128,8 +128,11 @@ fn refuses_to_start_when_a_tensor_gets_no_gradient() {
     assert_eq!(weights(&model), before);
     assert!(!out.exists());
 
+    let trainer = trainer.allow_missing_gradients(true);
+    assert_mentions(&trainer.train(&mut model, &cut, |_| ()).unwrap_err().to_string(), &["lies after 0,"]);
+
     // As in torch, a tensor with no gradient is not even decayed.
-    trainer.allow_missing_gradients(true).train(&mut model, &cut, |_| ()).unwrap();
+    trainer.no_gradient_check(true).train(&mut model, &cut, |_| ()).unwrap();
     assert_eq!(weights(&model)[..18], before[..18]);
     assert_ne!(weights(&model)[18..], before[18..]);
 }

@@ -19,7 +19,7 @@ fn any_error_saves_the_finished_steps() {
             5 => candle_core::bail!("an image has gone"),
             _ => loss(model, indices),
         });
-        let trainer = Trainer::new().steps(7).batch_size(EXAMPLES);
+        let trainer = Trainer::new().steps(7).batch_size(EXAMPLES).no_gradient_check(true);
         let (sound, saving) = (examples(), trainer.clone().out(&out).resume(true));
         let (first, second) = if fails_in_scoring { (&sound, &failing) } else { (&failing, &sound) };
         assert_mentions(

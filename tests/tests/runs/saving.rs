@@ -37,7 +37,7 @@ fn steps_after_the_last_save_are_logged_once() {
         5 => panic!("the power went"),
         _ => loss(model, indices),
     });
-    let trainer = Trainer::new().steps(7).save_every(3).out(&out).resume(true);
+    let trainer = Trainer::new().steps(7).save_every(3).no_gradient_check(true).out(&out).resume(true);
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| trainer.train(&mut toy(None), &failing, |_| ())))
         .unwrap_err();
     let log = out.path().join("metrics.jsonl");
@@ -89,7 +89,11 @@ fn resuming_with_other_settings_or_data_names_the_difference() {
     refused(same(), toy(Some(0.5)), examples(), "dropout was 0.0 and is now 0.5");
     refused(same(), toy(None), Examples::new(9, loss), "the data was 10 examples and is now 9");
     refused(same(), toy(None), examples().fingerprint("abc"), "fingerprint abc");
-    refused(same(), toy(None)[..1].to_vec(), examples(), "4 tensors and the model now has 2");
+    refused(same(), toy(None)[..1].to_vec(), examples(), "the checksum of the base model's weights was");
+    let mut fewer = toy(None);
+    fewer.remove_adapter("default").unwrap();
+    fewer.inject(&lora_core::LoraConfig::new(2, 3.0, None).targets(["0"])).unwrap();
+    refused(same(), fewer, examples(), "4 tensors and the model now has 2");
     assert!(files(out.path()) == before);
 }
 
