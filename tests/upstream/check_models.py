@@ -1,4 +1,4 @@
-"""Converts a scratch copy of candle-transformers with `lora annotate`, and checks nine of its models against PEFT.
+"""Converts a scratch copy of candle-transformers with `lora annotate`, and checks fourteen of its models against PEFT.
 
 Usage: python tests/upstream/check_models.py PATH_TO_LORA [--clips FOLDER]
 
@@ -8,7 +8,6 @@ Whisper from `openai/whisper-tiny`. The copy and its build stay in `target/upstr
 
 import argparse
 import json
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -23,43 +22,10 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from scipy.io import wavfile
 from scipy.signal import resample_poly
+from scratch import SCRATCH, fresh_copy, pattern, run_program
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-SCRATCH = ROOT / "target" / "upstream"
-VERSION = "0.11.1"
 LEAST_CONVERTED = 0.88
 CLIPS = 6
-
-MANIFEST = f"""
-[package]
-name = "harness"
-edition = "2024"
-
-[[bin]]
-name = "harness"
-path = {json.dumps(str(HERE / "harness.rs"))}
-
-[dependencies]
-untouched = {{ package = "candle-transformers", version = "={VERSION}" }}
-annotated = {{ path = "annotated" }}
-lora-core = {{ path = {json.dumps(str(ROOT / "lora-core"))} }}
-candle-core = "{VERSION}"
-candle-nn = "{VERSION}"
-serde = "1"
-serde_json = "1"
-
-[workspace]
-
-[profile.dev]
-debug = false
-
-[profile.dev.package]
-lora-core.opt-level = 2
-candle-core.opt-level = 2
-gemm-common.opt-level = 2
-gemm-f32.opt-level = 2
-"""
 
 TEXT: dict[str, Any] = {
     "vocab_size": 48,
@@ -88,6 +54,22 @@ WHISPER: dict[str, Any] = {
 T5: dict[str, Any] = {"vocab_size": 48, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
 GEMMA: dict[str, Any] = {"query_pre_attn_scalar": 8, "sliding_window": 4, "sliding_window_pattern": 2}
 MODERN: dict[str, Any] = {"global_attn_every_n_layers": 2, "local_attention": 4, "layer_norm_eps": 1e-5}
+SMALL_IMAGE: dict[str, Any] = {"image_size": 8, "patch_size": 4}
+SEGFORMER: dict[str, Any] = {
+    **{key: [1, 1] for key in ("depths", "num_attention_heads")},
+    **{key: [2, 2] for key in ("strides", "mlp_ratios")},
+    "num_encoder_blocks": 2,
+    "sr_ratios": [2, 1],
+    "patch_sizes": [3, 3],
+    "hidden_sizes": [8, 16],
+    "decoder_hidden_size": 16,
+    "layer_norm_eps": 1e-5,
+    "initializer_range": 0.2,
+}
+MARIAN = {key: value for key, value in WHISPER.items() if "mel" not in key and "positions" not in key} | {
+    "max_position_embeddings": 16,
+    "forced_eos_token_id": 2,
+}
 
 # For each family: its class, its settings, and those that candle's config asks for besides.
 FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
@@ -104,26 +86,29 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     ),
     "clip": (
         "CLIPModel",
-        {"text_config": TEXT, "vision_config": TEXT | {"image_size": 8, "patch_size": 4}, "projection_dim": 8},
+        {"text_config": TEXT, "vision_config": TEXT | SMALL_IMAGE, "projection_dim": 8},
         {},
     ),
+    "siglip": ("SiglipModel", {"text_config": TEXT, "vision_config": TEXT | SMALL_IMAGE}, {}),
+    "segformer": ("SegformerForImageClassification", SEGFORMER, {}),
+    "vit": ("ViTForImageClassification", TEXT | SMALL_IMAGE, {}),
+    "marian": ("MarianMTModel", MARIAN, {}),
+    "stablelm": ("StableLmForCausalLM", DECODER, {"partial_rotary_factor": 0.25}),
+}
+IDS = torch.tensor([[1, 7, 30, 4, 19, 47], [1, 9, 9, 41, 3, 47]])
+# The outputs that the harness saves, for the families whose numbers upstream has as transformers does.
+OUTPUTS: dict[str, Callable[[Any], torch.Tensor]] = {
+    "siglip": lambda model: model(input_ids=IDS, pixel_values=pattern(2, 3, 8, 8)).logits_per_text,
+    "segformer": lambda model: model(pattern(1, 3, 16, 16)).logits,
+    "vit": lambda model: model(pattern(2, 3, 8, 8)).logits,
+    "marian": lambda model: model(input_ids=IDS, decoder_input_ids=IDS).logits,
+    "stablelm": lambda model: model(IDS).logits[:, -1:],
 }
 
 
 def annotate(lora: Path) -> bool:
     """Makes the annotated copy, and says if enough of its model files were converted."""
-    copy = SCRATCH / "annotated"
-    shutil.rmtree(copy, ignore_errors=True)
-    SCRATCH.mkdir(parents=True, exist_ok=True)
-    (SCRATCH / "Cargo.toml").write_text(MANIFEST.replace('annotated = { path = "annotated" }', ""))
-    shutil.copy(ROOT / "Cargo.lock", SCRATCH)
-    metadata = subprocess.run(["cargo", "metadata", "--format-version=1"], cwd=SCRATCH, check=True, stdout=-1)
-    (package,) = (it for it in json.loads(metadata.stdout)["packages"] if it["name"] == "candle-transformers")
-    shutil.copytree(Path(package["manifest_path"]).parent, copy)
-    manifest = (copy / "Cargo.toml").read_text().replace('name = "candle-transformers"', 'name = "annotated"')
-    dependency = f"\n[dependencies.lora-core]\npath = {json.dumps(str(ROOT / 'lora-core'))}\n"
-    (copy / "Cargo.toml").write_text(manifest.replace('name = "candle_transformers"', "") + dependency)
-    (SCRATCH / "Cargo.toml").write_text(MANIFEST)
+    copy = fresh_copy()
 
     def run() -> Any:
         return json.loads(subprocess.run([lora, "annotate", "src", "--json"], cwd=copy, capture_output=True).stdout)
@@ -135,17 +120,13 @@ def annotate(lora: Path) -> bool:
     return converted >= LEAST_CONVERTED * len(models) and not second["changed"]
 
 
-def harness(*arguments: str | Path) -> None:
-    subprocess.run(["cargo", "run", "--quiet", "--", *arguments], cwd=SCRATCH, check=True)
-
-
 def loaded(base: torch.nn.Module, adapter: Path) -> peft.PeftModel:
     """`base` with the adapter. Fails unless PEFT holds just the file's tensors."""
     model = peft.PeftModel.from_pretrained(base, adapter)
     ours, pefts = load_file(adapter / "adapter_model.safetensors"), peft.get_peft_model_state_dict(model)
     if ours.keys() != pefts.keys() or not all(torch.equal(ours[key], pefts[key]) for key in ours):
         sys.exit(f"{adapter}: PEFT differs in {sorted(ours.keys() ^ pefts.keys())}")
-    print(f"  PEFT loads all {len(ours) // 2} layers")
+    print(f"  PEFT loads all {len(ours)} keys")
     return model.eval()
 
 
@@ -156,9 +137,21 @@ def check_tiny(name: str) -> None:
     model = model_class(model_class.config_class(**settings))
     folder.mkdir(parents=True, exist_ok=True)
     save_file({key: value.clone() for key, value in model.state_dict().items()}, folder / "model.safetensors")
+    if name in ["segformer", "vit"]:
+        # This writes the names that the hub's checkpoints have.
+        model.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(model.config.to_dict() | settings | for_candle))
-    harness(name, folder)
-    loaded(model, folder / "adapter")
+    run_program("harness", name, folder)
+    with torch.no_grad():
+        ours, output = load_file(folder / "outputs.safetensors"), OUTPUTS.get(name)
+        base = output(model.eval()) if output else None
+        adapted = loaded(model, folder / "adapter")
+        if output and base is not None:
+            pairs = [(base, ours["base"]), (output(adapted), ours["adapted"]), (ours["base"], ours["adapted"])]
+            without, with_it, effect = (float((left - right).abs().max()) for left, right in pairs)
+            print(f"  outputs differ by {without:.0e}, and {with_it:.0e} with an adapter that adds {effect:.0e}")
+            if with_it > 1e-4 or effect < 1e-2:
+                sys.exit(f"{name}: PEFT's output differs")
 
 
 def check_whisper(clips: Path) -> bool:
@@ -179,7 +172,7 @@ def check_whisper(clips: Path) -> bool:
     model.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(model.config.to_dict() | {"suppress_tokens": []}))
     save_file({key: value.contiguous() for key, value in inputs.items()}, folder / "clips.safetensors")
-    harness("train-whisper", folder)
+    run_program("harness", "train-whisper", folder)
     ours = load_file(folder / "logits.safetensors")
 
     def difference(model: Callable[..., Any], key: str) -> float:
@@ -210,7 +203,7 @@ def main() -> None:
         sys.exit("too few files were converted, or a second run changed some")
     for name in FAMILIES:
         check_tiny(name)
-    harness("unet", SCRATCH / "models" / "unet")
+    run_program("harness", "unet", SCRATCH / "models" / "unet")
     if arguments.clips and not check_whisper(arguments.clips):
         sys.exit("PEFT's logits differ")
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use candle_core::{DType, Device::Cpu, Result, Tensor};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap};
 use lora_core::prelude::*;
+use lora_core::train::{Examples, Trainer};
 
 fn config<C: serde::de::DeserializeOwned>(folder: &Path) -> C {
     serde_json::from_slice(&std::fs::read(folder.join("config.json")).unwrap()).unwrap()
@@ -24,7 +25,7 @@ fn largest(tensor: Result<Tensor>) -> Result<f32> {
 macro_rules! check {
     ($name:expr, $folder:expr, $vb:expr, $known:expr, $models:ident, |$from:ident| $build:expr, |$model:ident| $run:expr) => {{
         let expected = {
-            use untouched::models as $models;
+            use candle_transformers::models as $models;
             let $from: VarBuilder = $vb.clone();
             let $model = &mut $build?;
             $run?
@@ -46,18 +47,27 @@ fn check_annotated<M: LoraModel>(
     let difference = largest(run(model)? - expected)? / largest(Ok(expected.clone()))?;
     assert!(difference < 1e-5, "{name}: the output differs by {difference}");
     let targets: &[&str] = if name == "unet" { &["all-linear", "conv1", "conv2"] } else { &["all-linear"] };
-    let summary = model.inject(&LoraConfig::new(2, 4.0, None).targets(targets).seed(0))?;
-    assert!(summary.unnamed_layers().is_empty(), "{name}: {summary}");
-    let report = check_gradients_mut(model, |model| (run(model)? * pattern(expected.dims())?)?.sum_all())?;
+    let tokens = [4, 9].into_iter().filter(|_| name == "marian");
+    let summary = model.inject(&LoraConfig::new(2, 4.0, None).targets(targets).trainable_tokens(tokens).seed(0))?;
+    assert!(summary.unnamed_layers().iter().all(|it| !summary.layers().contains(&&**it)), "{name}: {summary}");
+    let loss = |model: &mut M| (run(model)? * pattern(expected.dims())?)?.sum_all();
+    let report = check_gradients_mut(model, loss)?;
+    Trainer::new().steps(2).train(model, &Examples::new_mut(1, |model, _| loss(model)), |_| ())?;
     println!("{name}: the output differs by {difference:.0e}; of {} layers, {report}", summary.layers().len());
 
     model.trainable_vars().iter().try_for_each(|var| var.set(&(pattern(var.dims())? * 0.1)?))?;
     model.save_adapter(folder.join("adapter"))?;
     for key in candle_core::safetensors::load(folder.join("adapter/adapter_model.safetensors"), &Cpu)?.keys() {
         let module = key.trim_start_matches("base_model.model.").split(".lora_").next().unwrap();
-        assert!(known.contains(&format!("{module}.weight")), "{name}: {key} is no name of the checkpoint");
+        let is_renamed = ["segformer", "vit"].contains(&name) || key.ends_with("tokens_delta");
+        assert!(
+            is_renamed || known.contains(&format!("{module}.weight")),
+            "{name}: {key} is no name of the checkpoint"
+        );
     }
     let unmerged = run(model)?;
+    let outputs = HashMap::from([("base", expected.clone()), ("adapted", unmerged.detach())]);
+    candle_core::safetensors::save(&outputs, folder.join("outputs.safetensors"))?;
     model.merge()?;
     assert!(largest(run(model)? - &unmerged)? < 1e-4 * largest(Ok(unmerged))?, "{name}: merging changed the output");
     Ok(())
@@ -99,6 +109,50 @@ fn check_tiny(name: &str, folder: PathBuf) -> Result<()> {
         "modernbert" => family!(m, |vb| m::modernbert::ModernBertForMaskedLM::load(vb, &config(&folder)), |model| {
             model.forward(&ids, &ids.ones_like()?)
         }),
+        "siglip" => family!(m, |vb| m::siglip::Model::new(&config(&folder), vb), |model| {
+            model.forward(&pattern(&[2, 3, 8, 8])?, &ids).map(|logits| logits.0)
+        }),
+        "segformer" => family!(m, |vb| m::segformer::ImageClassificationModel::new(&config(&folder), 2, vb), |model| {
+            // Untouched, it gives a batch's second image other logits than transformers and the annotated model do.
+            pattern(&[1, 3, 16, 16])?.apply(&*model)
+        }),
+        "vit" => family!(m, |vb| m::vit::Model::new(&config(&folder), 2, vb), |model| {
+            model.forward(&pattern(&[2, 3, 8, 8])?)
+        }),
+        "marian" => {
+            let mut model =
+                with_checkpoint_names(vb.clone(), |vb| annotated::models::marian::MTModel::new(&config(&folder), vb))?;
+            model.inject(&LoraConfig::new(2, 4.0, None).targets(["shared", "encoder.layers.0.fc1"]))?;
+            let unused = check_gradients_mut(&mut model, |model| model.encoder().forward(&ids, 0)?.sin()?.sum_all());
+            assert!(unused.unwrap_err().to_string().contains("model.shared: the loss never uses it"));
+            family!(m, |vb| m::marian::MTModel::new(&config(&folder), vb), |model| {
+                model.reset_kv_cache();
+                let encoded = model.encoder().forward(&ids, 0)?;
+                model.decode(&ids, &encoded, 0)
+            })
+        }
+        "stablelm" => {
+            use annotated::models::stable_lm::Model;
+            let mut settings: serde_json::Value = config(&folder);
+            let mut loss_after_training = |has_cache: bool| -> Result<f64> {
+                settings["use_cache"] = has_cache.into();
+                let config = serde_json::from_value(settings.clone()).unwrap();
+                let mut model = with_checkpoint_names(vb.clone(), |vb| Model::new(&config, vb))?;
+                model.inject(&LoraConfig::new(2, 4.0, None))?;
+                let examples = Examples::new_mut(1, |model: &mut Model, _| {
+                    candle_nn::loss::cross_entropy(
+                        &model.forward(&ids, 0)?.squeeze(1)?,
+                        &Tensor::new(&[5u32, 6], &Cpu)?,
+                    )
+                });
+                Ok(Trainer::new().lr(0.02).steps(20).train(&mut model, &examples, |_| ())?.loss().unwrap())
+            };
+            // It has no way to empty its cache, so the trainer must.
+            assert_eq!(loss_after_training(true)?, loss_after_training(false)?);
+            family!(m, |vb| m::stable_lm::Model::new(&serde_json::from_value(settings.clone()).unwrap(), vb), |model| {
+                model.forward(&ids, 0)
+            })
+        }
         _ => family!(
             m,
             |vb| {
