@@ -52,8 +52,9 @@ def classes(lora: Lora, work: Path) -> None:
     lora.run(*train, "--out", work / "start", "--steps", 0)
     logits = torch.tensor([it["logits"] for it in lora.json("predict", "--adapter", work / "start", "--data", data)])
     balanced = compute_class_weight("balanced", classes=torch.arange(3).numpy(), y=truths).tolist()
+    held_out = write_lines(work / "held.jsonl", [{**it, "text": f"{it['text']} bird"} for it in records])
     for flag, weights in [("spam=4,ham=0.5", [0.5, 1, 4]), ("balanced", balanced)]:
-        weighted = ["--class-weights", flag, "--batch-size", 3, "--grad-accum", 3, "--eval-data", data]
+        weighted = ["--class-weights", flag, "--batch-size", 3, "--grad-accum", 3, "--eval-data", held_out]
         lora.run(*train, "--out", work / "run", "--overwrite", "--steps", 6, *weighted)
         steps = [json.loads(line) for line in (work / "run" / "metrics.jsonl").read_text().splitlines()]
         expected = torch.nn.functional.cross_entropy(logits[:9], torch.tensor(truths[:9]), torch.tensor(weights))
@@ -72,7 +73,7 @@ def classes(lora: Lora, work: Path) -> None:
         assert all(abs(found["classes"][name][key] - column[row]) < 1e-9 for row, name in enumerate(names)), key
 
     events = EventAccumulator(str(work / "run")).Reload()
-    before = lora.json("eval", "--adapter", work / "start", "--data", data)
+    before = lora.json("eval", "--adapter", work / "start", "--data", held_out)
     logged = [{"step": 0, "eval_loss": before["loss"], "eval_f1": before["f1"]}, *steps]
     tags = {"train/loss": "loss", "train/learning_rate": "lr", "eval/loss": "eval_loss", "eval/f1": "eval_f1"}
     for tag, key in tags.items():

@@ -66,7 +66,7 @@ def check_grpo(lora: Lora, form: str, beta: float, work: Path) -> Gaps:
     records = [{"prompt": pair(index, form)["prompt"]} for index in range(8)]
     program = shlex.join([sys.executable, "-S", "-c", REWARD, str(work / "answers.jsonl")])
     flags = ["--reward", f"program:{program}", "--generations", GENERATIONS, "--max-tokens", 48, "--beta", beta]
-    train(lora, records, PROMPTS, work, *flags)
+    train(lora, records, PROMPTS, work, *flags, *(["--format", "as-written"] if form == "texts" else []))
     waiting = lines(work / "answers.jsonl")
     given: list[Options] = []
 

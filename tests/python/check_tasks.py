@@ -42,7 +42,9 @@ def check(lora: Lora, case: Case, work: Path) -> Gaps:
     yield "to PEFT", abs(loss - peer.loss(model, records).item())
     if isinstance(peer, TextToText) and not case.max_len:
         answers = lora.json("generate", "--adapter", ours, "--data", TASKS / case.data, "--max-tokens", ANSWER_TOKENS)
-        yield "answers", float([it["generated"] for it in answers] != peer.answers(model, records, ANSWER_TOKENS))
+        # An answer that is cut inside a character ends before it.
+        expected = [text.rstrip("\ufffd") for text in peer.answers(model, records, ANSWER_TOKENS)]
+        yield "answers", float([it["generated"] for it in answers] != expected)
 
     lora.run("merge", "--adapter", ours, "--out", merged, "--dtype", "f32")
     peer = case.peer(merged)

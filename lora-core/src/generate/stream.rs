@@ -31,7 +31,7 @@ impl<'a> TextStream<'a> {
         if text.ends_with(char::REPLACEMENT_CHARACTER) {
             return Ok(String::new());
         }
-        self.follows_text |= !text.is_empty() || !self.tokenizer.is_special(id);
+        self.follows_text |= !text.is_empty() || (self.tokenizer.has_token(id) && !self.tokenizer.is_special(id));
         self.decoded = self.ids.len();
         Ok(text)
     }

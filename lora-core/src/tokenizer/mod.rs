@@ -268,6 +268,11 @@ impl Tokenizer {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
     }
 
+    /// A model may have more rows than its tokenizer has tokens.
+    pub(crate) fn has_token(&self, id: u32) -> bool {
+        self.inner.id_to_token(id).is_some()
+    }
+
     pub(crate) fn markup(&self) -> &Markup {
         &self.markup
     }

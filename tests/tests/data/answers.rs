@@ -184,6 +184,11 @@ fn a_cut_character_is_left_out_and_a_leading_space_is_kept() {
     let loaded = loaded.load();
     let ids = Tokenizer::from_checkpoint(&loaded.checkpoint).unwrap().unwrap().encode("the 日", false).unwrap();
     assert_eq!([parse(&loaded, &ids), parse(&loaded, &ids[..ids.len() - 1])], [" the 日", " the "]);
+
+    // A row that the tokenizer lacks is no text, so the space after it still goes.
+    let loaded = Folder::of("flan-t5").load();
+    let ids = Tokenizer::from_checkpoint(&loaded.checkpoint).unwrap().unwrap().encode("answer", false).unwrap();
+    assert_eq!(parse(&loaded, &[&[60], &ids[..]].concat()), "answer");
 }
 
 #[test]
