@@ -60,6 +60,7 @@
 
 // Some internals serve only the optional modules. The `cli` build has them all, and finds what is really unused.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "text"), allow(unreachable_pub, reason = "`declare` exports more with `text`"))]
 
 // The macros name this crate by its path, also when it uses them itself.
 extern crate self as lora_core;
@@ -82,7 +83,6 @@ pub mod export;
 mod format;
 pub mod generate;
 mod hash;
-#[cfg_attr(not(feature = "text"), allow(unreachable_pub, reason = "`declare` exports these"))]
 mod heads;
 #[cfg(feature = "image")]
 mod images;

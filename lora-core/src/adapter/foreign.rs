@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::matching::Matcher;
 use super::modules::{Component, Module};
-use super::saved::metadata;
+use super::saved::{Foreign, metadata};
 use super::values::shown;
 use super::{CONFIG_FILE, SavedAdapter};
 use crate::checkpoint::{TensorFile, read_json};
@@ -50,12 +50,6 @@ pub(super) enum Tool {
     Mlx,
 }
 
-#[derive(Debug)]
-pub(super) struct Foreign {
-    pub(super) tool: Tool,
-    pub(super) modules: Vec<Module>,
-}
-
 impl Tool {
     /// `None` for PEFT's files, whose keys look like diffusers' if they have lost their prefix.
     pub(super) fn of(file: &TensorFile, has_peft_config: bool) -> Option<Self> {
@@ -71,7 +65,7 @@ impl Tool {
         }
     }
 
-    pub(super) fn name(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
             Self::Kohya => "kohya",
             Self::Diffusers => "diffusers",
@@ -113,7 +107,7 @@ impl SavedAdapter {
         let configs = saved.configs_of_diffusers()?;
         let selectors = configs.iter().map(|(_, config)| Selector::new(config)).collect::<Result<Vec<_>>>()?;
         for (name, module) in &mut modules {
-            let (rank, own) = (module.rank(&saved), configs.iter().position(|(it, _)| *it == module.component));
+            let (rank, own) = (module.rank(&saved.tensors), configs.iter().position(|(it, _)| *it == module.component));
             module.scale = match (alphas.get(name), own) {
                 _ if tool == Tool::Mlx => of_mlx["lora_parameters"]["scale"].as_f64().ok_or_else(|| {
                     let why = format!("needs mlx-lm's {CONFIG_FILE} beside it, whose lora_parameters hold its scale");
@@ -125,14 +119,14 @@ impl SavedAdapter {
             };
         }
         let modules = Vec::from_iter(modules.into_values());
-        let mut settings = Vec::from_iter(modules.iter().map(|module| (module.rank(&saved), module.scale)));
+        let mut settings = Vec::from_iter(modules.iter().map(|module| (module.rank(&saved.tensors), module.scale)));
         settings.sort_by(|left, right| left.0.cmp(&right.0).then(left.1.total_cmp(&right.1)));
         let commonest = settings.chunk_by(PartialEq::eq).max_by_key(|same| same.len());
         let (rank, scale) = commonest.map_or((1, 1.0), |same| same[0]);
         saved.config = LoraConfig::new(rank, scale * rank as f64, None)
             .dora(modules.iter().any(|module| module.tensors.contains_key(&Slot::Magnitude)));
         saved.config.base_model = of_mlx["model"].as_str().map(str::to_owned);
-        Ok(Self { foreign: Some(Foreign { tool, modules }), ..saved })
+        Ok(Self { foreign: Some(Foreign { tool: tool.name(), modules }), ..saved })
     }
 
     /// The modules and their alphas, each under the start of its tensors' names.

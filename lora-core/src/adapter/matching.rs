@@ -75,7 +75,7 @@ impl<'a> Matcher<'a> {
 
     /// Whether the factors suit a weight of `dims`, and if so where the weight's rows lie in `B`, or `B`'s in them.
     fn place(&self, module: &Module, rows: Rows, dims: &[usize]) -> Option<usize> {
-        let (a, given) = (module.dims(Slot::A, self.saved), module.dims(Slot::B, self.saved)[0]);
+        let (a, given) = (module.dims(Slot::A, &self.saved.tensors), module.dims(Slot::B, &self.saved.tensors)[0]);
         let (outputs, inputs, kernel) = match *dims {
             [inputs, outputs] if module.has_transposed_weight => (outputs, inputs, &[][..]),
             [outputs, inputs, ref kernel @ ..] => (outputs, inputs, kernel),
@@ -136,7 +136,7 @@ impl<'a> Matcher<'a> {
     fn may_be_text_encoder(&self, module: &Module) -> bool {
         let width = |component| {
             let own = self.modules.iter().filter(|other| other.component == component);
-            own.map(|other| other.dims(Slot::A, self.saved)[1]).min()
+            own.map(|other| other.dims(Slot::A, &self.saved.tensors)[1]).min()
         };
         let suited = Component::TextEncoder(1 + u8::from(self.has_projection));
         matches!(module.component, Component::TextEncoder(_))
@@ -144,7 +144,7 @@ impl<'a> Matcher<'a> {
     }
 
     fn misfit(&self, module: &Module, dims: &[usize]) -> String {
-        let [a, b] = [Slot::A, Slot::B].map(|slot| module.dims(slot, self.saved));
+        let [a, b] = [Slot::A, Slot::B].map(|slot| module.dims(slot, &self.saved.tensors));
         format!("{} is {a:?} and its other factor {b:?}, but the weight is {dims:?}", shown(&module.tensors[&Slot::A]))
     }
 

@@ -6,10 +6,12 @@ mod files;
 mod foreign;
 mod info;
 mod keys;
+mod listing;
 mod load;
 mod matching;
 mod merging;
 mod modules;
+mod opening;
 mod renewal;
 mod save;
 mod saved;
@@ -19,9 +21,10 @@ pub(crate) use card::{Section, is_card, public_name};
 pub use files::AdapterFiles;
 pub use info::AdapterInfo;
 pub use merging::with_merged_adapters;
+pub(crate) use opening::is_adapter;
 pub(crate) use renewal::Renewal;
 pub(crate) use save::{save_active, weights_file};
-pub(crate) use saved::{SavedAdapter, is_adapter};
+pub(crate) use saved::SavedAdapter;
 
 pub(crate) use crate::checkpoint::{ADAPTER_CONFIG as CONFIG_FILE, ADAPTER_FILES as FILES, CARD_FILE};
 

@@ -1,5 +1,6 @@
 //! Walking a model, and the operations on all its layers at once.
 
+mod before;
 mod caches;
 mod checksum;
 mod combine;
@@ -17,6 +18,7 @@ mod operations;
 mod plain;
 mod reads;
 mod recompute;
+mod renames;
 mod sharing;
 mod snapshot;
 mod summary;
@@ -29,7 +31,6 @@ pub use conventions::Conventions;
 pub use duplicate::{ByClone, Duplicate, DuplicateProbe, NotClone};
 pub(crate) use gradients::{Finding, spot_check};
 pub use gradients::{GradientReport, check_gradients, check_gradients_mut};
-pub(crate) use in_torch::renamed_by_transformers;
 pub(crate) use inject::{nearest, roles};
 pub(crate) use naming::name_layers;
 pub use naming::with_checkpoint_names;
@@ -40,6 +41,7 @@ pub(crate) use operations::{
 };
 pub(crate) use reads::Reads;
 pub use recompute::checkpointed;
+pub(crate) use renames::renamed_by_transformers;
 pub(crate) use snapshot::{NamedLayer, Snapshot, layers};
 pub use summary::Summary;
 pub(crate) use tying::link_tied;

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use candle_core::{Tensor, TensorId};
 
-use super::caches::Before;
+use super::before::Before;
 use super::{Conventions, Duplicate};
 use crate::error::{Error, Result};
 use crate::layers::{Adapted, CheckpointName, Experts, Layer, LayerNorm, RmsNorm};

@@ -69,4 +69,4 @@ pub use score::{Score, confusion, evaluate, evaluate_mut, metrics, metrics_mut};
 pub(crate) use trainer::Settings;
 pub use trainer::{Amount, Trainer};
 
-pub use crate::network::{ClassScore, Confusion, Loss};
+pub use crate::network::{ClassScore, Confusion, Loss, Metrics};

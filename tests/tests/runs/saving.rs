@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fs;
 
+use lora_core::prelude::*;
 use lora_core::train::{Ending, Examples, Schedule, Trainer};
 
 use crate::command::{files, metrics};
@@ -92,7 +93,7 @@ fn resuming_with_other_settings_or_data_names_the_difference() {
     refused(same(), toy(None)[..1].to_vec(), examples(), "the checksum of the base model's weights was");
     let mut fewer = toy(None);
     fewer.remove_adapter("default").unwrap();
-    fewer.inject(&lora_core::LoraConfig::new(2, 3.0, None).targets(["0"])).unwrap();
+    fewer.inject(&LoraConfig::new(2, 3.0, None).targets(["0"])).unwrap();
     refused(same(), fewer, examples(), "4 tensors and the model now has 2");
     assert!(files(out.path()) == before);
 }
