@@ -4,16 +4,19 @@ where
     Vec<T>: ::lora_core::LoraModel,
 {
     fn visit(&self, visitor: &mut ::lora_core::Visitor<'_>) -> ::lora_core::Result<()> {
-        visitor.__renamed("mlp.up", "mlp.up", &self.up)?;
-        visitor.field("", &self.inner)?;
+        ::lora_core::__private::walk(&self.up)
+            .visit_renamed(visitor, "mlp.up", "mlp.up", &self.up)?;
+        ::lora_core::__private::walk(&self.inner).visit(visitor, "", &self.inner)?;
         ::core::result::Result::Ok(())
     }
     fn visit_mut(
         &mut self,
         visitor: &mut ::lora_core::VisitorMut<'_>,
     ) -> ::lora_core::Result<()> {
-        visitor.field("mlp.up", &mut self.up)?;
-        visitor.field("", &mut self.inner)?;
+        ::lora_core::__private::walk(&self.up)
+            .visit_mut(visitor, "mlp.up", &mut self.up)?;
+        ::lora_core::__private::walk(&self.inner)
+            .visit_mut(visitor, "", &mut self.inner)?;
         ::core::result::Result::Ok(())
     }
     ::lora_core::__duplicate_if_clone!();
@@ -24,10 +27,10 @@ impl lora::LoraModel for Mlp {
         match self {
             Self::Identity { .. } => {}
             Self::Dense { 0: field0, .. } => {
-                visitor.field("", field0)?;
+                lora::__private::walk(&*field0).visit(visitor, "", &*field0)?;
             }
             Self::Experts { gate: field0, .. } => {
-                visitor.field("gate", field0)?;
+                lora::__private::walk(&*field0).visit(visitor, "gate", &*field0)?;
             }
         }
         ::core::result::Result::Ok(())
@@ -36,10 +39,11 @@ impl lora::LoraModel for Mlp {
         match self {
             Self::Identity { .. } => {}
             Self::Dense { 0: field0, .. } => {
-                visitor.field("", field0)?;
+                lora::__private::walk(&*field0).visit_mut(visitor, "", &mut *field0)?;
             }
             Self::Experts { gate: field0, .. } => {
-                visitor.field("gate", field0)?;
+                lora::__private::walk(&*field0)
+                    .visit_mut(visitor, "gate", &mut *field0)?;
             }
         }
         ::core::result::Result::Ok(())
