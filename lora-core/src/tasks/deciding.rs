@@ -98,7 +98,7 @@ impl Source<'_> {
         self.encoder.format = match &options.format_of_training {
             // Held-out records that are written otherwise are still asked as the others are.
             Some(trained) if options.format != Some(PromptFormat::AsWritten) => trained.clone(),
-            _ => Decided::new(wishes, &self.encoder.model.usage()?, gaps, has_template)?,
+            _ => Decided::new(wishes, &self.encoder.trained, gaps, has_template)?,
         };
         Ok(())
     }

@@ -69,7 +69,7 @@ impl Dataset {
 
         let task = model.task_name().filter(|&task| task != TaskName::Classify).map(|task| task.to_string());
         // What these records do not tell stays as the model was trained.
-        let earlier = Some(model.usage()?).filter(|earlier| earlier.task == task).unwrap_or_default();
+        let earlier = Some(encoder.trained.clone()).filter(|earlier| earlier.task == task).unwrap_or_default();
         let given = |setting, value: &Option<String>| value.clone().filter(|_| heeded.contains(&setting));
         let input = [
             given(PROMPT_FIELD, &options.prompt_field),

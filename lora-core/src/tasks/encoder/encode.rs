@@ -58,7 +58,7 @@ impl Encoder<'_> {
 
     /// The same for an input, in the format that the model was trained in. A pair of texts is a prompt and its answer.
     pub fn whole_as_trained(&self, input: &Input) -> Result<Sequence> {
-        let (usage, has_template) = (self.model.usage()?, self.tokenizer()?.has_chat_template());
+        let (usage, has_template) = (&self.trained, self.tokenizer()?.has_chat_template());
         let asked = match (input.transcript(), input.pair()) {
             (Some(Transcript::Chat(chat) | Transcript::Instruction(chat)), Some(_))
                 if has_template || usage.is_plain() =>

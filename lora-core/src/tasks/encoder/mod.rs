@@ -29,6 +29,8 @@ pub struct Encoder<'a> {
     pub(super) max_len: usize,
     /// Token records need none.
     tokenizer: Option<Tokenizer>,
+    /// How the model has been asked so far.
+    pub(super) trained: Usage,
     pub(super) objective: Objective,
     pub(super) format: Decided,
     /// What the transcripts so far have in common.
@@ -60,6 +62,7 @@ impl<'a> Encoder<'a> {
             options,
             max_len,
             tokenizer,
+            trained: model.usage()?,
             objective: Objective::Sft,
             format,
             shared,
@@ -91,9 +94,9 @@ impl<'a> Encoder<'a> {
 
     /// The value that the user gave, or else the one that the model was trained with, or else the default.
     pub fn setting(&self, number: Number) -> Result<f64> {
-        let (name, usage) = (number.setting.name(), self.model.usage()?);
+        let (name, usage) = (number.setting.name(), &self.trained);
         // Two objectives may mean different things by one name.
-        let is_own = usage.objective.is_none_or(|trained| trained == self.objective.to_string());
+        let is_own = usage.objective.as_ref().is_none_or(|trained| *trained == self.objective.to_string());
         let found = self.options.numbers.get(name).or(usage.settings.get(name).filter(|_| is_own)).copied();
         found.map_or(Ok(number.default), |value| number.checked(value))
     }

@@ -52,8 +52,11 @@ impl TrainingTask for LanguageModel {
 
     fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<Verdict>>)> {
         let (options, max_len) = (source.encoder.options, source.encoder.max_len);
-        let objective =
-            objective_of(source.files, options, source.encoder.model.usage()?.objective.and_then(|id| id.parse().ok()));
+        let objective = objective_of(
+            source.files,
+            options,
+            source.encoder.trained.objective.as_ref().and_then(|id| id.parse().ok()),
+        );
         (source.facts.objective, source.encoder.objective) = (objective, objective);
         objective.entry().settings.iter().try_for_each(|&number| source.derive(number, number.default).map(drop))?;
         let examples = match objective.records() {
