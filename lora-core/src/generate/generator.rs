@@ -62,12 +62,7 @@ impl Generator {
         options: &GenerateOptions,
         on_text: impl FnMut(&str) -> Result<()>,
     ) -> Result<Generation> {
-        self.answer_as(
-            model,
-            (prompt, &model.usage_with(usage(&Snapshot::of(model)?, prompt)?)),
-            options,
-            of_text(on_text),
-        )
+        self.answer_as(model, (prompt, &usage(model, &Snapshot::of(model)?, prompt)?), options, of_text(on_text))
     }
 
     pub(crate) fn answer_as(
@@ -89,7 +84,7 @@ impl Generator {
         ids: &[u32],
         on_text: impl FnMut(&str) -> Result<()>,
     ) -> Result<Generation> {
-        let usage = model.usage_with(usage(&Snapshot::of(model)?, prompt)?);
+        let usage = usage(model, &Snapshot::of(model)?, prompt)?;
         let request = self.request(model, prompt, &usage, &GenerateOptions::default().max_tokens(usize::MAX))?;
         let (mut writer, mut on_piece, mut ending) = (Writer::new(&self.tokenizer, request), of_text(on_text), None);
         for &id in ids {
@@ -119,8 +114,7 @@ impl Generator {
         let snapshot = Snapshot::of(model)?;
         decoder(model).and(options.check())?;
         let request = |(index, prompt): (usize, &Prompt)| {
-            let request =
-                self.numbered_request(model, (index, prompt), &model.usage_with(usage(&snapshot, prompt)?), options);
+            let request = self.numbered_request(model, (index, prompt), &usage(model, &snapshot, prompt)?, options);
             request
                 .map(|request| (index, request))
                 .map_err(|error| Error::invalid(format!("prompt {}: {error}", index + 1)))
@@ -219,10 +213,10 @@ pub(super) fn of_text(mut on_text: impl FnMut(&str) -> Result<()>) -> impl FnMut
     move |piece| if piece.text.is_empty() { Ok(()) } else { on_text(&piece.text) }
 }
 
-fn usage(snapshot: &Snapshot, prompt: &Prompt) -> Result<Usage> {
-    Ok(match &prompt.adapter {
+fn usage(model: &Model, snapshot: &Snapshot, prompt: &Prompt) -> Result<Usage> {
+    Ok(model.usage_with(match &prompt.adapter {
         AdapterChoice::Active => snapshot.usage(),
         AdapterChoice::Named(Some(name)) => snapshot.adapter(name)?.usage(),
         AdapterChoice::Named(None) => Usage::default(),
-    })
+    }))
 }

@@ -35,11 +35,6 @@ impl<'a> Examples<'a, Model> {
         examples.described_by(dataset, start)
     }
 
-    /// Scores preferences against `reference`, and not against the base. Returns its checksum, as an adapter remembers it.
-    pub(crate) fn refer_to(&self, reference: &Model) -> Result<Option<String>> {
-        Ok((self.begin)(reference)?.map(|checksum| format!("{checksum:016x}")))
-    }
-
     pub(super) fn described_by(mut self, dataset: &'a Dataset, reference: Option<Rc<Reference>>) -> Self {
         self.is_from_text = dataset.is_from_text();
         self.judge = Box::new(|outputs, scores| dataset.score(outputs, scores));

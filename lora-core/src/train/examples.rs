@@ -80,6 +80,11 @@ impl<'a, M: ?Sized> Examples<'a, M> {
         })
     }
 
+    /// Scores preferences against `reference`, and not against the base. Returns its checksum, as an adapter remembers it.
+    pub(crate) fn refer_to(&self, reference: &M) -> Result<Option<String>> {
+        Ok((self.begin)(reference)?.map(|checksum| format!("{checksum:016x}")))
+    }
+
     fn with_access(count: usize, loss: impl Fn(Access<'_, M>, &[usize], u64) -> Result<Loss> + 'a) -> Self {
         Self {
             count,

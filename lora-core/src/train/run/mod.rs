@@ -110,10 +110,10 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             identity.set_if(PRECISION, inexact_precision(model));
             examples.settings.iter().for_each(|(name, value)| identity.set(name.name(), value));
             identity.set_if(CLASS_WEIGHTS, examples.class_weights.as_ref());
-            let reference = (examples.begin)(model)?.map(|checksum| format!("{checksum:016x}"));
+            let reference = examples.refer_to(model)?;
             identity.set_if(REFERENCE, reference.as_ref());
             let copy = reference.filter(|_| trainer.out.is_some()).map(|_| weights_file(model)).transpose()?.flatten();
-            held_out.map(|held_out| (held_out.begin)(model)).transpose()?;
+            held_out.map(|held_out| held_out.refer_to(model)).transpose()?;
             note_adapters(model, &mut identity);
             if trainer.out.is_some() && identity.get(BASE_CHECKSUM).is_none() {
                 identity.set(BASE_WEIGHTS, format_args!("{:08x}", base_checksum(model)?));
