@@ -140,8 +140,8 @@ impl Asked {
             Form::Embeddings { dimensions, is_base64 } => {
                 let entry = |(index, prediction): (usize, &Prediction)| {
                     let vector = shortened(prediction.embedding().unwrap_or_default(), dimensions)?;
-                    let bytes = Vec::from_iter(vector.iter().flat_map(|value| value.to_le_bytes()));
                     let vector = if is_base64 {
+                        let bytes = Vec::from_iter(vector.iter().flat_map(|value| value.to_le_bytes()));
                         json!(base64::engine::general_purpose::STANDARD.encode(bytes))
                     } else {
                         json!(vector)
