@@ -8,10 +8,11 @@ use super::param::Param;
 use super::part::{Dora, Update};
 use super::{Layer, Part, Slot};
 use crate::hash::Fnv;
+use crate::ops;
 
 impl Param {
     fn frozen_copy(&self) -> Result<Self> {
-        Ok(Self { var: None, transposed: None, frozen: self.frozen.copy()? })
+        Ok(Self { var: None, transposed: None, frozen: ops::copy_of(&self.frozen)? })
     }
 
     fn values(&self) -> Result<Vec<f32>> {

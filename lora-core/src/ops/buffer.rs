@@ -7,6 +7,13 @@ use candle_core::{DType, Result, Tensor, Var};
 use super::backend::Backend;
 use super::cpu::{self, math, pool, vectorized};
 
+/// The values of `tensor`, which no later change of a variable reaches.
+///
+/// On Metal, `Tensor::copy` shares the buffer that `Var::set` writes into.
+pub(crate) fn copy_of(tensor: &Tensor) -> Result<Tensor> {
+    tensor.detach().force_contiguous()
+}
+
 /// A copy of a variable, its gradient or a moment of that.
 #[derive(Clone, Debug)]
 pub(crate) enum Buffer {
@@ -22,7 +29,7 @@ impl Buffer {
         if Backend::of(&[&flat]) == Backend::Cpu {
             flat.to_vec1().map(Self::Floats)
         } else {
-            flat.force_contiguous().map(Self::Tensor)
+            copy_of(&flat).map(Self::Tensor)
         }
     }
 

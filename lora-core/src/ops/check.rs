@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 
 use super::adamw::{AdamWStep, adamw_update};
 use super::attention::{Attention, Packing, Rope};
-use super::buffer::Buffer;
+use super::buffer::{Buffer, copy_of};
 use super::cpu::{self, Method};
 use super::delta::GatedDelta;
 use super::dropout::{Dropout, dropout};
@@ -256,13 +256,24 @@ fn cases() -> Vec<Case> {
             let layer = GatedDelta::new((1, 4), (2, 4), &frozen(&[16, 3], 7)?, [&frozen(&[2], 8)?, &frozen(&[2], 9)?])?;
             layer.forward(&x[0], &x[1], &x[2], &Packing::new([4, 2]))
         }),
+        // A reference model and the best step are such copies.
+        Case::new("copies of a variable", rows, |x, is_reference| {
+            let start = x[0].detach().to_dtype(DType::F32)?;
+            if is_reference {
+                return Tensor::cat(&[&start, &start], 0);
+            }
+            let var = Var::from_tensor(&start)?;
+            let (copy, buffer) = (copy_of(&var)?, Buffer::copy_of(&var)?);
+            var.set(&start.neg()?)?;
+            Tensor::cat(&[copy, buffer.tensor()?.to_device(var.device())?.reshape(var.shape())?], 0)
+        }),
         Case::new("AdamW", &[&[7, 45], &[7, 45]], |x, is_reference| {
             let (start, gradient) = (x[0].detach().to_dtype(DType::F32)?, x[1].detach().to_dtype(DType::F32)?);
             if is_reference {
                 // A first step moves each weight by the rate.
                 return (start * 0.95)? - (gradient.sign()? * 0.5)?;
             }
-            let (var, zeros) = (Var::from_tensor(&start.copy()?)?, Buffer::copy_of(&start.zeros_like()?)?);
+            let (var, zeros) = (Var::from_tensor(&start)?, Buffer::copy_of(&start.zeros_like()?)?);
             let step = AdamWStep { lr: 0.5, weight_decay: 0.1, step: 1, gradient_scale: 0.7 };
             adamw_update(&var, &Buffer::copy_of(&gradient)?, &mut [zeros.clone(), zeros], &step)
                 .map(|()| var.as_detached_tensor())

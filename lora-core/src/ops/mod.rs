@@ -59,7 +59,7 @@ pub(crate) use attention::PositionBias;
 pub(crate) use attention::QUERIES_AT_ONCE;
 pub use attention::{Attention, KvCache, Packing, Rope};
 pub(crate) use backend::Backend;
-pub(crate) use buffer::Buffer;
+pub(crate) use buffer::{Buffer, copy_of};
 pub(crate) use cache::Append;
 pub use cache::keep_cache_gradients;
 pub(crate) use check::require_sound;

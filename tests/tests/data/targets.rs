@@ -180,7 +180,7 @@ fn a_large_batch_of_embeddings_has_the_gradient_of_its_loss() -> Result<()> {
     assert!(data.stats().tokens() > 4096);
     let loss = || data.loss(&model, &Vec::from_iter(0..60), false).map(|loss| loss.mean().clone());
     let (gradients, var) = (loss()?.backward()?, &model.trainable_vars()[5]);
-    let (start, direction) = (var.as_tensor().copy()?.detach(), random(var.dims(), 1));
+    let (start, direction) = (var.as_tensor().detach().force_contiguous()?, random(var.dims(), 1));
     let slope = values(&(gradients.get(var).unwrap() * &direction)?.sum_all()?)[0];
     let moved = |step: f64| -> Result<f32> {
         var.set(&(&start + (&direction * step)?)?)?;

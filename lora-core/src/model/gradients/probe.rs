@@ -18,7 +18,7 @@ pub(super) struct Restore<'a> {
 impl<'a> Restore<'a> {
     pub(super) fn new(layers: &'a [NamedLayer]) -> Result<Self> {
         let vars = layers.iter().flat_map(|named| named.layer.vars());
-        Ok(Self { layers, values: vars.map(|var| Ok((var, var.detach().copy()?))).collect::<Result<_>>()? })
+        Ok(Self { layers, values: vars.map(|var| Ok((var, crate::ops::copy_of(var)?))).collect::<Result<_>>()? })
     }
 }
 
@@ -54,7 +54,7 @@ pub(super) struct Probe<'a> {
 
 impl<'a> Probe<'a> {
     pub(super) fn new(var: &'a Var, gradients: &GradStore) -> Result<Self> {
-        let origin = var.detach().copy()?;
+        let origin = crate::ops::copy_of(var)?;
         let size = typical_size(&origin)?;
         let gradient = gradients.get(var).map(|gradient| gradient.detach().to_dtype(DType::F32)).transpose()?;
         Ok(Self { var, origin, gradient, size })
