@@ -4,6 +4,7 @@ import argparse
 import os
 import random
 import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +14,8 @@ from measure import ADAPTER, SMOL, VIT, build_lora, lora_train, run, write_image
 # The share by which a peak may exceed what a flat or a straight line predicts.
 SLACK = 0.03
 MOST_ESTIMATE_ERROR = 0.25
+# Of the weights. The rest is the adapter, the tokenizer and the logits that check the result.
+MOST_WRITING_SHARE = 1.6
 
 
 def grows_with_the_job(lora: str, scratch: Path) -> bool:
@@ -92,8 +95,26 @@ def is_lean_without_kernels(lora: str, scratch: Path) -> bool:
     return plain <= 2.3 * peak("", 32) and small <= 0.75 * plain and long < 2e9
 
 
+def writes_in_slices(lora: str, scratch: Path) -> bool:
+    """Nearly all of this model is two tables, which would each take its whole size in f32."""
+    model, adapter = write_llama(scratch / "tables", 1_000_000), scratch / "adapter"
+    size, data = (model / "model.safetensors").stat().st_size, write_tokens(scratch / "data.jsonl", [(0, 8)])
+    lora_train(lora, ["--model", SMOL, "--data", str(data), "--steps", "1"], adapter)
+    run([lora, "merge", "--adapter", str(adapter), "--out", str(scratch / "smol")])
+    for path in (scratch / "smol").glob("tokenizer*"):
+        shutil.copy(path, model)
+    lora_train(lora, ["--model", str(model), "--data", str(data), "--target", "embed_tokens", "--steps", "1"], adapter)
+    shares = []
+    for command, dtype in [("merge", "bf16"), ("export", "f16")]:
+        job = [lora, command, "--adapter", str(adapter), "--dtype", dtype, "--out", str(scratch / f"{command}.out")]
+        shares.append(run(job).peak_bytes / size)
+        print(f"{command}: {shares[-1] * size / 1e6:.0f} MB for a model of {size / 1e6:.0f}", flush=True)
+    return max(shares) <= MOST_WRITING_SHARE
+
+
 def main() -> int:
     checks = {"growth": grows_with_the_job, "estimate": is_estimated_well, "plain": is_lean_without_kernels}
+    checks |= {"writing": writes_in_slices}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checks", nargs="+", choices=list(checks), default=list(checks))
     parser.add_argument("--lora", help="a built `lora`, instead of `cargo build --release`")

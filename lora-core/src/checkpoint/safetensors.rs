@@ -1,4 +1,4 @@
-//! The safetensors format: a checked header reader, and a writer that holds one tensor at a time.
+//! The safetensors format: a checked header reader, and a writer that holds a slice of a tensor at a time.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -70,15 +70,16 @@ fn unsupported(name: &str, dtype: safetensors::Dtype) -> String {
 /// Writes `tensors` atomically. The same input gives the same bytes.
 pub(crate) fn save_tensors(path: &Path, tensors: &[(String, Tensor)], metadata: &[(&str, &str)]) -> Result<()> {
     let layout: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.dtype(), tensor.dims())).collect();
-    stream_tensors(path, &layout, metadata, |index| Ok(tensors[index].1.clone()))
+    stream_tensors(path, &layout, metadata, |index, write| write(&tensors[index].1))
 }
 
-/// Writes the tensors that `layout` announces, asking `produce` for each by its index when its turn comes.
+/// Writes the tensors that `layout` announces, asking `produce` for each by its index when its turn comes. That writes
+/// it whole, or some rows at a time.
 pub(crate) fn stream_tensors(
     path: &Path,
     layout: &[(&str, DType, &[usize])],
     metadata: &[(&str, &str)],
-    mut produce: impl FnMut(usize) -> Result<Tensor>,
+    mut produce: impl FnMut(usize, &mut dyn FnMut(&Tensor) -> Result<()>) -> Result<()>,
 ) -> Result<()> {
     // Widest types first, so that every tensor is aligned for readers that map the file.
     let mut order: Vec<usize> = (0..layout.len()).collect();
@@ -104,11 +105,20 @@ pub(crate) fn stream_tensors(
         write(&text)?;
         for index in order {
             let (name, dtype, shape) = layout[index];
-            let tensor = produce(index)?.detach().to_device(&candle_core::Device::Cpu)?.to_dtype(dtype)?;
-            if tensor.dims() != shape {
-                return Err(Error::file(path, format!("tensor {name:?} is {:?}, not {shape:?}", tensor.dims())));
+            let mut count = 0;
+            produce(index, &mut |slice| {
+                count += slice.elem_count();
+                if slice.dims().last().filter(|_| shape.len() > 1) != shape.last().filter(|_| shape.len() > 1) {
+                    return Err(Error::file(
+                        path,
+                        format!("tensor {name:?} has rows of {:?}, not of {shape:?}", slice.dims()),
+                    ));
+                }
+                write(&View::data(&slice.detach().to_device(&candle_core::Device::Cpu)?.to_dtype(dtype)?))
+            })?;
+            if count != shape.iter().product::<usize>() {
+                return Err(Error::file(path, format!("tensor {name:?} has {count} values, not {shape:?}")));
             }
-            write(&View::data(&tensor))?;
         }
         Ok(())
     })

@@ -95,6 +95,23 @@ impl TensorFile {
         self.read_part(name, self.header.tensors.get(name).ok_or_else(missing)?)
     }
 
+    /// Gives `take` that tensor, some rows at a time where they lie one after another.
+    pub(super) fn read_slices(&self, name: &str, take: &mut dyn FnMut(&Tensor) -> Result<()>) -> Result<()> {
+        let is_stored = !matches!(*self.content.lock().unwrap_or_else(PoisonError::into_inner), Content::Converted(_));
+        let lies_in_rows =
+            |info: &&TensorInfo| info.format.is_none() && info.permutation.is_none() && info.shape.len() > 1;
+        let Some(info) = self.header.tensors.get(name).filter(|info| is_stored && lies_in_rows(info)) else {
+            return take(&self.read(name)?);
+        };
+        let mut slice = info.clone();
+        for rows in crate::ops::row_slices(&info.shape) {
+            slice.shape[0] = rows.len();
+            take(&self.read_part(name, &slice)?)?;
+            slice.offset += slice.bytes();
+        }
+        Ok(())
+    }
+
     /// Reads what `info` describes of the tensor `name`.
     pub(super) fn read_part(&self, name: &str, info: &TensorInfo) -> Result<Tensor> {
         let failed = |message: String| Error::file(&self.path, format!("tensor {name:?}: {message}"));
@@ -191,4 +208,19 @@ fn read_header(path: &Path, file: &mut (impl Read + Seek), length: u64) -> Resul
         _ => safetensors::read_header(file, length),
     };
     header.map_err(|message| Error::file(path, message))
+}
+
+#[cfg(test)]
+#[test]
+fn slices_make_up_the_stored_tensor() -> Result<()> {
+    let (folder, mut slices) = (tempfile::tempdir().unwrap(), Vec::new());
+    let (path, stored) =
+        (folder.path().join("it.safetensors"), Tensor::arange(0f32, 42.0, &Device::Cpu)?.reshape((7, 2, 3))?);
+    super::save_tensors(&path, &[("before".to_owned(), stored.neg()?), ("it".to_owned(), stored.clone())], &[])?;
+    TensorFile::open(&path)?.read_slices("it", &mut |slice| {
+        slices.push(slice.clone());
+        Ok(())
+    })?;
+    assert_eq!((slices.len(), Tensor::cat(&slices, 0)?.to_vec3::<f32>()?), (4, stored.to_vec3()?));
+    Ok(())
 }

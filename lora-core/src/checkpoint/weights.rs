@@ -289,6 +289,14 @@ impl Checkpoint {
         stored.read()
     }
 
+    /// Gives `take` the same, some rows at a time if it can.
+    pub(crate) fn tensor_slices(&self, name: &str, take: &mut dyn FnMut(&Tensor) -> Result<()>) -> Result<()> {
+        match self.stored().get(name).filter(|stored| stored.view.is_none()) {
+            Some(stored) => stored.file.read_slices(&stored.name, take),
+            None => take(&self.tensor(name)?),
+        }
+    }
+
     /// The content of another of the model's JSON files.
     pub(crate) fn json(&self, name: &str) -> Result<Option<Value>> {
         match self.held(name) {

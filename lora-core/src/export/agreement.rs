@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use candle_core::{D, Tensor};
+use candle_core::Tensor;
 
 use super::gguf::with_gguf_adapter;
 use super::rounding::squares;
@@ -97,7 +97,11 @@ impl Reference {
         if !self.probe.gives_probabilities {
             return Ok((squares(&(&other - &self.adapted)?)? / squares(&self.adapted)?.max(f64::MIN_POSITIVE)).sqrt());
         }
-        let gaps = (ops::softmax_last_dim(&other)? - ops::softmax_last_dim(&self.adapted)?)?.abs()?.sum(D::Minus1)?;
-        Ok(f64::from(gaps.mean_all()?.to_scalar::<f32>()?) / 2.0)
+        // A row at a time, since each is as long as the vocabulary.
+        let gap = |row: usize| -> Result<f64> {
+            let [other, adapted] = [&other, &self.adapted].map(|logits| ops::softmax_last_dim(&logits.get(row)?));
+            Ok((other? - adapted?)?.abs()?.sum_all()?.to_scalar::<f32>()?.into())
+        };
+        Ok((0..other.dim(0)?).map(gap).sum::<Result<f64>>()? / (2 * other.dim(0)?) as f64)
     }
 }

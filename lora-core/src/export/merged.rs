@@ -27,7 +27,7 @@ const SHARD_INDEXES: [&str; 2] = ["model.safetensors.index.json", "pytorch_model
 ///
 /// `checkpoint` is the one that the model was loaded from; it gives the untouched tensors, the config and the
 /// tokenizer. Each update is summed in f32 and rounded once, to `dtype`. With none that is the checkpoint's type, or f32
-/// if rounding would lose the update. The model is not changed, and only one tensor at a time is held beside it.
+/// if rounding would lose the update. The model is not changed, and only a slice of a tensor at a time is held beside it.
 ///
 /// A head that was tied to the embedding is untied if the adapter makes them differ. The config records that, a grown
 /// vocabulary, a classifier's labels and the prompt format, which is also the chat template.
@@ -145,14 +145,15 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
     let (names, written) = (Vec::from_iter(tensors.keys()), |name| stored_names.get(name).copied());
     let layout: Vec<_> =
         tensors.iter().map(|(name, plan)| (written(name).unwrap_or(name), plan.dtype, &plan.shape[..])).collect();
-    stream_tensors(&out.join(WEIGHTS), &layout, &[("format", "pt")], |index| {
+    stream_tensors(&out.join(WEIGHTS), &layout, &[("format", "pt")], |index, write| {
         let (name, plan) = (names[index], &tensors[names[index]]);
-        let tensor = plan.origin.tensor(&checkpoint, name)?;
-        // Some checkpoints store the huge number with which their attention is masked.
-        if tensor.rank() > 0 {
-            check_fits(name, &tensor, plan.dtype)?;
-        }
-        Ok(tensor)
+        plan.origin.slices(&checkpoint, name, &mut |slice| {
+            // Some checkpoints store the huge number with which their attention is masked.
+            if slice.rank() > 0 {
+                check_fits(name, slice, plan.dtype)?;
+            }
+            write(slice)
+        })
     })?;
     for (name, bytes) in copies {
         bytes.map_or(Ok(()), |bytes| atomic::write(&out.join(name), bytes))?;
@@ -235,24 +236,22 @@ struct Planned<'a> {
 
 enum Origin<'a> {
     Checkpoint,
-    Weight { named: &'a NamedLayer, transposed: bool },
-    Bias(&'a NamedLayer),
-    Experts(&'a Layer),
+    Weight(&'a Layer),
+    Transposed(&'a Layer),
+    Bias(&'a Layer),
     Piece { layer: &'a Layer, expert: usize, piece: usize },
 }
 
 impl Origin<'_> {
-    fn tensor(&self, checkpoint: &Checkpoint, name: &str) -> Result<Tensor> {
+    /// Gives `take` the tensor, whole or some rows at a time.
+    fn slices(&self, checkpoint: &Checkpoint, name: &str, take: &mut dyn FnMut(&Tensor) -> Result<()>) -> Result<()> {
         match self {
-            Self::Checkpoint => checkpoint.tensor(name),
-            Self::Weight { named, transposed: false } => Ok(named.layer.merged_f32()?.weight),
-            Self::Weight { named, transposed: true } => Ok(named.layer.merged_f32()?.weight.t()?.contiguous()?),
-            Self::Experts(layer) => {
-                Ok(layer.merged_f32()?.weight.reshape((layer.kind().experts(), (), layer.dims()[1]))?)
-            }
-            Self::Piece { layer, expert, piece } => Ok(layer.merged_piece(*expert, *piece)?),
-            Self::Bias(named) => {
-                named.layer.merged_f32()?.bias.ok_or_else(|| checkpoint.tensor_error(name, "is missing"))
+            Self::Checkpoint => checkpoint.tensor_slices(name, take),
+            Self::Weight(layer) => layer.merged_slices()?.try_for_each(|slice| take(&slice?)),
+            Self::Transposed(layer) => take(&layer.merged_f32()?.weight.t()?.contiguous()?),
+            Self::Piece { layer, expert, piece } => take(&layer.merged_piece(*expert, *piece)?),
+            Self::Bias(layer) => {
+                take(&layer.merged_bias()?.ok_or_else(|| checkpoint.tensor_error(name, "is missing"))?)
             }
         }
     }
@@ -306,10 +305,11 @@ fn plan_layer<'a>(
     if transposed {
         shape.reverse();
     }
-    let mut planned = vec![(name, Planned { origin: Origin::Weight { named, transposed }, dtype, shape })];
+    let origin = if transposed { Origin::Transposed(layer) } else { Origin::Weight(layer) };
+    let mut planned = vec![(name, Planned { origin, dtype, shape })];
     if let Some(bias) = layer.bias().filter(|_| layer.base().bias.is_some()) {
         let shape = bias.dims().to_vec();
-        planned.push((format!("{stored}.bias"), Planned { origin: Origin::Bias(named), dtype, shape }));
+        planned.push((format!("{stored}.bias"), Planned { origin: Origin::Bias(layer), dtype, shape }));
     } else if layer.bias().is_some() || layer.factors().iter().any(|factors| factors.bias.is_some()) {
         return Err(Error::invalid(format!(
             "the adapter gives {path} a bias (lora_bias), which this architecture has no place for; use it unmerged"
@@ -327,7 +327,7 @@ fn plan_experts<'a>(checkpoint: &Checkpoint, named: &'a NamedLayer, dtype: DType
     });
     let planned =
         |(name, origin): (String, _)| Some((Planned { origin, dtype, shape: checkpoint.shape(&name)?.to_vec() }, name));
-    let all = pieces.chain([(named.path.clone(), Origin::Experts(layer))]);
+    let all = pieces.chain([(named.path.clone(), Origin::Weight(layer))]);
     all.filter_map(planned).map(|(plan, name)| (name, plan)).collect()
 }
 

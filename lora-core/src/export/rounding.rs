@@ -26,8 +26,13 @@ impl Updates {
         let adapted =
             Vec::from_iter(layers.filter(|layer| layer.kind() == Kind::Linear && !layer.factors().is_empty()));
         for layer in adapted.iter().step_by(adapted.len() / SAMPLED_LAYERS + 1) {
-            let rows = |weight: Tensor| weight.narrow(0, 0, SAMPLED_ROWS.min(weight.dim(0)?))?.force_contiguous();
-            samples.push((rows(layer.merged_f32()?.weight)?, rows(layer.delta_weight()?)?));
+            let base = layer.unmerged_weight()?;
+            let rows = |weight: Tensor| {
+                ops::copy_of(&weight.narrow(0, 0, SAMPLED_ROWS.min(weight.dim(0)?).min(base.dim(0)?))?)
+            };
+            let Some(merged) = layer.merged_slices()?.next().transpose()?.map(rows).transpose()? else { continue };
+            let update = (&merged - ops::dense(&base.narrow(0, 0, merged.dim(0)?)?, DType::F32)?)?;
+            samples.push((merged, update));
         }
         Ok(Self(samples))
     }
@@ -47,7 +52,12 @@ impl Updates {
 }
 
 pub(super) fn squares(tensor: &Tensor) -> Result<f64> {
-    Ok(tensor.to_device(&candle_core::Device::Cpu)?.to_dtype(DType::F64)?.sqr()?.sum_all()?.to_scalar()?)
+    let (values, count) = (tensor.flatten_all()?, tensor.elem_count());
+    (0..count).step_by(VALUES_AT_ONCE).try_fold(0.0, |sum, start| {
+        let values =
+            values.narrow(0, start, VALUES_AT_ONCE.min(count - start))?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+        Ok(sum + values.into_iter().map(|value| f64::from(value).powi(2)).sum::<f64>())
+    })
 }
 
 /// Refuses a tensor that is not finite, or would not be as `dtype`.

@@ -134,7 +134,7 @@ impl Layer {
     }
 
     /// The weight that low-rank updates are added to.
-    pub(super) fn unmerged_weight(&self) -> Result<Tensor> {
+    pub(crate) fn unmerged_weight(&self) -> Result<Tensor> {
         self.replacement(Slot::Weight).map_or_else(|| self.base_weight(), |weight| Ok(weight.detach()))
     }
 

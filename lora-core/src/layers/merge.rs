@@ -1,51 +1,102 @@
 //! Folding the active adapters into new weights.
 
+use std::ops::Range;
+
 use candle_core::{DType, Tensor};
 
-use super::{Layer, Slot, Weights};
+use super::{Kind, Layer, Slot, Weights};
 use crate::error::{Error, Result};
 use crate::ops;
+
+/// A layer's weight with its active adapters, ready to be summed some rows at a time.
+struct Merging<'a> {
+    layer: &'a Layer,
+    weight: Tensor,
+    updates: Vec<Scaled>,
+    bias: Option<Tensor>,
+}
+
+/// The step from `W` to `kept · W + b a`.
+struct Scaled {
+    kept: Option<Tensor>,
+    b: Tensor,
+    a: Tensor,
+}
+
+impl Merging<'_> {
+    /// In f32, and apart from the adapters' variables. Only a linear layer or an embedding gives a part of its rows.
+    fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let (kind, known) = (self.layer.kind, self.weight.dim(0)?);
+        let (start, count) = (rows.start.min(known), rows.end.min(known) - rows.start.min(known));
+        let mut weight = ops::dense(&self.weight.narrow(0, start, count)?, DType::F32)?;
+        if !self.updates.is_empty() && count > 0 {
+            let mut matrix = kind.as_matrix(&weight)?;
+            // An embedding's rows are its inputs.
+            let outputs =
+                |all: &Tensor| if kind == Kind::Embedding { Ok(all.clone()) } else { all.narrow(0, start, count) };
+            for Scaled { kept, b, a } in &self.updates {
+                if let Some(kept) = kept {
+                    matrix = matrix.broadcast_mul(&outputs(kept)?.unsqueeze(1)?)?;
+                }
+                let a = if kind == Kind::Embedding { a.narrow(1, start, count)?.contiguous()? } else { a.clone() };
+                matrix = (matrix + outputs(b)?.matmul(&a)?)?;
+            }
+            weight = kind.as_weight(&matrix, weight.dims())?;
+        } else if self.layer.replacement(Slot::Weight).is_some() {
+            weight = ops::copy_of(&weight)?;
+        }
+        Ok(self.layer.tokens().map_or_else(|| Ok(weight.clone()), |tokens| tokens.written_into(&weight, rows))?)
+    }
+}
 
 impl Layer {
     /// The weight and bias of the plain layer that computes what this one does with its active adapters, in f32.
     pub(crate) fn merged_f32(&self) -> Result<Weights> {
         if self.kind.is_experts() {
-            let each = (0..self.kind.experts()).map(|expert| self.merged_expert(expert));
             return Ok(Weights {
-                weight: Tensor::cat(&each.collect::<candle_core::Result<Vec<_>>>()?, 0)?,
+                weight: Tensor::cat(&self.merged_slices()?.collect::<Result<Vec<_>>>()?, 0)?,
                 bias: None,
             });
         }
-        // Copies, so that further training does not reach the result.
-        let weight = match self.replacement(Slot::Weight) {
-            Some(weight) => weight.detach().to_dtype(DType::F32)?.copy()?,
-            None => ops::dense(&self.base_weight()?, DType::F32)?,
-        };
-        let bias = self.bias_before_merge();
-        let bias = bias.map(|bias| bias.detach().to_dtype(DType::F32)?.copy()).transpose()?;
-        let with_tokens =
-            |weight: Tensor| self.tokens().map_or_else(|| Ok(weight.clone()), |it| it.written_into(&weight));
-        if self.factors().is_empty() {
-            return Ok(Weights { weight: with_tokens(weight)?, bias });
-        }
-        self.check_ungrouped()?;
+        let merging = self.merging()?;
+        Ok(Weights { weight: merging.rows(0..self.dims()[0])?, bias: merging.bias })
+    }
 
-        let mut matrix = self.kind.as_matrix(&weight)?;
-        let mut added_bias: Option<Tensor> = None;
+    /// That weight, some rows at a time, so that memory does not follow its size.
+    pub(crate) fn merged_slices(&self) -> Result<Box<dyn Iterator<Item = Result<Tensor>> + '_>> {
+        if self.kind.is_experts() {
+            return Ok(Box::new((0..self.kind.experts()).map(|expert| Ok(self.merged_expert(expert)?))));
+        }
+        let (merging, dims) = (self.merging()?, self.dims());
+        let slices = match self.kind {
+            Kind::Linear | Kind::Embedding => ops::row_slices(&dims),
+            _ => std::iter::once(0..dims[0]).collect(),
+        };
+        Ok(Box::new(slices.into_iter().map(move |rows| merging.rows(rows))))
+    }
+
+    pub(crate) fn merged_bias(&self) -> Result<Option<Tensor>> {
+        if self.kind.is_experts() { Ok(None) } else { Ok(self.merging()?.bias) }
+    }
+
+    fn merging(&self) -> Result<Merging<'_>> {
+        let (mut updates, mut added_bias) = (Vec::new(), None::<Tensor>);
         for (update, share) in self.active.iter().filter_map(|(part, share)| Some((part.update.as_ref()?, *share))) {
-            let mut b = (update.b.frozen.flatten_from(1)? * (share * update.scale))?;
+            self.check_ungrouped()?;
+            let (mut kept, mut b) = (None, (update.b.frozen.flatten_from(1)? * (share * update.scale))?);
             if let Some(dora) = &update.dora {
                 let factor = (dora.magnitude.frozen.flatten_all()? / update.row_norms(dora, self)?)?;
-                let kept = factor.affine(share, 1.0 - share)?;
-                matrix = matrix.broadcast_mul(&kept.unsqueeze(1)?)?;
-                added_bias = added_bias.map(|bias| bias * kept).transpose()?;
+                let kept = kept.insert(factor.affine(share, 1.0 - share)?);
+                added_bias = added_bias.map(|bias| bias * &*kept).transpose()?;
                 b = b.broadcast_mul(&factor.unsqueeze(1)?)?;
             }
-            matrix = (matrix + b.matmul(&update.a.frozen.flatten_from(1)?)?)?;
+            updates.push(Scaled { kept, b, a: update.a.frozen.flatten_from(1)? });
             let own_bias = update.bias.as_ref().map(|bias| &bias.frozen * (share * update.scale)).transpose()?;
             added_bias = sum(added_bias, own_bias)?;
         }
-        Ok(Weights { weight: with_tokens(self.kind.as_weight(&matrix, weight.dims())?)?, bias: sum(bias, added_bias)? })
+        // A copy, so that further training does not reach the result.
+        let bias = self.bias_before_merge().map(|bias| ops::copy_of(&bias.to_dtype(DType::F32)?)).transpose()?;
+        Ok(Merging { layer: self, weight: self.unmerged_weight()?, updates, bias: sum(bias, added_bias)? })
     }
 
     fn check_ungrouped(&self) -> Result<()> {
@@ -101,4 +152,34 @@ fn sum(left: Option<Tensor>, right: Option<Tensor>) -> Result<Option<Tensor>> {
         (Some(left), Some(right)) => Some((left + right)?),
         (left, right) => left.or(right),
     })
+}
+
+#[cfg(test)]
+#[test]
+fn slices_make_up_a_weight_that_computes_what_the_layer_does() -> Result<()> {
+    use super::{Adapter, Draws, Part, Role};
+    use crate::config::LoraConfig;
+
+    let device = &candle_core::Device::Cpu;
+    let random = |seed, dims: &[usize]| Draws::new(seed).uniform(1.0, dims, device);
+    let low_rank = (LoraConfig::new(2, 3.0, None).dora(true), Role { low_rank: Some((2, 3.0)), ..Role::default() });
+    let tokens = (
+        LoraConfig::new(2, 3.0, None).trainable_tokens([4, 11, 12, 13, 14, 15]),
+        Role { tokens: Some(0), ..Role::default() },
+    );
+    for (kind, x) in [(Kind::Linear, random(1, &[3, 4])?), (Kind::Embedding, Tensor::new(&[0u32, 4, 10], device)?)] {
+        for (config, role) in [low_rank.clone(), tokens.clone()] {
+            let mut layer = Layer::new(kind, &random(2, &[11, 4])?, None);
+            layer.add(Part::new(&layer, "layer", &Adapter::new("a", config).into(), role, |_| None)?);
+            layer.activate(&[("a", 1.0)])?;
+            layer.vars().zip(3..).try_for_each(|(var, seed)| var.set(&random(seed, var.dims())?))?;
+
+            let slices = layer.merged_slices()?.collect::<Result<Vec<_>>>()?;
+            let weight = Tensor::cat(&slices, 0)?;
+            assert!(slices.len() > 3 && weight.dims() == layer.dims());
+            let gap = (kind.apply(&x, &weight, None)? - layer.forward(&x)?)?;
+            assert!(gap.abs()?.max_all()?.to_scalar::<f32>()? < 1e-5, "{kind}");
+        }
+    }
+    Ok(())
 }

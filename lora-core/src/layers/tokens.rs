@@ -1,6 +1,7 @@
 //! Rows of an embedding or a head that an adapter trains in the place of the base's, or beyond them.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use candle_core::{D, DType, Result, Tensor};
 
@@ -36,7 +37,7 @@ impl Tokens {
                 Some(mean) if id as usize >= known => Ok(mean.clone()),
                 _ => ops::dense(&weight.narrow(0, id as usize, 1)?, DType::F32),
             };
-            Tensor::cat(&ids.iter().map(row).collect::<Result<Vec<_>>>()?, 0)?.copy()
+            Tensor::cat(&ids.iter().map(row).collect::<Result<Vec<_>>>()?, 0)
         };
         let grows = kind == Kind::Linear && vocabulary > known;
         Ok(Self {
@@ -55,10 +56,10 @@ impl Tokens {
         Tensor::from_iter(tokens.zip(0..).map(pick), self.ids.device())
     }
 
-    /// `weight`, which is dense and f32, with these rows in it.
-    pub(super) fn written_into(&self, weight: &Tensor) -> Result<Tensor> {
-        let all = [&weight.pad_with_zeros(0, 0, self.vocabulary - weight.dim(0)?)?, &self.rows.frozen];
-        Tensor::cat(&all, 0)?.index_select(&self.picks(0..self.vocabulary as u32)?, 0)
+    /// Some `rows` of the layer with these among them. `weight` is dense and f32, and has those that the base has.
+    pub(super) fn written_into(&self, weight: &Tensor, rows: Range<usize>) -> Result<Tensor> {
+        let all = [&weight.pad_with_zeros(0, 0, rows.len() - weight.dim(0)?)?, &self.rows.frozen];
+        Tensor::cat(&all, 0)?.index_select(&self.picks(rows.start as u32..rows.end as u32)?, 0)
     }
 
     /// Runs `work` with the update that turns `weight`'s rows into these, if there are few.

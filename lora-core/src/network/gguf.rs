@@ -242,6 +242,11 @@ impl GgufLayer {
         Self { within: Some((name.to_owned(), rows)), ..self }
     }
 
+    #[cfg(feature = "text")]
+    pub(crate) fn reorders_rows(&self) -> bool {
+        self.interleaved_heads.is_some() || self.groups[0].is_some()
+    }
+
     /// The original place of each of the file's `count` rows, or columns if `dim` is 1, unless they are the same.
     fn order(&self, dim: usize, count: usize) -> Result<Option<Vec<u32>>> {
         if let (0, Some(heads)) = (dim, self.interleaved_heads) {

@@ -1,5 +1,7 @@
 //! How a frozen weight is stored: as a float tensor, or in one of the quantised formats.
 
+use std::ops::Range;
+
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
@@ -37,6 +39,13 @@ impl<'a> Weight<'a> {
             Self::Quantized(blocks, format) => Ok((blocks.dim(0)?, blocks.dim(1)? * format.block_size())),
         }
     }
+}
+
+/// Cuts the first of `dims` into runs of rows that take at most 16 MB in f32, unless one row is larger.
+pub(crate) fn row_slices(dims: &[usize]) -> Vec<Range<usize>> {
+    const VALUES_AT_ONCE: usize = if cfg!(test) { 12 } else { 1 << 22 };
+    let (rows, each) = (dims[0], (VALUES_AT_ONCE / dims[1..].iter().product::<usize>().max(1)).max(1));
+    (0..rows.max(1)).step_by(each).map(|start| start..rows.min(start + each)).collect()
 }
 
 /// Quantises an `[out, in]` weight, whose rows are whole blocks: of 32 weights, or of 256 in a K format.

@@ -1,4 +1,4 @@
-//! The GGUF container, version 3. Unlike candle's writer, this one holds a single tensor at a time.
+//! The GGUF container, version 3. Unlike candle's writer, this one holds a slice of a tensor at a time.
 
 use std::io::Write;
 use std::path::Path;
@@ -54,8 +54,11 @@ struct Entry<'a> {
     name: String,
     dims: Vec<usize>,
     storage: Storage,
-    compute: Box<dyn FnOnce() -> Result<Tensor> + 'a>,
+    slices: Box<dyn FnOnce() -> Result<Slices<'a>> + 'a>,
 }
+
+/// A tensor, some rows at a time.
+pub(super) type Slices<'a> = Box<dyn Iterator<Item = Result<Tensor>> + 'a>;
 
 pub(super) struct GgufFile<'a> {
     metadata: Vec<(String, Meta)>,
@@ -82,22 +85,41 @@ impl<'a> GgufFile<'a> {
         storage: Storage,
         compute: impl FnOnce() -> Result<Tensor> + 'a,
     ) {
-        self.tensors.push(Entry { name, dims, storage, compute: Box::new(compute) });
+        self.add_slices(name, dims, storage, || Ok(Box::new(std::iter::once_with(compute))));
+    }
+
+    pub(super) fn add_slices(
+        &mut self,
+        name: String,
+        dims: Vec<usize>,
+        storage: Storage,
+        slices: impl FnOnce() -> Result<Slices<'a>> + 'a,
+    ) {
+        self.tensors.push(Entry { name, dims, storage, slices: Box::new(slices) });
     }
 
     pub(super) fn save(self, path: &Path) -> Result<()> {
         let header = self.header();
         atomic::write_with(path, |writer| {
-            let mut write_aligned = |bytes: &[u8]| {
-                let padding = &[0; ALIGNMENT][..bytes.len().next_multiple_of(ALIGNMENT) - bytes.len()];
-                writer.write_all(bytes).and_then(|()| writer.write_all(padding)).map_err(|cause| Error::io(path, cause))
-            };
-            write_aligned(&header)?;
-            for entry in self.tensors {
-                let tensor = (entry.compute)()?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.reshape(&*entry.dims)?;
-                // The scales of quantised blocks are f16 too.
-                check_fits(&entry.name, &tensor, if entry.storage == Storage::F32 { DType::F32 } else { DType::F16 })?;
-                write_aligned(&entry.storage.encode(&tensor)?)?;
+            let mut write = |bytes: &[u8]| writer.write_all(bytes).map_err(|cause| Error::io(path, cause));
+            let padding = |bytes: usize| &[0; ALIGNMENT][..bytes.next_multiple_of(ALIGNMENT) - bytes];
+            write(&header).and_then(|()| write(padding(header.len())))?;
+            for Entry { name, dims, storage, slices } in self.tensors {
+                let mut count = 0;
+                for slice in slices()? {
+                    let rows = slice?
+                        .to_device(&Device::Cpu)?
+                        .to_dtype(DType::F32)?
+                        .reshape(((), dims.last().map_or(1, |&it| it)))?;
+                    // The scales of quantised blocks are f16 too.
+                    check_fits(&name, &rows, if storage == Storage::F32 { DType::F32 } else { DType::F16 })?;
+                    write(&storage.encode(&rows)?)?;
+                    count += rows.elem_count();
+                }
+                if count != dims.iter().product::<usize>() {
+                    return Err(Error::file(path, format!("tensor {name:?} has {count} values, not {dims:?}")));
+                }
+                write(padding(storage.bytes_for(count)))?;
             }
             Ok(())
         })

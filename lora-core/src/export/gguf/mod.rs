@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Tensor};
 
 pub use self::adapter::save_gguf_adapter;
 pub(super) use self::adapter::{with_gguf_adapter, write_gguf_adapter};
-use self::file::{GgufFile, Meta};
+use self::file::{GgufFile, Meta, Slices};
 pub use self::storage::GgufType;
 use self::storage::Storage;
 use crate::checkpoint::Checkpoint;
@@ -25,7 +25,7 @@ use crate::tokenizer::Tokenizer;
 
 /// Writes a decoder with its tokenizer and chat template, and with its active adapters merged in.
 ///
-/// `model` is not changed. Tensors are merged and written one at a time, so this needs little memory beyond the model.
+/// `model` is not changed. Tensors are merged and written a slice at a time, so this needs little memory beyond the model.
 ///
 /// # Errors
 /// A model, setting or tokenizer that llama.cpp would run differently is refused by name. So are weights that are not
@@ -73,7 +73,7 @@ pub(super) fn write_gguf(model: &Model, checkpoint: &Checkpoint, out: &Path, dty
             if layer.bias().is_some() || layer.factors().iter().any(|factors| factors.bias.is_some()) {
                 let (path, architecture) = (&named.path, &layout.architecture);
                 let lacking = || cannot(format!("{path} has a bias, which llama.cpp's {architecture} lacks"));
-                let bias = place.stored(&layer.merged_f32()?.bias.filter(|_| place.takes_bias).ok_or_else(lacking)?)?;
+                let bias = place.stored(&layer.merged_bias()?.filter(|_| place.takes_bias).ok_or_else(lacking)?)?;
                 file.add(format!("{}.bias", place.name), bias.dims().to_vec(), Storage::F32, move || Ok(bias));
             }
             let (mut dims, kind) = (layer.dims(), layer.kind());
@@ -82,12 +82,14 @@ pub(super) fn write_gguf(model: &Model, checkpoint: &Checkpoint, out: &Path, dty
             }
             let dtype = if place.is_read_directly { GgufType::F32 } else { dtype };
             let storage = dtype.storage(&place.name, &dims, layout.block_count().unwrap_or(0), is_head);
-            file.add(format!("{}.weight", place.name), dims, storage, move || match kind.is_experts() {
-                true => Ok(Tensor::cat(
-                    &(0..kind.experts()).map(|it| layer.merged_piece(it, piece)).collect::<Result<Vec<_>, _>>()?,
-                    0,
-                )?),
-                false => Ok(place.stored(&layer.merged_f32()?.weight)?),
+            file.add_slices(format!("{}.weight", place.name), dims, storage, move || -> Result<Slices<'_>> {
+                Ok(if kind.is_experts() {
+                    Box::new((0..kind.experts()).map(move |expert| Ok(layer.merged_piece(expert, piece)?)))
+                } else if place.reorders_rows() {
+                    Box::new(std::iter::once(Ok(place.stored(&layer.merged_f32()?.weight)?)))
+                } else {
+                    Box::new(layer.merged_slices()?.map(move |slice| Ok(place.stored(&slice?)?)))
+                })
             });
         }
     }

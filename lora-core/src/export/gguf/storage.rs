@@ -105,9 +105,8 @@ impl Storage {
         }
     }
 
-    /// The bytes of an f32 tensor.
-    pub(super) fn encode(self, tensor: &Tensor) -> Result<Vec<u8>> {
-        let rows = tensor.reshape(((), tensor.dim(candle_core::D::Minus1)?))?;
+    /// The bytes of an f32 matrix.
+    pub(super) fn encode(self, rows: &Tensor) -> Result<Vec<u8>> {
         let count = rows.dim(0)?;
         let encoded = parallel::try_map(&Vec::from_iter((0..count).step_by(ROWS_AT_ONCE)), 1, |&start| {
             let rows = rows.narrow(0, start, ROWS_AT_ONCE.min(count - start))?;
