@@ -108,6 +108,7 @@ fn adapters_and_runs_under_field_paths_still_work() -> Result<()> {
 }
 
 #[test]
+#[expect(clippy::disallowed_methods, reason = "users' constructors call it")]
 fn a_weight_is_followed_through_what_constructors_do() -> Result<()> {
     let changes: [fn(Tensor) -> Result<Tensor>; 5] = [
         |weight| weight.t(),
