@@ -14,6 +14,7 @@ use super::matrix::Term;
 use super::method::Method;
 use super::pack::Packed;
 use super::parts::{in_parts, split, strips, upcoming};
+use super::simd::LANES;
 use super::tile::{Start, TILE_ROWS, sweep};
 use super::{dots, integer, workers};
 
@@ -66,7 +67,8 @@ fn multiply_on(threads: usize, mut out: Block<'_>, mut start: Start<'_>, mut ter
     let method = Method::current();
     let prefers_dots = method == Method::Dots || (method == Method::ByShape && rows <= FEW_ROWS);
     if prefers_dots && terms.iter().all(|(left, right)| right.transposed && left.depth_stride == 1) {
-        let strips: Vec<_> = split(columns, threads * rows.min(STRIPS_EACH), 4).collect();
+        let strips: Vec<_> =
+            split(columns, if threads == 1 { 1 } else { threads * rows.min(STRIPS_EACH) }, LANES).collect();
         return in_parts(threads, &mut out, start, &strips, |out, mut start, rows, columns| {
             for (left, right) in terms {
                 dots::multiply(out, start, &left.part(rows, &(0..left.depth)), right, columns);
@@ -120,11 +122,12 @@ fn multiply_by_tiles(
             Some(columns) => (depth.clone(), columns),
             None => (0..0, depth),
         };
-        let runs_each = runs.len().div_ceil(rows.len().div_ceil(TILE_ROWS));
-        for first in rows.clone().step_by(TILE_ROWS) {
-            runs.by_ref().take(runs_each).for_each(|run| right.prefetch::<false>(run, part));
-            let rows = first..rows.end.min(first + TILE_ROWS);
-            let (mut out, left, panels) = (out.take_rows(TILE_ROWS), left.part(&rows, depth), packed.from(0, 0));
+        let height = if columns.len() <= LANES { 2 * TILE_ROWS } else { TILE_ROWS };
+        let runs_each = runs.len().div_ceil(rows.len().div_ceil(height));
+        for first in rows.clone().step_by(height) {
+            runs.by_ref().take(runs_each).for_each(|run| right.prefetch(run, part));
+            let rows = first..rows.end.min(first + height);
+            let (mut out, left, panels) = (out.take_rows(height), left.part(&rows, depth), packed.from(0, 0));
             match fused {
                 Some((next, _)) => sweep(&mut out, start, &[left, next.part(&rows, &fused_depth)], panels),
                 None => sweep(&mut out, start, &[left], panels),

@@ -82,7 +82,7 @@ pub(in crate::ops) fn sum(values: &[f32]) -> f32 {
 
 /// `f32::max` in one instruction, which passes over a `value` that is NaN.
 #[inline(always)]
-pub(super) fn higher(most: f32, value: f32) -> f32 {
+pub(in crate::ops) fn higher(most: f32, value: f32) -> f32 {
     if value > most { value } else { most }
 }
 
@@ -93,7 +93,7 @@ fn max(values: &[f32]) -> f32 {
 
 /// The largest magnitude.
 #[inline(always)]
-pub(super) fn peak(values: &[f32]) -> f32 {
+pub(in crate::ops) fn peak(values: &[f32]) -> f32 {
     reduce(values, values, 0.0, |value, _| value.abs(), higher)
 }
 

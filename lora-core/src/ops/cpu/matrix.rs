@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::simd::prefetch_lines;
+use super::simd::{Address, prefetch};
 use crate::ops::formats::Quantization;
 
 /// One product of a sum of products.
@@ -133,19 +133,37 @@ impl<'a> Right<'a> {
         buffer
     }
 
-    /// Starts fetching a part of one run, which may lie past the end.
+    /// Where a part of one run starts, which may be past the end, and its bytes.
     #[inline(always)]
-    pub(super) fn prefetch<const STREAM: bool>(&self, run: usize, part: &Range<usize>) {
+    fn extent(&self, run: usize, part: &Range<usize>) -> (*const u8, usize) {
         let start = run * self.width + part.start;
         match self.elements {
-            Elements::F32(data) => prefetch_lines::<_, STREAM>(data.as_ptr().wrapping_add(start), part.len()),
-            Elements::F16(data) => prefetch_lines::<_, STREAM>(data.as_ptr().wrapping_add(start), part.len()),
-            Elements::BF16(data) => prefetch_lines::<_, STREAM>(data.as_ptr().wrapping_add(start), part.len()),
-            Elements::Quantized(data, format) => {
-                let bytes = format.bytes_for(part.len() + 2 * format.block_size());
-                prefetch_lines::<_, STREAM>(data.as_ptr().wrapping_add(format.bytes_for(start)), bytes);
-            }
+            Elements::F32(data) => (data.as_ptr().wrapping_add(start).cast(), 4 * part.len()),
+            Elements::F16(data) => (data.as_ptr().wrapping_add(start).cast(), 2 * part.len()),
+            Elements::BF16(data) => (data.as_ptr().wrapping_add(start).cast(), 2 * part.len()),
+            Elements::Quantized(data, format) => (
+                data.as_ptr().wrapping_add(format.bytes_for(start)),
+                format.bytes_for(part.len() + 2 * format.block_size()),
+            ),
         }
+    }
+
+    /// Starts fetching a part of one run.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, run: usize, part: &Range<usize>) {
+        let (start, bytes) = self.extent(run, part);
+        prefetch(start, bytes);
+    }
+
+    /// Sets `lines` to the cache lines of a rectangle.
+    pub(super) fn list_lines(&self, depth: &Range<usize>, columns: &Range<usize>, lines: &mut Vec<Address>) {
+        let (runs, part) = if self.transposed { (columns, depth) } else { (depth, columns) };
+        let ((first, bytes), (second, _)) = (self.extent(runs.start, part), self.extent(runs.start + 1, part));
+        Address::list(
+            first,
+            [if part.is_empty() { 0 } else { runs.len() }, second.addr() - first.addr(), bytes],
+            lines,
+        );
     }
 }
 

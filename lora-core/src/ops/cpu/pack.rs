@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use half::bf16;
-
 use super::matrix::{Elements, Right, widen_bf16};
-use super::simd::{self, ISA, LANES, Line, prefetch, vectorized};
+use super::simd::{ISA, LANES, Line, prefetch, vectorized};
+use super::square::transpose;
 
 /// How far ahead runs are fetched. Their parts are too short and too far apart for the processor to see them coming.
 const RUNS_AHEAD: usize = 8;
@@ -92,7 +91,7 @@ impl Packed {
     /// Widens a rectangle of `source` into the rows from `at` on.
     pub(super) fn fill(&mut self, at: usize, source: &Right<'_>, depth: &Range<usize>, columns: &Range<usize>) {
         let mut widened = std::mem::take(&mut self.widened);
-        widened.resize(widened.len().max(8 * depth.len()).max(columns.len()), 0.0);
+        widened.resize(widened.len().max(LANES * depth.len()).max(columns.len()), 0.0);
         let source = *source;
         vectorized(
             #[inline(always)]
@@ -118,7 +117,7 @@ impl Packed {
             Elements::BF16(data) => self.copy_rows(at, data, source.width, depth, columns, widen_bf16),
             _ => {
                 for (row, run) in (at..).zip(depth) {
-                    source.prefetch::<false>(run + RUNS_AHEAD, &columns);
+                    source.prefetch(run + RUNS_AHEAD, &columns);
                     self.set_row(row, source.widen(run, &columns, widened));
                 }
             }
@@ -151,70 +150,38 @@ impl Packed {
         columns: Range<usize>,
         widened: &mut [f32],
     ) {
-        for (group, first) in columns.clone().step_by(8).enumerate() {
-            let lines = &mut self.lines[group / 2 * self.stride + at..][..depth.len()];
-            let runs: [usize; 8] = std::array::from_fn(|index| (first + index).min(columns.end - 1));
-            for run in runs {
-                source.prefetch::<false>(run + RUNS_AHEAD, &depth);
+        for (panel, first) in columns.clone().step_by(LANES).enumerate() {
+            let lines = &mut self.lines[panel * self.stride + at..][..depth.len()];
+            let mut runs: [&[f32]; LANES] = [&[]; LANES];
+            for ((run, values), buffer) in (first..).zip(&mut runs).zip(widened.chunks_exact_mut(depth.len())) {
+                *values = source.widen(run.min(columns.end - 1), &depth, buffer);
             }
-            if let Elements::BF16(data) = source.elements {
-                transpose_bf16(runs.map(|run| &data[run * source.width..][depth.clone()]), lines, group % 2);
-                continue;
-            }
-            let mut values: [&[f32]; 8] = [&[]; 8];
-            for (index, buffer) in widened.chunks_exact_mut(depth.len()).take(8).enumerate() {
-                values[index] = source.widen(runs[index], &depth, buffer);
-            }
-            transpose(values, lines, group % 2);
+            transpose_runs(runs, lines, |line: &Line| *line);
         }
     }
 }
 
-impl Aligned {
-    #[inline(always)]
-    pub(super) fn set_half(&mut self, half: usize, values: [f32; 8]) {
-        self.0.as_chunks_mut().0[half] = values;
-    }
-}
-
-/// Writes eight runs down one half of `lines`.
+/// Writes sixteen runs down `lines`, a word of each to a line. `words` reads a line's worth of elements.
 #[inline(always)]
-fn transpose(runs: [&[f32]; 8], lines: &mut [Aligned], half: usize) {
-    let (isa, done) = (*ISA, lines.len() / 8 * 8);
-    let (squares, rest) = lines.as_chunks_mut::<8>();
-    let eights = runs.map(|run| &run.as_chunks::<8>().0[..squares.len()]);
-    for (index, square) in squares.iter_mut().enumerate() {
-        let mut rows = [&eights[0][index]; 8];
-        for row in 1..8 {
-            rows[row] = &eights[row][index];
-        }
-        for (line, values) in square.iter_mut().zip(simd::transpose(isa, rows)) {
-            line.set_half(half, values);
-        }
+pub(super) fn transpose_runs<T: Copy + Default, const N: usize>(
+    runs: [&[T]; LANES],
+    lines: &mut [Aligned],
+    words: impl Fn(&[T; N]) -> Line,
+) {
+    let (isa, len) = (*ISA, runs[0].len());
+    let (whole, rest) = lines.split_at_mut(len / N * LANES);
+    for (index, square) in whole.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+        transpose(
+            isa,
+            #[inline(always)]
+            |run| words(&runs[run].as_chunks().0[index]),
+            #[inline(always)]
+            |at, line| square[at].0 = line,
+        );
     }
-    for (row, line) in (done..).zip(rest) {
-        line.set_half(half, runs.map(|run| run[row]));
-    }
-}
-
-/// As [`transpose`], in half the shuffles: two neighbours travel as one 32-bit word, and are parted afterwards.
-#[inline(always)]
-fn transpose_bf16(runs: [&[bf16]; 8], lines: &mut [Aligned], half: usize) {
-    const LOW: usize = cfg!(target_endian = "big") as usize;
-    let (isa, done) = (*ISA, lines.len() / 16 * 16);
-    let (squares, rest) = lines.as_chunks_mut::<16>();
-    let sixteens = runs.map(|run| &run.as_chunks::<16>().0[..squares.len()]);
-    for (index, square) in squares.iter_mut().enumerate() {
-        let mut words = [[0.0; 8]; 8];
-        for row in 0..8 {
-            words[row] = bytemuck::cast(sixteens[row][index]);
-        }
-        for (pair, words) in square.as_chunks_mut::<2>().0.iter_mut().zip(simd::transpose(isa, words.each_ref())) {
-            pair[LOW].set_half(half, std::array::from_fn(|lane| f32::from_bits(words[lane].to_bits() << 16)));
-            pair[1 - LOW].set_half(half, std::array::from_fn(|lane| f32::from_bits(words[lane].to_bits() & !0xffff)));
-        }
-    }
-    for (row, line) in (done..).zip(rest) {
-        line.set_half(half, runs.map(|run| widen_bf16(run[row])));
+    for (lane, run) in runs.iter().enumerate().filter(|_| len % N > 0) {
+        let mut last = [T::default(); N];
+        last[..len % N].copy_from_slice(&run[len - len % N..]);
+        rest.iter_mut().zip(words(&last)).for_each(|(line, word)| line.0[lane] = word);
     }
 }

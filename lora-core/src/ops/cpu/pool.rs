@@ -8,10 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 
 use super::allocator::buffer;
-use super::{Fma, LANES, math, vectorized, vectorized_with, workers};
+use super::{Fma, LANES, halves, math, vectorized, vectorized_with, workers};
 
 /// Elements in one piece of elementwise work: enough to hide the hand-over, few enough to stay in cache.
 pub(in crate::ops) const CHUNK: usize = 8 * 1024;
@@ -125,15 +124,26 @@ impl<'a> From<&'a [f32]> for Values<'a> {
 /// `values` in f16, unless some are too large for it, or a whole stretch of them is too small.
 pub(in crate::ops) fn halved(values: &[f32]) -> Option<Vec<f16>> {
     const PEAKS: RangeInclusive<f32> = 0.01..=f16::MAX.to_f32_const();
-    let (mut halves, fits) = (vec![f16::ZERO; values.len()], AtomicBool::new(true));
-    for_each(halves.chunks_mut(CHUNK).zip(values.chunks(CHUNK)), |(halves, values)| {
-        let peak = vectorized(
-            #[inline(always)]
-            || math::peak(values),
-        );
-        if PEAKS.contains(&peak) { halves.convert_from_f32_slice(values) } else { fits.store(false, Relaxed) }
+    let (mut halves, fits) = (buffer(values.len()), AtomicBool::new(true));
+    let tasks = halves.spare_capacity_mut().chunks_mut(4 * CHUNK).zip(values.chunks(4 * CHUNK));
+    for_each(tasks, |(halves, values)| {
+        for (halves, values) in halves.chunks_mut(CHUNK).zip(values.chunks(CHUNK)) {
+            let peak = vectorized(
+                #[inline(always)]
+                || math::peak(values),
+            );
+            if PEAKS.contains(&peak) {
+                halves::narrow(values, &mut halves[..values.len()])
+            } else {
+                fits.store(false, Relaxed)
+            }
+        }
     });
-    fits.into_inner().then_some(halves)
+    fits.into_inner().then(|| {
+        // SAFETY: each stretch has fitted, and so has been written.
+        unsafe { halves.set_len(values.len()) };
+        halves
+    })
 }
 
 /// Maps the elements of `N` inputs of one length to those of `M` outputs. Mark `map` `#[inline(always)]`.
@@ -152,7 +162,7 @@ pub(in crate::ops) fn map_elements<'a, const N: usize, const M: usize>(
             with_scratch([range.len(); N], |mut widened| {
                 for (widened, input) in widened.iter_mut().zip(inputs) {
                     if let Values::Halves(halves) = input {
-                        halves[range.clone()].convert_to_f32_slice(widened);
+                        halves::widen(&halves[range.clone()], widened);
                     }
                 }
                 let inputs = std::array::from_fn(|index| match inputs[index] {

@@ -13,11 +13,11 @@ use super::fma::Fma;
 /// Floats in a cache line, which is the width that the kernels work in on every processor.
 pub(in crate::ops) const LANES: usize = 16;
 
-pub(super) type Line = [f32; LANES];
+pub(in crate::ops) type Line = [f32; LANES];
 
 /// The instructions in use. A variant other than `Portable` exists only if the processor has its features.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Isa {
+pub(in crate::ops) enum Isa {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2,
@@ -103,14 +103,9 @@ pub(in crate::ops) fn vectorized_with<R>(kernel: impl FnOnce(Fma) -> R) -> R {
 /// Hints that `len` elements from `start` are about to be used. The addresses need not be valid.
 #[inline(always)]
 pub(in crate::ops) fn prefetch<T>(start: *const T, len: usize) {
-    prefetch_lines::<_, false>(start, len);
-}
-
-#[inline(always)]
-pub(super) fn prefetch_lines<T, const STREAM: bool>(start: *const T, len: usize) {
     let bytes = start.addr() % size_of::<Line>() + len * size_of::<T>();
     for offset in 0..bytes.div_ceil(size_of::<Line>()) {
-        prefetch_line::<_, STREAM>(start.cast::<Line>().wrapping_add(offset));
+        prefetch_line::<_, false>(start.cast::<Line>().wrapping_add(offset));
     }
 }
 
@@ -124,6 +119,29 @@ pub(super) fn prefetch_line<T, const STREAM: bool>(address: *const T) {
     };
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// Where a cache line lies that will be read soon. It need not be valid.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Address(usize);
+
+impl Address {
+    /// Sets `lines` to those of `runs` runs of so many `bytes`, which lie `stride` bytes apart.
+    pub(super) fn list(first: *const u8, [runs, stride, bytes]: [usize; 3], lines: &mut Vec<Self>) {
+        const LINE: usize = size_of::<Line>();
+        let offset = if stride.is_multiple_of(LINE) { first.addr() % LINE } else { LINE - 1 };
+        let (each, at) = ((offset + bytes).div_ceil(LINE), |run, line| Self(first.addr() + run * stride + line * LINE));
+        lines.resize(runs * each, Self(0));
+        for (run, lines) in lines.chunks_exact_mut(each.max(1)).enumerate() {
+            lines.iter_mut().enumerate().for_each(|(line, address)| *address = at(run, line));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn fetch(self) {
+        prefetch_line::<u8, true>(std::ptr::without_provenance(self.0));
+    }
 }
 
 /// A [`Line`] held in registers.
@@ -337,32 +355,4 @@ pub(in crate::ops) fn nibbles(bytes: [u8; LANES], high: bool) -> [i8; LANES] {
     });
     #[cfg(not(target_arch = "x86_64"))]
     bytes.map(|byte| (if high { byte >> 4 } else { byte & 15 }) as i8 - 8)
-}
-
-/// Transposes an 8 × 8 square.
-#[inline(always)]
-pub(super) fn transpose(isa: Isa, rows: [&[f32; 8]; 8]) -> [[f32; 8]; 8] {
-    #[cfg(target_arch = "x86_64")]
-    if isa != Isa::Portable {
-        // SAFETY: both of the other variants imply AVX, and each load reads one whole array.
-        return unsafe {
-            let mut mixed = [_mm256_setzero_ps(); 8];
-            for half in 0..2 {
-                // Rows `i` and `i + 4` share a register, which leaves a 4 × 4 transpose in each of its halves.
-                let mut pairs = [_mm256_setzero_ps(); 4];
-                for i in 0..4 {
-                    pairs[i] = _mm256_loadu2_m128(rows[i + 4].as_ptr().add(4 * half), rows[i].as_ptr().add(4 * half));
-                }
-                let low = [_mm256_unpacklo_ps(pairs[0], pairs[1]), _mm256_unpacklo_ps(pairs[2], pairs[3])];
-                let high = [_mm256_unpackhi_ps(pairs[0], pairs[1]), _mm256_unpackhi_ps(pairs[2], pairs[3])];
-                mixed[4 * half] = _mm256_shuffle_ps::<0x44>(low[0], low[1]);
-                mixed[4 * half + 1] = _mm256_shuffle_ps::<0xEE>(low[0], low[1]);
-                mixed[4 * half + 2] = _mm256_shuffle_ps::<0x44>(high[0], high[1]);
-                mixed[4 * half + 3] = _mm256_shuffle_ps::<0xEE>(high[0], high[1]);
-            }
-            std::mem::transmute::<[__m256; 8], [[f32; 8]; 8]>(mixed)
-        };
-    }
-    let _ = isa;
-    std::array::from_fn(|column| rows.map(|row| row[column]))
 }

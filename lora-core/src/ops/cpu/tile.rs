@@ -36,6 +36,17 @@ impl Start<'_> {
             Self::Output => out.row(row)[column],
         }
     }
+
+    /// The same for sixteen columns.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(super) fn line(self, out: &mut Block<'_>, row: usize, column: usize) -> Line {
+        match self {
+            Self::Zero => [0.0; LANES],
+            Self::Bias(bias) => bias[column..].as_chunks().0[0],
+            Self::Output => out.row(row)[column..].as_chunks().0[0],
+        }
+    }
 }
 
 /// Sets `out` to `start + lefts · right` on this thread. The `lefts` stand side by side, along the depth.
@@ -103,7 +114,13 @@ impl<'a> Job<'a> {
 
     #[inline(always)]
     unsafe fn run<V: Lanes, const PANELS: usize>(&self) {
-        for row in (0..self.rows).step_by(TILE_ROWS) {
+        // An adapter's one panel would leave too few sums to hide the latency, where there are registers for four.
+        let tall = if PANELS > 2 && self.columns == LANES { self.rows - self.rows % (2 * TILE_ROWS) } else { 0 };
+        for row in (0..tall).step_by(2 * TILE_ROWS) {
+            // SAFETY: the tile lies inside the output.
+            unsafe { self.store(row, 0, self.tile::<V, { 2 * TILE_ROWS }, 1>(row, 0)) };
+        }
+        for row in (tall..self.rows).step_by(TILE_ROWS) {
             // SAFETY: each arm takes no more rows than are left.
             unsafe {
                 match self.rows - row {
@@ -284,7 +301,7 @@ mod tests {
     /// AVX-512 takes four panels at once. This runs that shape on any processor.
     #[test]
     fn four_panels_at_once_give_the_exact_product() {
-        for (rows, depth, columns) in [(1, 1, 1), (7, 5, 32), (11, 9, 45), (6, 3, 81), (13, 2, 190)] {
+        for (rows, depth, columns) in [(1, 1, 1), (7, 5, 32), (11, 9, 45), (6, 3, 81), (13, 2, 190), (29, 6, 16)] {
             let left: Vec<f32> = (0..rows * depth).map(|i| (i % 7) as f32 - 3.0).collect();
             let right: Vec<f32> = (0..depth * columns).map(|i| (i % 11) as f32 - 5.0).collect();
             let mut packed = Packed::zeros(depth, columns);

@@ -5,13 +5,15 @@ use std::ops::Range;
 
 use half::bf16;
 
+use crate::ops::cpu::Vector;
 use crate::ops::cpu::matrix::{Elements, Right};
-use crate::ops::cpu::pack::{Aligned, Packed};
-use crate::ops::cpu::simd::{self, ISA, LANES, Line, prefetch, prefetch_lines, vectorized};
+use crate::ops::cpu::pack::{Aligned, Packed, transpose_runs};
+use crate::ops::cpu::simd::{LANES, prefetch, prefetch_line, vectorized};
 
-/// How far ahead rows are fetched, to the first-level cache and to the second. Rows that lie a power of two apart
-/// share one set of the first, so it holds only a few.
-const ROWS_AHEAD: [usize; 2] = [6, 32];
+/// At most this many panels are packed at once.
+pub(super) const GROUP_PANELS: usize = 4;
+/// Rows that lie a power of two apart share one set of the first-level cache, so it holds only a few.
+const ROWS_AHEAD: usize = 8;
 
 /// A right operand that is stored in bf16.
 #[derive(Clone, Copy)]
@@ -40,55 +42,45 @@ impl<'a> Pairs<'a> {
 
     #[inline(always)]
     fn pack_rows(self, packed: &mut Packed, depth: &Range<usize>, columns: &Range<usize>) {
-        let (lines, stride) = packed.lines_mut();
-        let row = |row: usize| &self.data[row * self.width + columns.start..][..columns.len()];
-        let zeros = vec![bf16::ZERO; depth.len() % 2 * columns.len()];
-        for (at, first) in depth.clone().step_by(2).enumerate() {
-            for ahead in first..first + 2 {
-                let ahead = |rows: usize| self.data.as_ptr().wrapping_add((ahead + rows) * self.width + columns.start);
-                prefetch(ahead(ROWS_AHEAD[0]), columns.len());
-                prefetch_lines::<_, true>(ahead(ROWS_AHEAD[1]), columns.len());
+        let ((lines, stride), whole) = (packed.lines_mut(), columns.len() == GROUP_PANELS * LANES);
+        let (data, pairs) =
+            (&self.data[depth.start * self.width + columns.start..], if whole { depth.len() / 2 } else { 0 });
+        let mut panels = lines.chunks_mut(stride);
+        let [a, b, c, d] = [(); GROUP_PANELS].map(|()| panels.next().map_or(&mut [][..], |lines| &mut lines[..pairs]));
+        for (at, ((a, b), (c, d))) in a.iter_mut().zip(b).zip(c.iter_mut().zip(d)).enumerate() {
+            let row = |row: usize| {
+                let values = &data[row * self.width..][..GROUP_PANELS * LANES];
+                for offset in [0, 2 * LANES, GROUP_PANELS * LANES - 1] {
+                    prefetch_line::<_, false>(values.as_ptr().wrapping_add(ROWS_AHEAD * self.width + offset));
+                }
+                values.as_chunks().0
+            };
+            let (earlier, later) = (row(2 * at), row(2 * at + 1));
+            for (panel, line) in [a, b, c, d].into_iter().enumerate() {
+                join(line, &earlier[panel], &later[panel]);
             }
-            let later = if first + 1 < depth.end { row(first + 1) } else { &zeros };
-            let ((earlier, earlier_rest), (later, later_rest)) = (row(first).as_chunks(), later.as_chunks());
-            for (panel, (earlier, later)) in earlier.iter().zip(later).enumerate() {
-                join(&mut lines[panel * stride + at], earlier, later);
-            }
-            if !earlier_rest.is_empty() {
-                join(&mut lines[earlier.len() * stride + at], &padded(earlier_rest), &padded(later_rest));
+        }
+        for at in pairs..depth.len().div_ceil(2) {
+            let row = |row: usize| if row < depth.len() { &data[row * self.width..][..columns.len()] } else { &[] };
+            let (mut earlier, mut later) = (row(2 * at), row(2 * at + 1));
+            prefetch(earlier.as_ptr().wrapping_add(ROWS_AHEAD * self.width), columns.len());
+            prefetch(earlier.as_ptr().wrapping_add((ROWS_AHEAD + 1) * self.width), columns.len());
+            for panel in 0..columns.len().div_ceil(LANES) {
+                join(&mut lines[panel * stride + at], &take_line(&mut earlier), &take_line(&mut later));
             }
         }
     }
 
     #[inline(always)]
     fn pack_columns(self, packed: &mut Packed, depth: &Range<usize>, columns: &Range<usize>) {
-        let ((lines, stride), isa) = (packed.lines_mut(), *ISA);
-        for (group, first) in columns.clone().step_by(8).enumerate() {
-            let (lines, half) = (&mut lines[group / 2 * stride..][..depth.len().div_ceil(2)], group % 2);
-            let runs: [&[bf16]; 8] = std::array::from_fn(|index| {
-                &self.data[(first + index).min(columns.end - 1) * self.width..][depth.clone()]
-            });
-            for run in runs {
-                prefetch(run.as_ptr().wrapping_add(8 * self.width), run.len());
+        let (lines, stride) = packed.lines_mut();
+        for (panel, first) in columns.clone().step_by(LANES).enumerate() {
+            let mut runs: [&[bf16]; LANES] = [&[]; LANES];
+            for (run, values) in (first..).zip(&mut runs) {
+                *values = &self.data[run.min(columns.end - 1) * self.width..][depth.clone()];
             }
-            let (whole, rest) = lines.split_at_mut(depth.len() / LANES * 8);
-            let squares = whole.as_chunks_mut::<8>().0;
-            let sixteens = runs.map(|run| &run.as_chunks::<LANES>().0[..squares.len()]);
-            for (index, square) in squares.iter_mut().enumerate() {
-                let mut words = [[0.0; 8]; 8];
-                for run in 0..8 {
-                    words[run] = bytemuck::cast(sixteens[run][index]);
-                }
-                for (line, words) in square.iter_mut().zip(simd::transpose(isa, words.each_ref())) {
-                    line.set_half(half, words);
-                }
-            }
-            if !rest.is_empty() {
-                let words: [[f32; 8]; 8] = runs.map(|run| bytemuck::cast(padded(run.as_chunks::<LANES>().1)));
-                for (index, line) in rest.iter_mut().enumerate() {
-                    line.set_half(half, words.map(|words| words[index]));
-                }
-            }
+            let lines = &mut lines[panel * stride..][..depth.len().div_ceil(2)];
+            transpose_runs(runs, lines, |values: &[bf16; 2 * LANES]| bytemuck::cast(*values));
         }
     }
 }
@@ -107,16 +99,17 @@ fn join(line: &mut Aligned, earlier: &[bf16; LANES], later: &[bf16; LANES]) {
 
 /// The four rows that two lines of pairs hold.
 #[inline(always)]
-pub(super) fn widen(pairs: &[Aligned; 2]) -> [Line; 4] {
-    let mut rows = [[0.0; LANES]; 4];
-    for (index, row) in rows.iter_mut().enumerate() {
-        for (value, word) in row.iter_mut().zip(pairs[index / 2].0) {
-            *value = f32::from_bits(word.to_bits() >> SHIFTS[index % 2] << 16);
-        }
-    }
-    rows
+pub(super) fn widen<V: Vector>(zeros: V, [first, second]: &[Aligned; 2]) -> [V; 4] {
+    let (first, second) = (zeros.load(&first.0), zeros.load(&second.0));
+    let high = !0xffff;
+    let [a, b, c, d] = [first.shift_bits(16), first.and_bits(high), second.shift_bits(16), second.and_bits(high)];
+    if SHIFTS[0] == 0 { [a, b, c, d] } else { [b, a, d, c] }
 }
 
-fn padded(values: &[bf16]) -> [bf16; LANES] {
-    std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(bf16::ZERO))
+/// Cuts off a line's worth, with zeros for what is missing.
+#[inline(always)]
+fn take_line(values: &mut &[bf16]) -> [bf16; LANES] {
+    let (first, rest) = values.split_at(values.len().min(LANES));
+    *values = rest;
+    first.try_into().unwrap_or_else(|_| std::array::from_fn(|lane| first.get(lane).copied().unwrap_or(bf16::ZERO)))
 }
