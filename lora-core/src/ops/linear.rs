@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Result, Shape, Tensor, bail};
 
 use super::backend::Backend;
-use super::cpu::{Block, Floats, Left, Right, Start, WeightView, math, multiply, product};
+use super::cpu::{Block, Floats, Left, Right, Start, WeightView, math, multiply, product, sum_outer_products};
 use super::dropout::{Dropout, plain_dropout};
 use super::graph::Gradients;
 use super::lean;
@@ -187,6 +187,12 @@ impl Saved {
 
 /// `leftᵀ · right`, for row-major matrices with as many rows.
 pub(super) fn outer_products(left: &[f32], left_width: usize, right: &[f32], right_width: usize) -> Vec<f32> {
+    let (left_matrix, right_matrix) = ((left, left_width), (right, right_width));
+    let (narrow, wide) =
+        if left_width <= right_width { (left_matrix, right_matrix) } else { (right_matrix, left_matrix) };
+    if let Some(sums) = sum_outer_products(narrow, wide, left_width > right_width) {
+        return sums;
+    }
     if left_width <= right_width {
         return product(&[(Left::new(left, left_width).t(), Right::new(right, right_width))], None);
     }

@@ -12,6 +12,7 @@ mod integer;
 pub(super) mod math;
 mod matrix;
 mod method;
+mod outer;
 mod pack;
 mod parts;
 pub(super) mod pool;
@@ -31,6 +32,7 @@ pub(super) use integer::{
 };
 pub(super) use matrix::{Left, Right, Term};
 pub(crate) use method::Method;
+pub(super) use outer::sum_outer_products;
 pub(super) use pack::{Packed, Panels};
 pub(crate) use simd::is_enabled;
 pub(super) use simd::{LANES, Line, isa_in_use, nibbles, prefetch, vectorized, vectorized_with};
