@@ -61,6 +61,14 @@ impl<'a> Block<'a> {
         unsafe { self.start.add(row * self.stride + column).write(value) };
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(super) fn write_line<const N: usize>(&mut self, row: usize, column: usize, values: [f32; N]) {
+        assert!(row < self.rows && column + N <= self.columns);
+        // SAFETY: the elements lie inside the block, which is borrowed exclusively.
+        unsafe { self.start.add(row * self.stride + column).cast::<[f32; N]>().write(values) };
+    }
+
     pub(super) fn reborrow(&mut self) -> Block<'_> {
         Block { ..*self }
     }
