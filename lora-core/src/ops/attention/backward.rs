@@ -1,10 +1,12 @@
 //! The backward kernel, which computes each tile of weights again from the saved normalisers.
 
+use std::convert::Infallible;
 use std::ops::Range;
 
 use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_queries, masked, prefetch_head};
+use super::shares::{Head, by_head};
 use super::{Angles, Attention, Packing};
-use crate::ops::cpu::{Block, Fma, Left, Packed, Panels, Start, math, pool, sweep, vectorized, vectorized_with};
+use crate::ops::cpu::{Block, Fma, Left, Packed, Panels, Start, math, pool, sweep, vectorized_with};
 
 /// The gradients of `q`, `k` and `v`, of which those not `wanted` are empty.
 ///
@@ -12,127 +14,28 @@ use crate::ops::cpu::{Block, Fma, Left, Packed, Panels, Start, math, pool, sweep
 pub(super) fn gradients(
     attention: &Attention,
     angles: &Angles,
-    [q, k, v, output, grad]: [&[f32]; 5],
+    tensors @ [_, k, v, ..]: [&[f32]; 5],
     normalisers: &[f32],
-    [queries, keys]: &[Packing; 2],
+    packings: &[Packing; 2],
     wanted: [bool; 3],
 ) -> [Vec<f32>; 3] {
-    let (heads, dim) = (attention.heads, attention.dim);
-    let mut gradients = [0, 1, 2].map(|part| pool::zeros(if wanted[part] { [q, k, v][part].len() } else { 0 }));
-    // The last group comes first, so that the rows of a group have heard from all the sequences that share them.
-    for group in keys.groups().into_iter().rev() {
-        let pages = Pages::of_batch(attention, angles, [k, v], (keys, &group), true);
-        let by_head = pool::map(group.len() * heads, |index| {
-            let (sequence, head) = (group.start + index / heads, index % heads);
-            let (rows, start) = (queries.own_rows(sequence), keys.own_positions(sequence).start);
-            let first = (rows.start * heads + head).min(normalisers.len());
-            let head = Head {
-                attention,
-                angles,
-                pages: &pages[attention.kv_index(index / heads, head)],
-                head,
-                wanted,
-                row: rows.start,
-                queries: start..start + rows.len(),
-                q: &q[first * dim..],
-                output: &output[first * dim..],
-                grad: &grad[first * dim..],
-                normalisers: &normalisers[first..],
-            };
-            pool::with_scratch([dim, TILE_STRIDE, TILE_STRIDE].map(|width| TILE_QUERIES * width), |scratch| {
-                vectorized_with(
-                    #[inline(always)]
-                    |fma| head.gradients(fma, scratch),
-                )
-            })
-        });
-        let shares = Shares { attention, angles, by_head: &by_head, group: &group };
-        for (part, packing) in [queries, keys, keys].into_iter().enumerate().filter(|&(part, _)| wanted[part]) {
-            shares.add_to(&mut gradients[part], part, packing);
-        }
-    }
-    gradients
-}
-
-/// What each query head of each sequence of a group adds to the three gradients.
-struct Shares<'a> {
-    attention: &'a Attention,
-    angles: &'a Angles,
-    by_head: &'a [[Vec<f32>; 3]],
-    group: &'a Range<usize>,
-}
-
-impl Shares<'_> {
-    /// Heads and sequences that share keys are summed in order, so that threads cannot change the rounding.
-    fn add_to(&self, gradient: &mut [f32], part: usize, packing: &Packing) {
-        let &Self { attention: &Attention { heads, kv_heads, dim, .. }, group, .. } = self;
-        let (is_queries, is_rotated) = (part == 0, part < 2);
-        let (width, sharing_heads) = if is_queries { (heads * dim, 1) } else { (kv_heads * dim, heads / kv_heads) };
-        // For each sequence, those that reach its rows: which of the group, how many rows, and where in its shares.
-        let mut readers = vec![Vec::new(); group.end];
-        for (member, sequence) in group.clone().enumerate() {
-            let own = packing.own_rows(sequence);
-            let mut offset = 0;
-            for run in packing.runs(sequence).filter(|run| !run.is_empty() && (!is_queries || *run == own)) {
-                readers[packing.owner(run.start)].push((member, run.len(), offset));
-                offset += run.len();
-            }
-        }
-        let rows_each = (pool::CHUNK / width).max(1);
-        let mut tasks = Vec::new();
-        let mut rest = gradient;
-        for (owner, rows) in packing.ranges().enumerate().take(group.end) {
-            let own = rest.split_off_mut(..rows.len() * width).unwrap_or_default();
-            let chunks = own.chunks_mut(rows_each * width).zip((0..).step_by(rows_each));
-            tasks.extend(chunks.filter(|_| !readers[owner].is_empty()).map(|(sums, first)| (owner, sums, first)));
-        }
-        pool::for_each(tasks.into_iter(), |(owner, sums, first)| {
-            let start = packing.own_positions(owner).start;
-            vectorized(
+    let pages = |group: &_| Pages::of_batch(attention, angles, [k, v], (&packings[1], group), true);
+    let Ok(gradients) = by_head((attention, angles), (tensors, normalisers), packings, wanted, pages, |head, pages| {
+        pool::with_scratch([attention.dim, TILE_STRIDE, TILE_STRIDE].map(|width| TILE_QUERIES * width), |scratch| {
+            vectorized_with(
                 #[inline(always)]
-                || {
-                    for (row, sums) in (first..).zip(sums.chunks_exact_mut(width)) {
-                        for (head, sum) in sums.chunks_exact_mut(dim).enumerate() {
-                            for &(member, _, offset) in readers[owner].iter().filter(|reader| row < reader.1) {
-                                for share in &self.by_head[member * heads + head * sharing_heads..][..sharing_heads] {
-                                    for (sum, value) in sum.iter_mut().zip(&share[part][(offset + row) * dim..]) {
-                                        *sum += value;
-                                    }
-                                }
-                            }
-                            if is_rotated && group.contains(&owner) {
-                                self.angles.rotate(sum, start + row, -1.0);
-                            }
-                        }
-                    }
-                },
-            );
-        });
-    }
-}
-
-/// One query head of one sequence. Each slice starts at its first query.
-struct Head<'a> {
-    attention: &'a Attention,
-    angles: &'a Angles,
-    pages: &'a Pages,
-    head: usize,
-    wanted: [bool; 3],
-    /// The place of its first query in the batch.
-    row: usize,
-    /// The positions that have a query.
-    queries: Range<usize>,
-    q: &'a [f32],
-    output: &'a [f32],
-    grad: &'a [f32],
-    normalisers: &'a [f32],
+                |fma| Ok::<_, Infallible>(head.gradients(fma, pages, scratch)),
+            )
+        })
+    });
+    gradients
 }
 
 impl Head<'_> {
     /// This head's share of the gradients of its queries, keys and values, each `[rows, dim]` and still rotated.
     #[inline(always)]
-    fn gradients(&self, fma: Fma, [queries, weights, score_grads]: [&mut [f32]; 3]) -> [Vec<f32>; 3] {
-        let (attention, len) = (self.attention, self.pages.len());
+    fn gradients(&self, fma: Fma, pages: &Pages, [queries, weights, score_grads]: [&mut [f32]; 3]) -> [Vec<f32>; 3] {
+        let (attention, len) = (self.attention, pages.len());
         let (dim, width) = (attention.dim, attention.heads * attention.dim);
         let [wants_q, wants_k, wants_v] = self.wanted;
         let [mut q_grad, mut k_grad, mut v_grad] = [(wants_q, self.queries.len()), (wants_k, len), (wants_v, len)]
@@ -158,7 +61,7 @@ impl Head<'_> {
             let queries = Left::strided(queries, rows, dim, dim);
             let grad = Left::strided(&self.grad[first * width..], rows, dim, width);
 
-            for (page, keys) in self.pages.tiles(attention, &positions) {
+            for (page, keys) in pages.tiles(attention, &positions) {
                 let Some(value_columns) = &page.value_columns else { unreachable!("the pages are a backward pass's") };
                 fill_tile(weights, rows, &keys, queries, &page.key_columns);
                 fill_tile(score_grads, rows, &keys, grad, value_columns);
@@ -169,7 +72,7 @@ impl Head<'_> {
                     if let Some(bias) = &attention.bias {
                         bias.add_to(scores, self.head, position, &keys);
                     }
-                    let scores = masked(scores, &keys, attention.visible(position, len), self.pages.unit());
+                    let scores = masked(scores, &keys, attention.visible(position, len), pages.unit());
                     let mask = attention.mask.map(|mask| mask.of_row((self.row + row) * attention.heads + self.head));
                     if let Some(mask) = mask {
                         mask.apply_from(keys.start, &mut grads[..keys.len()]);

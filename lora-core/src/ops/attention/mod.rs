@@ -9,6 +9,7 @@ mod packing;
 mod pages;
 mod plain;
 mod rotary;
+mod shares;
 #[cfg(test)]
 mod tests;
 
