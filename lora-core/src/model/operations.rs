@@ -54,7 +54,8 @@ pub trait LoraOps: LoraModel {
         for_each_layer(self, |_, layer| layer.masks.set_training(training));
     }
 
-    /// Sets how linear layers and convolutions multiply by their frozen weights. It starts as [`Precision::Exact`].
+    /// Sets how linear layers and convolutions multiply by their frozen weights, and with them a run's attention.
+    /// It starts as [`Precision::Exact`].
     ///
     /// A layer whose own forward does more than apply a dense weight, such as a `QMatMul`, keeps that forward.
     fn set_precision(&mut self, precision: Precision) -> Result<()> {

@@ -8,7 +8,9 @@ use super::{GgufLayer, GgufLayout, Pass, Task};
 use crate::config::{TaskName, Usage};
 use crate::error::Result;
 use crate::layers::{Kind, Slot};
-use crate::model::{Conventions, LoraModel, Snapshot, Visitor, VisitorMut, layers, next_training_key};
+use crate::model::{
+    Conventions, LoraModel, Snapshot, Visitor, VisitorMut, inexact_precision, layers, next_training_key,
+};
 
 /// A model of any architecture, as [`ArchRegistry::load`](crate::ArchRegistry::load) gives it.
 ///
@@ -73,7 +75,10 @@ impl Model {
     /// The pass for one batch of a data set. In training it has the base's dropout, if that was asked for.
     pub(crate) fn pass(&self, checkpointing: bool) -> Pass {
         let key = self.facts.has_dropout.then(|| next_training_key(self)).flatten();
-        Pass::default().checkpointing(checkpointing).dropping(key)
+        Pass::default()
+            .checkpointing(checkpointing)
+            .dropping(key)
+            .at_precision(inexact_precision(self).unwrap_or_default())
     }
 
     /// The id of the architecture that loaded it.

@@ -9,7 +9,7 @@ use candle_core::{Device, Result, Shape, Tensor, bail};
 use super::history::History;
 use crate::layers::mix;
 use crate::model::{LoraModel, checkpointed};
-use crate::ops::{self, Attention, Dropout, GatedDelta, Packing, PositionBias, Rope};
+use crate::ops::{self, Attention, Dropout, GatedDelta, Packing, PositionBias, Precision, Rope};
 
 /// How a forward pass runs: where its sequences begin and end, whether blocks are recomputed in the backward pass,
 /// and, when decoding, what came before.
@@ -34,6 +34,8 @@ pub struct Pass {
     source: Option<(Tensor, Packing)>,
     /// The key of the base's dropout masks, and how many have been drawn.
     masks: Option<(u64, Arc<AtomicU64>)>,
+    /// Of attention's products.
+    precision: Precision,
 }
 
 impl Pass {
@@ -62,7 +64,7 @@ impl Pass {
     #[must_use]
     pub fn packed(&self, packing: Packing) -> Self {
         let (checkpointing, source, masks) = (self.checkpointing, self.source.clone(), self.masks.clone());
-        Self { packing: Some(packing), checkpointing, source, masks, ..Self::default() }
+        Self { packing: Some(packing), checkpointing, source, masks, precision: self.precision, ..Self::default() }
     }
 
     /// This pass with a term added to each score of [`attend`](Self::attend), as T5 and MPNet have.
@@ -103,6 +105,10 @@ impl Pass {
         Self { token_types, ..self }
     }
 
+    pub(crate) fn at_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
     pub(crate) fn dropping(self, key: Option<u64>) -> Self {
         Self { masks: key.map(|key| (key, Arc::default())), ..self }
     }
@@ -134,6 +140,9 @@ impl Pass {
     /// `attention` with what this pass adds to it.
     fn prepared<'a>(&self, attention: &'a Attention, bias: Option<&PositionBias>) -> Cow<'a, Attention> {
         let (mask, mut attention) = (self.mask(attention.dropout), Cow::Borrowed(attention));
+        if self.precision != Precision::Exact {
+            attention.to_mut().precision = self.precision;
+        }
         if mask.is_some() || bias.is_some() {
             let own = attention.to_mut();
             (own.mask, own.bias) = (mask, bias.cloned());

@@ -298,6 +298,12 @@ fn cases() -> Vec<Case> {
             &attention, &x[0], &x[1], &x[2], &packing
         )));
     }
+    let rounded = Attention::new(2, 1, 32).precision(Precision::Fast);
+    let (inputs, packing): (&[&[usize]], _) = (&[&[70, 64], &[70, 32], &[70, 32]], Packing::new([70]));
+    let case = twins!("attention in integers", inputs, Attention::forward, plain::attention, |x| (
+        &rounded, &x[0], &x[1], &x[2], &packing
+    ));
+    cases.push(Case { tolerance: 2e-3, ..case });
     cases
 }
 

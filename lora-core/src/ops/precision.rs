@@ -1,11 +1,11 @@
-//! The arithmetic of products with frozen weights.
+//! The arithmetic of products with frozen weights, and of attention.
 
 use std::cell::Cell;
 use std::fmt;
 
 use super::cpu;
 
-/// How a layer multiplies by its frozen weight, forward and backward. Adapters and their gradients are f32 with either.
+/// How a layer multiplies by its frozen weight, forward and backward, and how attention multiplies. Adapters and their gradients are f32 with either.
 ///
 /// It applies to f32 arithmetic on the CPU, with weights of any type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

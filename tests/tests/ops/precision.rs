@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::{Activation, Conv2d, Conv2dConfig, Linear};
+use lora_core::ops::{Attention, Packing, Rope};
 use lora_core::prelude::*;
 use lora_core::{Adapted, Precision, ops};
 use lora_tests::{random, relative_error, values};
@@ -182,4 +183,68 @@ fn activations_have_their_gradient_whether_or_not_f16_can_keep_their_inputs() {
         let bound = if scale > 1.0 { 20.0 * BOUND } else { BOUND };
         assert!(gated.iter().chain(&alone).all(|&error| error < bound), "{scale}: {gated:?}, {alone:?}");
     }
+}
+
+/// The output and each input's gradient, exact and then fast.
+fn attended(attention: &Attention, packing: &Packing, inputs: &[Tensor; 3]) -> [Vec<Tensor>; 2] {
+    [Precision::Exact, Precision::Fast].map(|precision| {
+        let attention = attention.clone().precision(precision);
+        output_and_gradients(inputs, &|t| attention.forward(&t[0], &t[1], &t[2], packing))
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded(6))]
+
+    #[test]
+    fn attention_is_rounded_and_no_more(
+        group in 1..3usize, dim in prop::sample::select(&[32usize, 40][..]), causal: bool,
+        window in prop::option::of(90..120usize), length in 160..200usize, other in 0..12usize,
+    ) {
+        let attention = Attention::new(group, 1, dim).window(window.unwrap_or(usize::MAX));
+        let attention = if causal { attention.causal().rope(Rope::new(vec![0.3; dim / 2])) } else { attention };
+        let inputs = [(group, 0), (1, 1), (1, 2)].map(|(heads, seed)| (random(&[other + length, heads * dim], seed) * 2.0).unwrap());
+        let [exact, fast] = attended(&attention, &Packing::new([other, length]), &inputs);
+        for error in fast.iter().zip(&exact).map(|(fast, exact)| relative_error(fast, exact)) {
+            prop_assert!(error > 2e-6 && error < BOUND, "{error}");
+        }
+    }
+}
+
+#[test]
+fn equal_weights_on_equal_values_do_not_overflow() {
+    let inputs = [0f32, 1.0, -7.0].map(|value| Tensor::full(value, (128, 32), &Device::Cpu).unwrap());
+    let [exact, fast] = attended(&Attention::new(1, 1, 32), &Packing::new([128]), &inputs);
+    for part in [0, 3] {
+        let error = relative_error(&fast[part], &exact[part]);
+        assert!(error > 0.0 && error < BOUND, "{part}: {error}");
+    }
+}
+
+#[test]
+fn attention_that_rounding_would_ruin_has_the_bits_of_f32() {
+    // Huge scores, a value that leaves the others too few bits, and inputs that are not finite.
+    for (input, odd) in [(0, 1e4), (1, 1e4), (2, 1e9), (0, f32::NAN), (1, f32::INFINITY), (2, f32::NAN)] {
+        let inputs = [0, 1, 2].map(|index| {
+            changed(
+                &random(&[70, 32], index),
+                |row, column, value| if (index, row, column) == (input, 40, 3) { odd } else { value },
+            )
+        });
+        let [exact, fast] = attended(&Attention::new(1, 1, 32), &Packing::new([70]), &inputs)
+            .map(|results| Vec::from_iter(results.iter().flat_map(values).map(f32::to_bits)));
+        assert!(exact == fast, "{odd} in input {input}");
+    }
+}
+
+#[test]
+fn a_gradient_that_is_not_finite_goes_through_attention() -> Result<()> {
+    let (x, attention) = (candle_core::Var::from_tensor(&random(&[70, 32], 1))?, Attention::new(1, 1, 32));
+    let (constant, weights) =
+        (random(&[70, 32], 2), changed(&x, |row, _, value| if row == 9 { f32::NAN } else { value }));
+    let output = attention.precision(Precision::Fast).forward(&x, &constant, &constant, &Packing::new([70]))?;
+    let gradient = (output * weights)?.sum_all()?.backward()?.remove(&x).unwrap();
+    assert!(values(&gradient.get(9)?).iter().all(|value| value.is_nan()));
+    assert!(values(&gradient.get(8)?).iter().all(|value| value.is_finite()));
+    Ok(())
 }

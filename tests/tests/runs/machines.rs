@@ -36,7 +36,8 @@ fn the_doctor_names_the_kernels_and_finds_them_sound() {
         let report = with_kernels(&work, kernels, "doctor");
         let checks = report["checks"].as_array().unwrap();
         assert!(report["ok"] == true && checks.len() > 70, "{report}");
-        let exact = checks.iter().filter(|check| check["dtype"] == "f32" && check["op"] != "linear in integers");
+        let is_rounded = |check: &Value| check["op"].as_str().unwrap().ends_with("in integers");
+        let exact = checks.iter().filter(|check| check["dtype"] == "f32" && !is_rounded(check));
         assert!(exact.map(|check| check["gradient_error"].as_f64().unwrap()).fold(0.0, f64::max) < 1e-5);
         let named = report["instructions"].as_str().unwrap().to_lowercase();
         assert!(named == kernels || (kernels == "avx2" && named != "avx-512"), "{named}");

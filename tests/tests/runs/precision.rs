@@ -3,6 +3,7 @@
 use std::fs;
 
 use lora_core::Precision;
+use serde_json::json;
 
 use crate::command::{TRAIN, Workspace, metrics};
 use crate::toy::assert_mentions;
@@ -51,4 +52,36 @@ fn a_run_keeps_its_precision_and_its_bytes_when_it_is_resumed_on_other_threads()
         work.succeeds(&format!("{train} --steps 4 --out parts --resume --threads 3"));
         assert!(bytes(&work, "whole") == bytes(&work, "parts"), "{precision}");
     }
+}
+
+#[test]
+fn attention_in_integers_has_the_same_bytes_on_other_threads_and_when_resumed() {
+    let (work, mut weights) = (Workspace::new(), std::collections::HashMap::new());
+    let linears = ["q", "k", "v", "o"]
+        .map(|name| format!("self_attn.{name}_proj"))
+        .into_iter()
+        .chain(["gate", "up", "down"].map(|name| format!("mlp.{name}_proj")));
+    let norms = ["layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"]
+        .map(|name| (name.to_owned(), &[32][..]));
+    let matrices = linears
+        .map(|name| format!("layers.0.{name}"))
+        .chain(["embed_tokens".to_owned()])
+        .map(|name| (name, &[32, 32][..]));
+    for ((name, dims), seed) in matrices.chain(norms).zip(0..) {
+        weights.insert(format!("model.{name}.weight"), (lora_tests::random(dims, seed) * 0.5).unwrap());
+    }
+    fs::create_dir(work.path("wide")).unwrap();
+    work.write_records(
+        "wide/config.json",
+        [json!({"model_type": "llama", "num_attention_heads": 1, "tie_word_embeddings": true})],
+    );
+    candle_core::safetensors::save(&weights, work.path("wide/model.safetensors")).unwrap();
+    let record = |length: usize| json!({"input_ids": Vec::from_iter((0..length).map(|at| (at * at + length) % 32))});
+    work.write_records("long.jsonl", [150, 171].map(record));
+
+    let train = "train --model wide --data long.jsonl --batch-size 2 --schedule constant --warmup 0 --checkpointing";
+    work.succeeds(&format!("{train} --steps 2 --out whole --precision fast --threads 1"));
+    work.succeeds(&format!("{train} --steps 1 --out parts --precision fast --threads 2"));
+    work.succeeds(&format!("{train} --steps 2 --out parts --resume --threads 3"));
+    assert!(bytes(&work, "whole") == bytes(&work, "parts"));
 }

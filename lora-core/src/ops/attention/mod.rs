@@ -4,6 +4,7 @@ mod backward;
 mod bias;
 mod cache;
 mod chunked;
+mod fast;
 mod forward;
 mod packing;
 mod pages;
@@ -29,6 +30,7 @@ pub use rotary::Rope;
 use super::backend::Backend;
 use super::cpu::Floats;
 use super::dropout::Dropout;
+use super::precision::Precision;
 use super::tape::{Fused, Input, keep};
 
 /// Multi-head attention, `softmax(q kᵀ · scale) v`, with memory that grows with the length and not its square.
@@ -56,6 +58,7 @@ pub struct Attention {
     window: usize,
     pub(crate) rope: Option<Rope>,
     pub(crate) dropout: f64,
+    pub(crate) precision: Precision,
     /// These two are set by a pass, for one call.
     pub(crate) bias: Option<PositionBias>,
     pub(crate) mask: Option<Dropout>,
@@ -67,8 +70,8 @@ impl Attention {
     /// With fewer `kv_heads` than `heads`, consecutive query heads share their keys and values.
     pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
         let scale = (head_dim as f64).sqrt().recip() as f32;
-        let (causal, rope, dropout, bias, mask) = Default::default();
-        Self { heads, kv_heads, dim: head_dim, scale, causal, window: usize::MAX, rope, dropout, bias, mask }
+        let (causal, rope, dropout, bias, mask, precision) = Default::default();
+        Self { heads, kv_heads, dim: head_dim, scale, causal, window: usize::MAX, rope, dropout, bias, mask, precision }
     }
 
     /// Hides later tokens.
@@ -99,6 +102,12 @@ impl Attention {
     #[must_use]
     pub fn dropout(self, probability: f64) -> Self {
         Self { dropout: probability, ..self }
+    }
+
+    /// At [`Precision::Fast`], long sequences are multiplied in 16-bit integers. A run's pass sets that by itself.
+    #[must_use]
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// Attends within each sequence of `packing`.
@@ -137,9 +146,13 @@ impl Attention {
         self.check_sharing(packing)?;
         let lengths = (0..packing.ranges().len()).map(|sequence| packing.own_positions(sequence).end);
         let angles = self.angles(lengths.max().unwrap_or(0));
+        let mut is_fast = self.precision.unless_held_exact().is_integer() && fast::suits(self, [queries, packing]);
         let (output, normalisers) = {
             let (q, k, v) = (Floats::of(q)?, Floats::of(k)?, Floats::of(v)?);
-            forward::attend_batch(self, &angles, [q.as_slice(), k.as_slice(), v.as_slice()], [queries, packing])
+            let (slices, packings) = ([q.as_slice(), k.as_slice(), v.as_slice()], [queries, packing]);
+            let rounded = is_fast.then(|| fast::attend_batch(self, &angles, slices, packings)).flatten();
+            is_fast = rounded.is_some();
+            rounded.unwrap_or_else(|| forward::attend_batch(self, &angles, slices, packings))
         };
         let (attention, packings, kept) = (self.clone(), [queries.clone(), packing.clone()], [q, k, v].map(keep));
         Fused::new("attention", [q, k, v], output, q.shape()).record_keeping_result(move |[q, k, v], output, grad| {
@@ -147,8 +160,11 @@ impl Attention {
             let floats = tensors.iter().map(Floats::of).collect::<Result<Vec<_>>>()?;
             let slices = std::array::from_fn(|index| floats[index].as_slice());
             let wanted = [q, k, v].map(Input::is_tracked);
-            let [q_grad, k_grad, v_grad] =
-                backward::gradients(&attention, &angles, slices, &normalisers, &packings, wanted);
+            let rounded =
+                is_fast.then(|| fast::gradients(&attention, &angles, slices, &normalisers, &packings, wanted));
+            let [q_grad, k_grad, v_grad] = rounded
+                .flatten()
+                .unwrap_or_else(|| backward::gradients(&attention, &angles, slices, &normalisers, &packings, wanted));
             Ok([q.gradient(|| q_grad)?, k.gradient(|| k_grad)?, v.gradient(|| v_grad)?])
         })
     }

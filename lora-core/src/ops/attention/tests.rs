@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Attention, Packing, Rope};
+use super::{Attention, Packing, Precision, Rope};
 
 /// Each sequence leaves an earlier one at some point, and goes on with tokens of a small vocabulary.
 fn tree() -> impl Strategy<Value = Vec<Vec<u32>>> {
@@ -111,4 +111,45 @@ proptest! {
             prop_assert!((fused - plain)?.abs()?.max_all()?.to_scalar::<f32>()? < 5e-5);
         }
     }
+}
+
+#[test]
+fn integers_follow_f32_over_shared_starts_other_keys_and_constant_inputs() -> Result<()> {
+    let start = Vec::from_iter(0..150);
+    let sequences = [[&start[..], &[1; 45]].concat(), [&start[..141], &[2; 70]].concat(), start[..20].to_vec()];
+    let (shared, _) = Packing::sharing_starts(sequences.iter().map(Vec::as_slice));
+    let (plain, apart) = (Attention::new(2, 2, 32), [Packing::new([70, 0, 66]), Packing::new([131, 5, 90])]);
+    let cases = [
+        (plain.clone().causal(), [&shared, &shared], 7),
+        (plain.clone(), apart.each_ref(), 5),
+        (plain, apart.each_ref(), 2),
+    ];
+    for (attention, [queries, keys], trained) in cases {
+        let input = |(index, rows): (usize, usize)| {
+            let values = wavy(rows, 64, index as f64)?.affine(9.0, 0.0)?.sin()?;
+            if trained >> index & 1 == 1 { Var::from_tensor(&values).map(Var::into_inner) } else { Ok(values) }
+        };
+        let inputs = [queries.tokens(), keys.tokens(), keys.tokens()]
+            .into_iter()
+            .enumerate()
+            .map(input)
+            .collect::<Result<Vec<_>>>()?;
+        let results = |precision| -> Result<Vec<Tensor>> {
+            let output =
+                attention.clone().precision(precision).across([&inputs[0], &inputs[1], &inputs[2]], queries, keys)?;
+            let gradients = (&output * wavy(queries.tokens(), 64, 3.0)?)?.sum_all()?.backward()?;
+            Ok(inputs
+                .iter()
+                .filter(|it| it.is_variable())
+                .map(|it| gradients.get(it).unwrap().clone())
+                .chain([output])
+                .collect())
+        };
+        let norm = |x: &Tensor| x.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
+        for (fast, exact) in results(Precision::Fast)?.iter().zip(results(Precision::Exact)?) {
+            let error = norm(&(fast - &exact)?)? / norm(&exact)?;
+            assert!(error > 2e-6 && error < 2e-3, "{error} with {trained}");
+        }
+    }
+    Ok(())
 }
