@@ -27,6 +27,18 @@ pub(in crate::ops) enum Isa {
     Neon,
 }
 
+impl Isa {
+    /// Whether a register holds a whole line.
+    #[inline(always)]
+    pub(super) fn is_widest(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => true,
+            _ => false,
+        }
+    }
+}
+
 /// The name of the instructions in use, and whether training may rely on them without a check.
 pub(in crate::ops) fn isa_in_use() -> (&'static str, bool) {
     match *ISA {

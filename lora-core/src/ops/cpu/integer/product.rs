@@ -13,9 +13,9 @@ use super::round::Rounding;
 use super::rows::RoundedRows;
 use crate::ops::cpu::block::Block;
 use crate::ops::cpu::matrix::{Left, Right, Term};
-use crate::ops::cpu::pack::Packed;
+use crate::ops::cpu::pack::{Aligned, Packed};
 use crate::ops::cpu::parts::{in_parts, split, strips, upcoming};
-use crate::ops::cpu::simd::{Address, Isa, LANES, Line, prefetch};
+use crate::ops::cpu::simd::{Address, ISA, Isa, LANES, Line, prefetch};
 use crate::ops::cpu::tile::{self, Start, sweep};
 use crate::ops::cpu::{Vector, with_vectors};
 
@@ -73,7 +73,7 @@ struct Scratch {
     packed: Packed,
     /// The same columns of the shallow term.
     shallow: Packed,
-    panels: [RoundedPanel; 2],
+    panels: [RoundedPanel; GROUP_PANELS],
     /// The lines of the columns that come next. They are fetched meanwhile, so that packing them need not wait.
     ahead: Vec<Address>,
 }
@@ -90,7 +90,7 @@ impl Strip<'_> {
     fn multiply(&self, out: &mut Block<'_>, start: Start<'_>, columns: &Range<usize>, then: Option<&Range<usize>>) {
         thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
         // Columns that lie side by side in memory are read a few cache lines at a time.
-        let width = if self.right.transposed { 2 * LANES } else { GROUP_PANELS * LANES };
+        let width = if self.right.transposed && !ISA.is_widest() { 2 * LANES } else { GROUP_PANELS * LANES };
         let head = |columns: Range<usize>| columns.start..columns.end.min(columns.start + width);
         SCRATCH.with_borrow_mut(|scratch| {
             for own in columns.clone().step_by(width).map(|first| head(first..columns.end)) {
@@ -121,54 +121,39 @@ impl Strip<'_> {
         padding.for_each(|line| packed.set_row(line, &[0.0; GROUP_PANELS * LANES][..columns.len()]));
     }
 
-    /// With sixteen registers, one panel at a time stays in the first-level cache.
+    /// With sixteen registers, one panel at a time stays in the first-level cache. The wider kernel reads its panels
+    /// as fast from the second, and so has each tile of rows meet all of them.
     #[inline(always)]
     fn run_in_best_shape<V: Vector>(&self, zeros: V, group: Group<'_>) {
         match V::ISA {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => self.run::<V, 2, 2>(zeros, group),
-            _ => self.run::<V, 1, 1>(zeros, group),
+            Isa::Avx512 => self.run::<V, 2, 2>(zeros, group, GROUP_PANELS),
+            _ => self.run::<V, 1, 1>(zeros, group, 1),
         }
     }
 
+    /// The rows pass by so many panels `at_once`.
     #[inline(always)]
-    fn run<V: Vector, const TILES: usize, const PANELS: usize>(&self, zeros: V, group: Group<'_>) {
+    fn run<V: Vector, const TILES: usize, const PANELS: usize>(&self, zeros: V, group: Group<'_>, at_once: usize) {
         let Group { mut out, start, scratch: Scratch { packed, shallow, panels, ahead }, own } = group;
         let (columns, depth, is_paired) = (out.columns(), self.depth.len(), Pairs::of(self.right).is_some());
         let calls = self.tiles.len().div_ceil(TILES) * columns.div_ceil(PANELS * LANES);
         let mut ahead = ahead.chunks(ahead.len().div_ceil(calls).max(1));
 
         let mut is_unfit = [false; GROUP_PANELS];
-        for first in (0..columns).step_by(PANELS * LANES) {
-            let count = PANELS.min((columns - first).div_ceil(LANES));
-            for (column, panel) in (first..).step_by(LANES).zip(&mut panels[..count]) {
+        for first in (0..columns).step_by(at_once * LANES) {
+            let panels = &mut panels[..at_once.min((columns - first).div_ceil(LANES))];
+            for (column, panel) in (first..).step_by(LANES).zip(&mut *panels) {
                 let (lines, size) = (packed.from(0, column).lines, [depth, columns - column]);
-                is_unfit[column / LANES] = !if is_paired {
-                    panel.round(
-                        zeros,
-                        Rounding::EVEN,
-                        size,
-                        #[inline(always)]
-                        |quad| pairs::widen(zeros, &lines.as_chunks().0[quad]),
-                    )
-                } else {
-                    panel.round(
-                        zeros,
-                        Rounding::EVEN,
-                        size,
-                        #[inline(always)]
-                        |quad| {
-                            let [a, b, c, d] = &lines.as_chunks().0[quad];
-                            [zeros.load(&a.0), zeros.load(&b.0), zeros.load(&c.0), zeros.load(&d.0)]
-                        },
-                    )
-                };
+                is_unfit[column / LANES] = !round_panel(zeros, panel, (lines, is_paired), size);
             }
-            // A last group that is not full repeats a panel.
-            let panels: [&RoundedPanel; PANELS] = std::array::from_fn(|p| &panels[p.min(count - 1)]);
-            let pass = Pass { strip: self, start, shallow, first, panels, count };
             for tile in (0..self.tiles.len()).step_by(TILES) {
-                pass.write::<V, TILES>(zeros, &mut out, tile, ahead.next().unwrap_or_default());
+                for (first, used) in (first..).step_by(PANELS * LANES).zip(panels.chunks(PANELS)) {
+                    // A last pass that is not full repeats a panel.
+                    let panels: [&RoundedPanel; PANELS] = std::array::from_fn(|p| &used[p.min(used.len() - 1)]);
+                    let pass = Pass { strip: self, start, shallow, first, panels, count: used.len() };
+                    pass.write::<V, TILES>(zeros, &mut out, tile, ahead.next().unwrap_or_default());
+                }
             }
         }
         if !self.unfit_rows.is_empty() || is_unfit.contains(&true) {
@@ -205,6 +190,35 @@ impl Strip<'_> {
             }
         }
     }
+}
+
+/// Rounds packed `lines`, and returns whether they are fit.
+#[inline(always)]
+fn round_panel(
+    zeros: impl Vector,
+    panel: &mut RoundedPanel,
+    (lines, is_paired): (&[Aligned], bool),
+    size: [usize; 2],
+) -> bool {
+    if is_paired {
+        return panel.round(
+            zeros,
+            Rounding::EVEN,
+            size,
+            #[inline(always)]
+            |quad| pairs::widen(zeros, &lines.as_chunks().0[quad]),
+        );
+    }
+    panel.round(
+        zeros,
+        Rounding::EVEN,
+        size,
+        #[inline(always)]
+        |quad| {
+            let [a, b, c, d] = &lines.as_chunks().0[quad];
+            [zeros.load(&a.0), zeros.load(&b.0), zeros.load(&c.0), zeros.load(&d.0)]
+        },
+    )
 }
 
 /// A strip's rows passing by some rounded panels, of which the first `count` differ.
