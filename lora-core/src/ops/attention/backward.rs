@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::ops::Range;
 
 use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_queries, masked, prefetch_head};
-use super::shares::{Head, by_head};
+use super::shares::{Head, Split, by_head};
 use super::{Angles, Attention, Packing};
 use crate::ops::cpu::{Block, Fma, Left, Packed, Panels, Start, math, pool, sweep, vectorized_with};
 
@@ -20,14 +20,21 @@ pub(super) fn gradients(
     wanted: [bool; 3],
 ) -> [Vec<f32>; 3] {
     let pages = |group: &_| Pages::of_batch(attention, angles, [k, v], (&packings[1], group), true);
-    let Ok(gradients) = by_head((attention, angles), (tensors, normalisers), packings, wanted, pages, |head, pages| {
-        pool::with_scratch([attention.dim, TILE_STRIDE, TILE_STRIDE].map(|width| TILE_QUERIES * width), |scratch| {
-            vectorized_with(
-                #[inline(always)]
-                |fma| Ok::<_, Infallible>(head.gradients(fma, pages, scratch)),
-            )
-        })
-    });
+    let Ok(gradients) = by_head(
+        (attention, angles),
+        (tensors, normalisers),
+        packings,
+        (wanted, Split::BY_HEAD),
+        pages,
+        |head, pages| {
+            pool::with_scratch([attention.dim, TILE_STRIDE, TILE_STRIDE].map(|width| TILE_QUERIES * width), |scratch| {
+                vectorized_with(
+                    #[inline(always)]
+                    |fma| Ok::<_, Infallible>(head.gradients(fma, pages, scratch)),
+                )
+            })
+        },
+    );
     gradients
 }
 

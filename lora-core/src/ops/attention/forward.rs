@@ -52,7 +52,7 @@ pub(super) fn attend(
     layout: Layout<'_>,
     results: [&mut [f32]; 2],
 ) {
-    pool::for_each(strips(attention, q, layout, TILE_QUERIES, results), |strip| {
+    pool::for_each(strips(attention, q, layout, [TILE_QUERIES, 1], results), |strip| {
         let (dim, pages) = (attention.dim, pages[strip.kv_index]);
         pool::with_scratch([dim, dim, TILE_STRIDE].map(|width| strip.positions.len() * width), |scratch| {
             vectorized_with(
@@ -63,12 +63,12 @@ pub(super) fn attend(
     });
 }
 
-/// Cuts each head of each sequence into strips of up to `height` queries.
+/// Cuts each sequence into strips of up to `height` tokens, and so many heads `together`.
 pub(super) fn strips<'a>(
     attention: &Attention,
     q: &'a [f32],
     (packing, starts, first_row): Layout<'_>,
-    height: usize,
+    [height, together]: [usize; 2],
     [output, normalisers]: [&'a mut [f32]; 2],
 ) -> impl Iterator<Item = Strip<'a>> + use<'a> {
     let (tokens, heads, dim) = (packing.tokens(), attention.heads, attention.dim);
@@ -77,8 +77,9 @@ pub(super) fn strips<'a>(
     let mut strips = Vec::new();
     for (sequence, rows) in packing.ranges().enumerate() {
         let (mut output, mut normalisers) = (output_left.take_rows(rows.len()), normalisers_left.take_rows(rows.len()));
-        for head in 0..heads {
-            let (mut output, mut normalisers) = (output.take_columns(dim), normalisers.take_columns(1));
+        for head in (0..heads).step_by(together) {
+            let (mut output, mut normalisers) =
+                (output.take_columns(together * dim), normalisers.take_columns(together));
             strips.extend(rows.clone().step_by(height).map(|row| {
                 let (output, first) = (output.take_rows(height), starts[sequence] + row - rows.start);
                 Strip {
@@ -97,7 +98,7 @@ pub(super) fn strips<'a>(
     strips.into_iter().rev()
 }
 
-/// Some queries of one head.
+/// Some queries of one head, or of several that read the same keys.
 pub(super) struct Strip<'a> {
     pub(super) q: &'a [f32],
     pub(super) kv_index: usize,

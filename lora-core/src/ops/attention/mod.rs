@@ -213,6 +213,12 @@ impl Attention {
 
     /// The index of a query head's keys and values, among those of all sequences.
     fn kv_index(&self, sequence: usize, head: usize) -> usize {
-        sequence * self.kv_heads + head / (self.heads / self.kv_heads)
+        sequence * self.kv_heads + head / self.sharing_heads()
+    }
+
+    /// How many query heads read each key head.
+    #[inline(always)]
+    fn sharing_heads(&self) -> usize {
+        self.heads / self.kv_heads
     }
 }

@@ -119,14 +119,19 @@ fn integers_follow_f32_over_shared_starts_other_keys_and_constant_inputs() -> Re
     let sequences = [[&start[..], &[1; 45]].concat(), [&start[..141], &[2; 70]].concat(), start[..20].to_vec()];
     let (shared, _) = Packing::sharing_starts(sequences.iter().map(Vec::as_slice));
     let (plain, apart) = (Attention::new(2, 2, 32), [Packing::new([70, 0, 66]), Packing::new([131, 5, 90])]);
+    let (long, grouped) = (Packing::new([270]), Attention::new(2, 1, 32).causal().rope(Rope::new(vec![0.2; 16])));
     let cases = [
+        (grouped.clone(), [&long, &long], 7),
+        (grouped, [&shared, &shared], 7),
         (plain.clone().causal(), [&shared, &shared], 7),
         (plain.clone(), apart.each_ref(), 5),
         (plain, apart.each_ref(), 2),
     ];
     for (attention, [queries, keys], trained) in cases {
         let input = |(index, rows): (usize, usize)| {
-            let values = wavy(rows, 64, index as f64)?.affine(9.0, 0.0)?.sin()?;
+            let values = wavy(rows, if index == 0 { 64 } else { 32 * attention.kv_heads }, index as f64)?
+                .affine(9.0, 0.0)?
+                .sin()?;
             if trained >> index & 1 == 1 { Var::from_tensor(&values).map(Var::into_inner) } else { Ok(values) }
         };
         let inputs = [queries.tokens(), keys.tokens(), keys.tokens()]

@@ -2,13 +2,11 @@
 
 use std::cell::RefCell;
 use std::f32::consts::{LN_2, LOG2_E};
-use std::ops::Range;
 
 use super::keys::{KeyTile, Keys};
-use super::queries::{Sight, round_columns, stage, stage_queries, tiles_in};
+use super::queries::{Sight, Stack, round_columns, tiles_in};
 use super::{TILE_KEYS, load_four, padded_dim, powers, set_row};
-use crate::ops::attention::pages::prefetch_head;
-use crate::ops::attention::shares::{Head, by_head};
+use crate::ops::attention::shares::{Head, Split, by_head};
 use crate::ops::attention::{Angles, Attention, Packing};
 use crate::ops::cpu::{LANES, Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, RoundedRows, Rounding, Vector, math};
 use crate::ops::cpu::{multiply_patch, pool, transpose_lines, with_vectors};
@@ -16,6 +14,9 @@ use crate::ops::cpu::{multiply_patch, pool, transpose_lines, with_vectors};
 /// So many queries pass by the keys together.
 const BLOCK_QUERIES: usize = Rounding::MOST_WEIGHTS;
 const BLOCK_PATCHES: usize = BLOCK_QUERIES / PATCH_COLUMNS;
+/// Long sequences are cut until a batch has this many tasks. It is no number of threads, since it changes the rounding.
+const LEAST_TASKS: usize = 12;
+const LEAST_RUN: usize = 2 * BLOCK_QUERIES;
 
 /// A value for one key and each query of a block.
 type KeyRow = [Line; 2 * BLOCK_PATCHES];
@@ -31,19 +32,23 @@ pub(in crate::ops::attention) fn gradients(
 ) -> Option<[Vec<f32>; 3]> {
     thread_local!(static OPERANDS: RefCell<Operands> = RefCell::default());
     let block = BLOCK_QUERIES * padded_dim(attention);
+    let (sequences, tokens) = (packings[0].ranges().len(), packings[0].tokens());
+    let runs = LEAST_TASKS.div_ceil(sequences * attention.kv_heads).min(tokens / sequences / LEAST_RUN).max(1);
+    let split = Split { together: attention.sharing_heads(), runs };
     let keys = |group: &_| Keys::of_batch((attention, angles), [k, v], (&packings[1], group), true);
-    let gradients = by_head((attention, angles), (tensors, normalisers), packings, wanted, keys, |head, keys| {
-        pool::with_scratch([block, block, BLOCK_QUERIES * TILE_KEYS, BLOCK_QUERIES * PATCH_ROWS], |scratch| {
-            OPERANDS.with_borrow_mut(|operands| {
-                with_vectors!(|zeros| share(zeros, head, keys.as_ref()?, operands, scratch))
+    let gradients =
+        by_head((attention, angles), (tensors, normalisers), packings, (wanted, split), keys, |head, keys| {
+            pool::with_scratch([block, block, BLOCK_QUERIES * TILE_KEYS, BLOCK_QUERIES * PATCH_ROWS], |scratch| {
+                OPERANDS.with_borrow_mut(|operands| {
+                    with_vectors!(|zeros| share(zeros, head, keys.as_ref()?, operands, scratch))
+                })
             })
-        })
-        .ok_or(())
-    });
+            .ok_or(())
+        });
     gradients.ok()
 }
 
-/// One head's share of the gradients of its queries, keys and values, each `[rows, dim]` and still rotated.
+/// One task's share of the gradients of its queries, keys and values, each `[rows, dim]` and still rotated.
 #[inline(always)]
 fn share(
     zeros: impl Vector,
@@ -54,15 +59,15 @@ fn share(
 ) -> Option<[Vec<f32>; 3]> {
     let (attention, [wants_q, wants_k, wants_v]) = (head.attention, head.wanted);
     let (dim, wide, padded_keys) = (attention.dim, padded_dim(attention), keys.len.next_multiple_of(PATCH_ROWS));
+    let stack = Stack::new(attention, &head.queries);
     let [mut q_grad, mut k_grad, mut v_grad] =
-        [(wants_q, head.queries.len() * dim), (wants_k, padded_keys * wide), (wants_v, padded_keys * wide)]
+        [(wants_q, stack.rows.len() * dim), (wants_k, padded_keys * wide), (wants_v, padded_keys * wide)]
             .map(|(is_wanted, len)| vec![0.0; if is_wanted { len } else { 0 }]);
     let score_grads: &mut [KeyRow] = score_grads.as_chunks_mut().0.as_chunks_mut().0;
     let weights: &mut [KeyRow; PATCH_ROWS] = weights.as_chunks_mut().0.as_chunks_mut().0.first_chunk_mut()?;
 
-    for first in (0..head.queries.len()).step_by(BLOCK_QUERIES) {
-        let rows = first..head.queries.len().min(first + BLOCK_QUERIES);
-        let patches = operands.load(zeros, head, (&rows, keys.len), [staged, mixed])?;
+    for block in stack.chunks(BLOCK_QUERIES) {
+        let patches = operands.load(zeros, head, (&block, keys.len), [staged, mixed])?;
         let span = patches[0].sight.span.start..patches[patches.len() - 1].sight.span.end;
         mixed.fill(0.0);
         for (tile, first) in tiles_in(&keys.tiles, &span) {
@@ -91,7 +96,7 @@ fn share(
             }
         }
         for (mixed, first) in
-            mixed.chunks_exact(PATCH_COLUMNS * wide).zip(rows.step_by(PATCH_COLUMNS)).filter(|_| wants_q)
+            mixed.chunks_exact(PATCH_COLUMNS * wide).zip(block.rows.step_by(PATCH_COLUMNS)).filter(|_| wants_q)
         {
             transpose_lines(zeros, mixed.as_chunks().0, 2, staged.as_chunks_mut().0);
             for (row, sums) in
@@ -182,26 +187,22 @@ struct Operands {
 }
 
 impl Operands {
-    /// Rounds some `rows` of a head that has `len` keys, unless they are unfit.
+    /// Rounds a `block` of queries that has `len` keys, unless they are unfit.
     #[inline(always)]
     fn load(
         &mut self,
         zeros: impl Vector,
         head: &Head<'_>,
-        (rows, len): (&Range<usize>, usize),
+        (block, len): (&Stack<'_>, usize),
         [staged, scratch]: [&mut [f32]; 2],
     ) -> Option<Vec<Patch>> {
-        let (attention, width) = (head.attention, head.attention.heads * head.attention.dim);
-        let (wide, depth) = (padded_dim(attention), rows.len().next_multiple_of(LANES));
-        let positions = head.queries.start + rows.start..head.queries.start + rows.end;
-        let staged = &mut staged[..rows.len().next_multiple_of(PATCH_COLUMNS) * wide];
+        let (wide, depth) = (padded_dim(head.attention), block.rows.len().next_multiple_of(LANES));
+        let staged = &mut staged[..depth.next_multiple_of(PATCH_COLUMNS) * wide];
         let layouts = [(&mut self.query_columns, &mut self.query_rows), (&mut self.grad_columns, &mut self.grad_rows)];
         for (is_queries, (columns, by_row)) in [true, false].into_iter().zip(layouts) {
             match is_queries {
-                true => {
-                    stage_queries(zeros, (attention, head.angles), (&head.q[rows.start * width..], &positions), staged)
-                }
-                false => stage(zeros, attention, (&head.grad[rows.start * width..], rows.len()), 1.0, staged),
+                true => block.stage_queries(zeros, head.angles, head.q, staged),
+                false => block.stage(zeros, head.grad, 1.0, staged),
             }
             for (staged, panels) in staged.chunks_exact(PATCH_COLUMNS * wide).zip(columns) {
                 round_columns(zeros, staged, scratch, panels).then_some(())?;
@@ -228,20 +229,18 @@ impl Operands {
         }
         self.by_key.reshape(PATCH_ROWS, depth);
 
-        prefetch_head(attention, &head.output[rows.start * width..], rows.len());
+        block.prefetch(head.output);
         let mut patches = Vec::with_capacity(BLOCK_PATCHES);
-        for first in rows.clone().step_by(PATCH_COLUMNS) {
+        for patch in block.chunks(PATCH_COLUMNS) {
             // Lanes without a query get weights of zero.
             let (mut normalisers, mut expected) = ([[f32::MAX; LANES]; 2], [[0.0; LANES]; 2]);
-            for ((row, normaliser), expected) in
-                (first..rows.end).zip(normalisers.as_flattened_mut()).zip(expected.as_flattened_mut())
-            {
-                let own = row * width..row * width + attention.dim;
-                *expected = math::dot(&head.grad[own.clone()], &head.output[own]);
-                *normaliser = head.normalisers[row * attention.heads] * LOG2_E;
+            for index in 0..patch.rows.len() {
+                let (offset, dim) = (patch.offset(index), head.attention.dim);
+                expected.as_flattened_mut()[index] =
+                    math::dot(&head.grad[offset * dim..][..dim], &head.output[offset * dim..][..dim]);
+                normalisers.as_flattened_mut()[index] = head.normalisers[offset] * LOG2_E;
             }
-            let sight = Sight::new(attention, &(head.queries.start + first..positions.end), len);
-            patches.push(Patch { sight, normalisers, expected });
+            patches.push(Patch { sight: Sight::new(&patch, len), normalisers, expected });
         }
         Some(patches)
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::keys::Keys;
-use super::queries::{Sight, round_columns, stage_queries, tiles_in};
+use super::queries::{Sight, Stack, round_columns, tiles_in};
 use super::{TILE_KEYS, load_four, padded_dim, powers, set_row};
 use crate::ops::attention::forward::{Strip, by_group, strips};
 use crate::ops::attention::{Angles, Attention, Packing};
@@ -31,40 +31,45 @@ pub(in crate::ops::attention) fn attend_batch(
     let (is_fit, patch) = (AtomicBool::new(true), PATCH_COLUMNS * padded_dim(attention));
     let results = by_group(attention, q, packings, |group, q, layout, results| {
         let keys = Keys::of_batch((attention, angles), [k, v], (packings[1], group), false);
-        pool::for_each(strips(attention, q, layout, PATCH_COLUMNS, results), |strip| {
-            let Some(keys) = keys[strip.kv_index].as_ref().filter(|_| is_fit.load(Relaxed)) else {
-                return is_fit.store(false, Relaxed);
-            };
-            let has_fitted = pool::with_scratch([patch, patch, PATCH_COLUMNS * TILE_KEYS], |scratch| {
-                PANELS.with_borrow_mut(|panels| {
-                    with_vectors!(|zeros| attend(zeros, (attention, angles), strip, keys, (panels, scratch)))
-                })
-            });
-            if !has_fitted {
-                is_fit.store(false, Relaxed);
-            }
-        });
+        pool::for_each(
+            strips(attention, q, layout, [PATCH_COLUMNS, attention.sharing_heads()], results),
+            |mut strip| {
+                let Some(keys) = keys[strip.kv_index].as_ref().filter(|_| is_fit.load(Relaxed)) else {
+                    return is_fit.store(false, Relaxed);
+                };
+                let has_fitted = Stack::new(attention, &strip.positions).chunks(PATCH_COLUMNS).all(|stack| {
+                    pool::with_scratch([patch, patch, PATCH_COLUMNS * TILE_KEYS], |scratch| {
+                        PANELS.with_borrow_mut(|panels| {
+                            with_vectors!(|zeros| attend(zeros, (&stack, angles), &mut strip, keys, (panels, scratch)))
+                        })
+                    })
+                });
+                if !has_fitted {
+                    is_fit.store(false, Relaxed);
+                }
+            },
+        );
     });
     is_fit.into_inner().then_some(results)
 }
 
-/// Returns whether the queries are fit.
+/// Writes the results of a `patch` of a strip's queries, and returns whether they are fit.
 #[inline(always)]
 fn attend(
     zeros: impl Vector,
-    (attention, angles): (&Attention, &Angles),
-    mut strip: Strip<'_>,
+    (patch, angles): (&Stack<'_>, &Angles),
+    strip: &mut Strip<'_>,
     keys: &Keys,
     ([queries, weights], [staged, mixed, scores]): (&mut [[RoundedPanel; 2]; 2], [&mut [f32]; 3]),
 ) -> bool {
-    stage_queries(zeros, (attention, angles), (strip.q, &strip.positions), staged);
+    patch.stage_queries(zeros, angles, strip.q, staged);
     if !round_columns(zeros, staged, mixed, queries)
         || math::peak([queries[0].scales, queries[1].scales].as_flattened()) * keys.largest_scale > MOST_SCALE_PRODUCT
     {
         return false;
     }
     mixed.fill(0.0);
-    let (sight, mixed) = (Sight::new(attention, &strip.positions, keys.len), mixed.as_chunks_mut().0);
+    let (sight, mixed) = (Sight::new(patch, keys.len), mixed.as_chunks_mut().0);
     let (scores, mut running) =
         (scores.as_chunks_mut().0.as_chunks_mut().0, [Running { shifts: zeros.splat(LEAST_SHIFT), totals: zeros }; 2]);
     for (tile, first) in tiles_in(&keys.tiles, &sight.span) {
@@ -92,10 +97,11 @@ fn attend(
     transpose_lines(zeros, mixed, 2, staged.as_chunks_mut().0);
     let (shifts, totals) =
         ([running[0].shifts.line(), running[1].shifts.line()], [running[0].totals.line(), running[1].totals.line()]);
-    for (row, mixed) in staged.chunks_exact(padded_dim(attention)).enumerate().take(strip.positions.len()) {
+    for (row, mixed) in staged.chunks_exact(padded_dim(patch.attention)).enumerate().take(patch.rows.len()) {
+        let ((token, head), dim) = (patch.place(row), patch.attention.dim);
         let (shift, total) = (shifts.as_flattened()[row], totals.as_flattened()[row]);
-        set_row(zeros, strip.output.row(row), &mixed[..attention.dim], total.recip());
-        strip.normalisers.row(row)[0] = shift * LN_2 + total.ln();
+        set_row(zeros, &mut strip.output.row(token)[head * dim..][..dim], &mixed[..dim], total.recip());
+        strip.normalisers.row(token)[head] = shift * LN_2 + total.ln();
     }
     true
 }

@@ -5,42 +5,77 @@ use std::ops::Range;
 
 use super::keys::KeyTile;
 use super::{TILE_KEYS, load_four, padded_dim, set_row};
-use crate::ops::attention::pages::prefetch_head;
 use crate::ops::attention::{Angles, Attention};
 use crate::ops::cpu::{
-    LANES, Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, Rounding, Vector, multiply_patch, transpose_lines,
+    LANES, Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, Rounding, Vector, multiply_patch, prefetch, transpose_lines,
 };
 
-/// Fills `staged` with one head of the first `rows` rows of `tensor`, times `factor`, and then with zeros.
-#[inline(always)]
-pub(super) fn stage(
-    zeros: impl Vector,
-    attention: &Attention,
-    (tensor, rows): (&[f32], usize),
-    factor: f32,
-    staged: &mut [f32],
-) {
-    let (staged, padding) = staged.split_at_mut(rows * padded_dim(attention));
-    prefetch_head(attention, tensor, rows);
-    for (row, values) in
-        staged.chunks_exact_mut(padded_dim(attention)).zip(tensor.chunks(attention.heads * attention.dim))
-    {
-        set_row(zeros, row, &values[..attention.dim], factor);
-    }
-    padding.fill(0.0);
+/// Some of the queries that read one key head, counted through a token's heads and then through the tokens.
+#[derive(Clone)]
+pub(super) struct Stack<'a> {
+    pub(super) attention: &'a Attention,
+    /// The position of the token that they are counted from.
+    start: usize,
+    pub(super) rows: Range<usize>,
 }
 
-/// The same for queries, rotated to `positions` and scaled so that their scores are exponents of two.
-#[inline(always)]
-pub(super) fn stage_queries(
-    zeros: impl Vector,
-    (attention, angles): (&Attention, &Angles),
-    (q, positions): (&[f32], &Range<usize>),
-    staged: &mut [f32],
-) {
-    stage(zeros, attention, (q, positions.len()), attention.scale * LOG2_E, staged);
-    for (query, position) in staged.chunks_exact_mut(padded_dim(attention)).zip(positions.clone()) {
-        angles.rotate(query, position, 1.0);
+impl<'a> Stack<'a> {
+    /// All queries at these `positions`.
+    pub(super) fn new(attention: &'a Attention, positions: &Range<usize>) -> Self {
+        Self { attention, start: positions.start, rows: 0..positions.len() * attention.sharing_heads() }
+    }
+
+    #[inline(always)]
+    pub(super) fn chunks(&self, size: usize) -> impl Iterator<Item = Self> {
+        self.rows.clone().step_by(size).map(move |first| Self { rows: first..self.rows.end.min(first + size), ..*self })
+    }
+
+    /// The token and the head of the query at `index`.
+    #[inline(always)]
+    pub(super) fn place(&self, index: usize) -> (usize, usize) {
+        let (row, heads) = (self.rows.start + index, self.attention.sharing_heads());
+        (row / heads, row % heads)
+    }
+
+    /// How many heads lie before that query, in a tensor that starts at the first of all.
+    #[inline(always)]
+    pub(super) fn offset(&self, index: usize) -> usize {
+        let (token, head) = self.place(index);
+        token * self.attention.heads + head
+    }
+
+    #[inline(always)]
+    fn position(&self, index: usize) -> usize {
+        self.start + self.place(index).0
+    }
+
+    /// Starts fetching these rows of `tensor`. They are too far apart for the processor to foresee.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, tensor: &[f32]) {
+        for index in 0..self.rows.len() {
+            prefetch(tensor.as_ptr().wrapping_add(self.offset(index) * self.attention.dim), self.attention.dim);
+        }
+    }
+
+    /// Fills `staged` with these rows of `tensor`, times `factor`, and then with zeros.
+    #[inline(always)]
+    pub(super) fn stage(&self, zeros: impl Vector, tensor: &[f32], factor: f32, staged: &mut [f32]) {
+        let (dim, wide) = (self.attention.dim, padded_dim(self.attention));
+        let (staged, padding) = staged.split_at_mut(self.rows.len() * wide);
+        self.prefetch(tensor);
+        for (index, row) in staged.chunks_exact_mut(wide).enumerate() {
+            set_row(zeros, row, &tensor[self.offset(index) * dim..][..dim], factor);
+        }
+        padding.fill(0.0);
+    }
+
+    /// The same for the queries themselves, rotated, and scaled so that their scores are exponents of two.
+    #[inline(always)]
+    pub(super) fn stage_queries(&self, zeros: impl Vector, angles: &Angles, q: &[f32], staged: &mut [f32]) {
+        self.stage(zeros, q, self.attention.scale * LOG2_E, staged);
+        for (index, query) in staged.chunks_exact_mut(padded_dim(self.attention)).enumerate().take(self.rows.len()) {
+            angles.rotate(query, self.position(index), 1.0);
+        }
     }
 }
 
@@ -79,15 +114,15 @@ pub(super) struct Sight {
 }
 
 impl Sight {
-    /// For the first of `positions`, out of `len` keys.
+    /// For a `patch` of queries, out of `len` keys.
     #[inline(always)]
-    pub(super) fn new(attention: &Attention, positions: &Range<usize>, len: usize) -> Self {
-        let last = positions.end.min(positions.start + PATCH_COLUMNS) - 1;
-        let (earliest, latest) = (attention.visible(positions.start, len), attention.visible(last, len));
+    pub(super) fn new(patch: &Stack<'_>, len: usize) -> Self {
+        let visible = |index: usize| patch.attention.visible(patch.position(index.min(patch.rows.len() - 1)), len);
+        let (earliest, latest) = (visible(0), visible(PATCH_COLUMNS));
         let span = earliest.start / PATCH_ROWS * PATCH_ROWS..latest.end.next_multiple_of(PATCH_ROWS);
         let (mut starts, mut ends) = ([[0.0; LANES]; 2], [[0.0; LANES]; 2]);
         for (row, (start, end)) in starts.as_flattened_mut().iter_mut().zip(ends.as_flattened_mut()).enumerate() {
-            let visible = attention.visible(last.min(positions.start + row), len);
+            let visible = visible(row);
             (*start, *end) = ((visible.start - span.start) as i32 as f32, (visible.end - span.start) as i32 as f32);
         }
         Self { starts, ends, span, common: latest.start..earliest.end }
