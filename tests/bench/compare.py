@@ -18,7 +18,19 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from measure import ADAPTER, ROOT, SMOL, VIT, build_lora, lora_train, run, write_images, write_tokens
+from measure import (
+    ADAPTER,
+    ROOT,
+    SMOL,
+    VIT,
+    build_lora,
+    lora_train,
+    processor_kind,
+    processor_name,
+    run,
+    write_images,
+    write_tokens,
+)
 
 PEFT = [sys.executable, str(Path(__file__).with_name("peft_side.py"))]
 OTHER_PEER = [sys.executable, str(ROOT / "tests" / "python" / "time_peer.py")]
@@ -30,6 +42,12 @@ DECODED_TOKENS = 128
 PRECISIONS = ["fast", "exact"]
 MOST_LOSS_GAP = 0.005
 MOST_ACCURACY_GAP = 0.03
+# The least speed beside the fastest peer, on each kind of processor. The other peer is held to the work's own floor.
+FLOORS = {
+    "bf16": {"Fixed": 2.0, "E2E": 4.0, "Long": 2.9, "Large": 1.3, "Prompted": 9.5, "ViT": 1.5},
+    "AMD": {"Fixed": 2.25, "E2E": 3.5, "Long": 2.05, "Large": 1.95, "Prompted": 6.7, "ViT": 1.7, "Whisper": 1.65},
+    "other": {"Fixed": 2.1, "E2E": 3.5, "Large": 1.5, "ViT": 1.6},
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +68,7 @@ class Floor:
 @dataclass(frozen=True)
 class Work:
     unit: str
-    # By rival. Every other side is `lora` at one precision, and the first of those is held to the floors.
+    # By rival. The first of `lora`'s precisions is held to them.
     floors: dict[str, Floor]
     sides: Sides
 
@@ -63,6 +81,7 @@ class Bench:
     xquad_data: Path | None
     fsdd_data: Path | None
     pairs_data: Path | None
+    peer_types: list[str]
     precisions: list[str]
 
     def training(
@@ -82,11 +101,12 @@ class Bench:
             lines, finished = lora_train(self.lora, [*flags, "--precision", precision], self.scratch / precision)
             return Sample(rate(lines), finished.peak_bytes)
 
-        def theirs() -> Sample:
-            finished = run([*peer, *flags])
+        def theirs(dtype: str) -> Sample:
+            finished = run([*peer, *flags, "--dtype", dtype])
             return Sample(rate(json.loads(finished.stdout)["steps"]), finished.peak_bytes)
 
-        return {**{precision: partial(ours, precision) for precision in self.precisions}, rival: theirs}
+        sides: Sides = {precision: partial(ours, precision) for precision in self.precisions}
+        return sides | {f"{rival} {dtype}": partial(theirs, dtype) for dtype in self.peer_types}
 
     def with_trl(self, objective: str, data: Path, batch: int, steps: int, *extra: str) -> Sides:
         """Both sides start from one new adapter."""
@@ -97,7 +117,7 @@ class Bench:
         )
         flags += ["--adapter", str(start), "--objective", objective, "--data", str(data), "--lr", "5e-5", *extra]
         flags += ["--batch-size", str(batch), "--steps", str(steps)]
-        return self.beside("TRL", [*TRL, "--out", str(self.scratch / "TRL")], flags, batch)
+        return self.beside("TRL", [*TRL, "--out", str(self.scratch)], flags, batch)
 
     def pairs(self, source: Path, count: int | None = None) -> Path:
         """A random part of the pairs, each prompt with a line break at its end."""
@@ -109,43 +129,43 @@ class Bench:
 
     def dpo(self) -> Work | None:
         sides = self.pairs_data and self.with_trl("dpo", self.pairs(self.pairs_data, 64), 4, 16)
-        return Work("pairs/s", {"TRL": Floor(3, 0.25)}, sides) if sides else None
+        return Work("pairs/s", {"TRL f32": Floor(3, 0.25)}, sides) if sides else None
 
     def grpo(self) -> Work:
         data, topics = self.scratch / "prompts.jsonl", ["bicycles", "the sea", "bread", "the moon", "chess"]
         chats = ([{"role": "user", "content": f"Tell me about {topic}."}] for topic in topics)
         data.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
         reward = ["--reward", "program:" + shlex.join([sys.executable, "-S", "-c", LENGTH]), "--max-tokens", "48"]
-        return Work("prompts/s", {"TRL": Floor(3)}, self.with_trl("grpo", data, 1, len(topics), *reward))
+        return Work("prompts/s", {"TRL f32": Floor(3)}, self.with_trl("grpo", data, 1, len(topics), *reward))
 
     def fixed(self) -> Work:
         data = write_tokens(self.scratch / "fixed.jsonl", [(0, 256)] * 14)
-        return Work("tokens/s", {"PEFT": Floor(1.9, 0.27)}, self.training(SMOL, data, "all-linear", 2, 7, 512))
+        return Work("tokens/s", {"PEFT f32": Floor(1.9, 0.27)}, self.training(SMOL, data, "all-linear", 2, 7, 512))
 
     def e2e(self) -> Work:
         rng = random.Random(0)
         like_e2e = [(max(8, round(rng.gauss(36, 9))), max(6, round(rng.gauss(29, 9)))) for _ in range(512)]
         data = self.e2e_data or write_tokens(self.scratch / "e2e.jsonl", like_e2e)
         sides = self.training(f"{SMOL}-Instruct", data, "all-linear", 8, 64, 8)
-        return Work("examples/s", {"PEFT": Floor(2.9, 0.22)}, sides)
+        return Work("examples/s", {"PEFT f32": Floor(2.9, 0.22)}, sides)
 
     def vit(self) -> Work:
         sides = self.training(VIT, write_images(self.scratch / "images", 40), "q_proj,v_proj", 8, 5, 8)
-        return Work("images/s", {"PEFT": Floor(1.45, 0.42)}, sides)
+        return Work("images/s", {"PEFT f32": Floor(1.45, 0.42)}, sides)
 
     def long(self) -> Work:
         data = write_tokens(self.scratch / "long.jsonl", [(0, 2048)] * 3)
         sides = self.training(SMOL, data, "all-linear", 1, 3, 2048, "--checkpointing")
-        return Work("tokens/s", {"PEFT": Floor(1.75, 0.16)}, sides)
+        return Work("tokens/s", {"PEFT f32": Floor(1.75, 0.16)}, sides)
 
     def large(self) -> Work:
         data = write_tokens(self.scratch / "large.jsonl", [(0, 256)] * 3)
         sides = self.training("HuggingFaceTB/SmolLM2-1.7B-Instruct", data, "all-linear", 1, 3, 256)
-        return Work("tokens/s", {"PEFT": Floor(1.8, 0.42)}, sides)
+        return Work("tokens/s", {"PEFT f32": Floor(1.8, 0.42)}, sides)
 
     def prompted(self) -> Work:
         data = write_tokens(self.scratch / "prompted.jsonl", [(24, 24)] * 32, shared=160)
-        return Work("examples/s", {"PEFT": Floor(5, 0.12)}, self.training(SMOL, data, "all-linear", 8, 4, 8))
+        return Work("examples/s", {"PEFT f32": Floor(5, 0.12)}, self.training(SMOL, data, "all-linear", 8, 4, 8))
 
     def minilm(self) -> Work | None:
         if not self.xquad_data:
@@ -154,21 +174,21 @@ class Bench:
         lines, data = self.xquad_data.read_text().splitlines(), self.scratch / "xquad.jsonl"
         data.write_text("\n".join(random.Random(0).sample(lines, len(lines))))
         sides = self.training("sentence-transformers/all-MiniLM-L6-v2", data, "all-linear", 16, 7, 16)
-        return Work("examples/s", {"PEFT": Floor(1.3, 0.5)}, sides)
+        return Work("examples/s", {"PEFT f32": Floor(1.3, 0.5)}, sides)
 
     def flan_t5(self) -> Work | None:
         sides = self.e2e_data and self.training("google/flan-t5-small", self.e2e_data, "all-linear", 8, 9, 8)
-        return Work("examples/s", {"PEFT": Floor(1.3, 0.5)}, sides) if sides else None
+        return Work("examples/s", {"PEFT f32": Floor(1.3, 0.5)}, sides) if sides else None
 
     def whisper(self) -> Work | None:
         data, flags = self.fsdd_data, ["--language", "en"]
         sides = data and self.training("openai/whisper-tiny", data, "q_proj,v_proj", 4, 4, 4, *flags)
-        return Work("clips/s", {"PEFT": Floor(1.3, 0.5)}, sides) if sides else None
+        return Work("clips/s", {"PEFT f32": Floor(1.3, 0.5)}, sides) if sides else None
 
     def decode(self) -> Work:
         flags = [*self.adapted(), "--prompt", PROMPT, "--max-tokens", str(DECODED_TOKENS)]
-        sides: Sides = {"exact": self.decoding(), "PEFT": partial(generate, [*PEFT, "generate", *flags])}
-        return Work("tokens/s", {"PEFT": Floor(2.0), "llama.cpp": Floor(1.0)}, sides | self.llama_cpp("f16"))
+        sides: Sides = {"exact": self.decoding(), "PEFT f32": partial(generate, [*PEFT, "generate", *flags])}
+        return Work("tokens/s", {"PEFT f32": Floor(2.0), "llama.cpp": Floor(1.0)}, sides | self.llama_cpp("f16"))
 
     def decode_q8_0(self) -> Work:
         sides = {"exact": self.decoding("--quantize", "q8_0")}
@@ -233,12 +253,19 @@ def measure(name: str, work: Work, rounds: int) -> dict[str, Sample]:
     }
 
 
+def floor_of(name: str, work: Work, rival: str) -> Floor:
+    floor, kind = work.floors.get(rival, Floor(1.0)), processor_kind()
+    if rival == ("PEFT bf16" if kind == "bf16" else "PEFT f32"):
+        return Floor(FLOORS[kind].get(name, floor.least_speed), floor.most_memory)
+    return floor
+
+
 def report(name: str, work: Work, results: dict[str, Sample]) -> tuple[list[str], bool]:
     """A row for each precision and rival, and whether the floors hold."""
-    precisions, rivals = [it for it in results if it not in work.floors], [it for it in results if it in work.floors]
+    precisions, rivals = [it for it in results if it in PRECISIONS], [it for it in results if it not in PRECISIONS]
     rows, all_hold = [], True
     for precision, rival in product(precisions, rivals):
-        ours, theirs, floor = results[precision], results[rival], work.floors[rival]
+        ours, theirs, floor = results[precision], results[rival], floor_of(name, work, rival)
         speed, memory = ours.rate / theirs.rate, ours.peak_bytes / theirs.peak_bytes
         cells = [name, precision, rival, f"{ours.rate:.3g} / {theirs.rate:.3g} {work.unit}", f"{speed:.2f}×"]
         cells += [f"{ours.peak_bytes / 1e6:.0f} / {theirs.peak_bytes / 1e6:.0f} MB", f"{memory:.2f}×", ""]
@@ -260,6 +287,13 @@ def main() -> int:
     parser.add_argument("--works", nargs="+", choices=list(works), default=list(works))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--lora", help="a built `lora`, instead of `cargo build --release`")
+    parser.add_argument(
+        "--peer-types",
+        nargs="+",
+        choices=["bf16", "f32"],
+        default=["bf16", "f32"] if processor_kind() == "bf16" else ["f32"],
+        help="what the peer trains in; by default, bf16 too where the processor has it",
+    )
     parser.add_argument("--default-only", action="store_true", help="train only at the command's default precision")
     parser.add_argument(
         "--e2e-data",
@@ -277,7 +311,7 @@ def main() -> int:
     table, notes, all_hold = [*table, "|---" * 8 + "|"], [], True
     with tempfile.TemporaryDirectory() as scratch:
         data = args.e2e_data, args.xquad_data, args.fsdd_data, args.pairs_data
-        bench = Bench(args.lora or build_lora(), Path(scratch), *data, [])
+        bench = Bench(args.lora or build_lora(), Path(scratch), *data, args.peer_types, [])
         default = bench.default_precision()
         bench.precisions.extend([default, *(it for it in PRECISIONS if it != default and not args.default_only)])
         for name in args.works:
@@ -296,7 +330,7 @@ def main() -> int:
                 shares = bench.test_scores(bench.pairs(args.pairs_test), "accuracy", list(work.sides))
                 notes += [f"DPO held-out accuracy, {side}: {share:.1%}" for side, share in shares.items()]
                 all_hold &= max(shares.values()) - min(shares.values()) <= MOST_ACCURACY_GAP
-    print("\n".join([*table, "", f"`lora train` defaults to {default} here.", *notes]))
+    print("\n".join([*table, "", f"On {processor_name()}, `lora train` defaults to {default}.", *notes]))
     return 0 if all_hold else 1
 
 

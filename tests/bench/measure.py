@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import platform
 import random
 import subprocess
 import sys
@@ -36,6 +37,25 @@ def run(command: list[str]) -> Finished:
         if process.returncode != 0:
             sys.exit(f"{' '.join(command)} failed:\n{stderr.read()}")
         return Finished(stdout.read(), stderr.read(), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def processor_facts() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def processor_kind() -> str:
+    """`bf16` if it has such instructions, else `AMD` or `other`."""
+    facts = processor_facts()
+    if {"avx512_bf16", "amx_bf16"} & set(facts.get("flags", "").split()):
+        return "bf16"
+    return "AMD" if facts.get("vendor_id") == "AuthenticAMD" else "other"
+
+
+def processor_name() -> str:
+    facts = processor_facts()
+    return f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family', 'unknown')})"
 
 
 def build_lora(*flags: str) -> str:

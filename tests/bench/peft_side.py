@@ -69,7 +69,7 @@ def train(args: argparse.Namespace) -> dict[str, Any]:
     if args.data.is_dir():
         classes = sorted(folder.name for folder in args.data.iterdir())
         base = transformers.AutoModelForImageClassification.from_pretrained(
-            args.model, dtype=torch.float32, num_labels=len(classes), ignore_mismatched_sizes=True
+            args.model, dtype=DTYPES[args.dtype], num_labels=len(classes), ignore_mismatched_sizes=True
         )
         config.modules_to_save = ["classifier"]
         batch = image_batches(args, classes)
@@ -84,7 +84,8 @@ def train(args: argparse.Namespace) -> dict[str, Any]:
 
     def update(step: int) -> dict[str, float]:
         start = time.perf_counter()
-        loss = model(**{name: value.to(args.device) for name, value in batch(step).items()}).loss
+        with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bf16"):
+            loss = model(**{name: value.to(args.device) for name, value in batch(step).items()}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()

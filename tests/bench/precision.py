@@ -23,10 +23,10 @@ def first_moments(state: Path) -> list[float]:
     return moments.tolist()
 
 
-def gradient_error(lora: str, model: str, data: Path, target: str, scratch: Path) -> float:
-    job, start = ["--data", str(data), "--batch-size", "2"], scratch / "start"
+def gradient_error(lora: str, model: str, job: list[str], scratch: Path) -> float:
+    start = scratch / "start"
     # A new adapter's B is zero, which would leave A with no gradient.
-    lora_train(lora, [*job, "--model", model, "--target", target, *ADAPTER, "--steps", "3"], start)
+    lora_train(lora, [*job, "--model", model, "--target", "all-linear", *ADAPTER, "--steps", "3"], start)
 
     def gradient(precision: str) -> list[float]:
         step = ["--adapter", str(start), "--steps", "1", "--clip", "0", "--precision", precision]
@@ -41,13 +41,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a file of records to train on")
     parser.add_argument("--images", type=Path, help="a folder of CLASS/image; by default, noise")
+    parser.add_argument("--long-text", type=Path, help="prose, to try 2,048 tokens of it as one record")
+    parser.add_argument("--clips", type=Path, help="a folder of clips with a metadata.jsonl, to try Whisper")
     parser.add_argument("--lora", help="a built `lora`, instead of `cargo build --release`")
     args = parser.parse_args()
-    lora, errors = args.lora or build_lora(), []
+    lora, errors, pairs = args.lora or build_lora(), [], ["--batch-size", "2", "--data"]
     with tempfile.TemporaryDirectory() as scratch:
-        for model, data in [(SMOL, args.text), (VIT, args.images or write_images(Path(scratch, "images"), 8))]:
-            errors.append(gradient_error(lora, model, data, "all-linear", Path(scratch)))
-            print(f"{model}: the gradient differs by {errors[-1]:.2%} of its norm", flush=True)
+        images, long = args.images or write_images(Path(scratch, "images"), 8), Path(scratch, "long.jsonl")
+        jobs = [("records", SMOL, [*pairs, str(args.text)]), ("images", VIT, [*pairs, str(images)])]
+        if args.long_text:
+            long.write_text(json.dumps({"text": args.long_text.read_text()[:20_000]}))
+            jobs.append(("2,048 tokens", SMOL, ["--batch-size", "1", "--max-len", "2048", "--data", str(long)]))
+        if args.clips:
+            jobs.append(("clips", "openai/whisper-tiny", [*pairs, str(args.clips), "--language", "en"]))
+        for name, model, job in jobs:
+            errors.append(gradient_error(lora, model, job, Path(scratch)))
+            print(f"{model}, {name}: the gradient differs by {errors[-1]:.2%} of its norm", flush=True)
     return 0 if max(errors) < MOST_ERROR else 1
 
 

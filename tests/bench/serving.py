@@ -11,6 +11,7 @@ import os
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -20,10 +21,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from measure import ADAPTER, SMOL, build_lora, lora_train, run, write_tokens
+from measure import ADAPTER, SMOL, build_lora, lora_train, processor_name, run, write_tokens
 
 CLIENTS = 8
 TOKENS = 128
+LEAST_GAIN = 3
 STORY = "Once upon a time, in a small town by the sea, there lived an old fisherman who told a long story every night."
 PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}}
 # No answer to it ends before its limit.
@@ -75,11 +77,13 @@ def speed(url: str, name: str, clients: int, repeat: int) -> float:
         return sum(pool.map(ask, range(clients))) / (time.perf_counter() - start)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-server", help="a build of it for this processor")
     parser.add_argument("--repeats", type=int, default=3)
-    arguments, lora = parser.parse_args(), build_lora()
+    parser.add_argument("--lora", help="a built `lora`, instead of `cargo build --release`")
+    arguments = parser.parse_args()
+    lora = arguments.lora or build_lora()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         work = Path(folder)
         data, adapters = write_tokens(work / "data.jsonl", [(4, 12)]), [work / f"a{it}" for it in range(CLIENTS)]
@@ -102,7 +106,12 @@ def main() -> None:
     for (name, clients), found in speeds.items():
         each = ", ".join(f"{value:.1f}" for value in found)
         print(f"{name}, {clients} at once: {statistics.median(found):.1f} tokens/s ({each})")
+    gain = statistics.median(speeds["lora serve", CLIENTS]) / statistics.median(speeds["lora serve", 1])
+    print(
+        f"On {processor_name()}, {CLIENTS} clients get {gain:.2f} times one client's rate; the target is {LEAST_GAIN}"
+    )
+    return 0 if gain >= LEAST_GAIN else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

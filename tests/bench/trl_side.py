@@ -1,4 +1,4 @@
-"""TRL's half of the benchmark: DPO or GRPO with PEFT in f32, otherwise with TRL's defaults.
+"""TRL's half of the benchmark: DPO or GRPO with PEFT and no checkpointing, otherwise with TRL's defaults.
 
 Takes the flags of `lora` that the works use, and prints the time of each step as JSON.
 """
@@ -42,12 +42,16 @@ def main() -> None:
     for flag in ["--batch-size", "--steps", "--max-tokens"]:
         parser.add_argument(flag, type=int)
     parser.add_argument("--lr", type=float)
+    parser.add_argument("--dtype", choices=["f32", "bf16"], default="f32")
     args = parser.parse_args()
+    is_narrow, out = args.dtype == "bf16", args.out / f"TRL {args.dtype}"
+    dtype = torch.bfloat16 if is_narrow else torch.float32
 
-    settings: dict[str, Any] = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    settings: dict[str, Any] = {"use_cpu": True, "bf16": is_narrow, "gradient_checkpointing": False}
+    settings |= {"report_to": "none"}
     settings |= {"save_strategy": "no", "disable_tqdm": True, "max_steps": args.steps, "learning_rate": args.lr}
-    settings |= {"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential", "output_dir": str(args.out)}
-    clock, model = Clock(), transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    settings |= {"lr_scheduler_type": "constant", "train_sampling_strategy": "sequential", "output_dir": str(out)}
+    clock, model = Clock(), transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
     data = datasets.Dataset.from_list([json.loads(line) for line in args.data.read_text().splitlines()])
     parts: dict[str, Any] = {"train_dataset": data, "peft_config": peft.LoraConfig.from_pretrained(args.adapter)}
     parts["peft_config"].inference_mode = False
@@ -63,7 +67,7 @@ def main() -> None:
     peft.set_peft_model_state_dict(trainer.model, load_file(args.adapter / "adapter_model.safetensors"))
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
-    trainer.model.save_pretrained(args.out)
+    trainer.model.save_pretrained(out)
     print(json.dumps({"steps": clock.steps}))
 
 

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import peft
+import torch
 from peers import Embeddings, Peer, Speech, TextToText, batches, read_records
 from reference import train
 
@@ -19,12 +20,18 @@ def main() -> None:
         parser.add_argument(flag, type=kind)
     for flag in ["--rank", "--alpha", "--batch-size", "--steps"]:
         parser.add_argument(flag, type=int)
+    parser.add_argument("--dtype", choices=["f32", "bf16"], default="f32")
     args = parser.parse_args()
     records = read_records(args.data)
     task: type[Peer] = Embeddings if "anchor" in records[0] else Speech if "path" in records[0] else TextToText
     peer, targets = task(args.model, records), args.target if args.target == "all-linear" else args.target.split(",")
     config = peft.LoraConfig(r=args.rank, lora_alpha=args.alpha, target_modules=targets, **peer.adapter)
-    model, starts = peft.get_peft_model(peer.base(), config).eval(), []
+    is_narrow = args.dtype == "bf16"
+    base = peer.base().to(torch.bfloat16 if is_narrow else torch.float32)
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=is_narrow)
+    # Whisper's features are made inside the loss, and must stay f32.
+    base.forward = autocast(base.forward)
+    model, starts = peft.get_peft_model(base, config).eval(), []
 
     def noting_the_time(batch: object) -> object:
         starts.append(time.perf_counter())
