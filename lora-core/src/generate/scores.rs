@@ -44,7 +44,10 @@ pub fn word_error_rate<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) 
     let (mut errors, mut wanted) = (0, 0);
     for (answer, reference) in pairs {
         let [answer, reference] = [answer, reference].map(|text| words::spoken(&words::composed(text)));
-        (errors, wanted) = (errors + strsim::generic_levenshtein(&answer, &reference), wanted + reference.len());
+        (errors, wanted) = (
+            errors + strsim::generic_levenshtein::<Vec<_>, Vec<_>, _, _>(&answer, &reference),
+            wanted + reference.len(),
+        );
     }
     errors as f64 / wanted.max(1) as f64
 }

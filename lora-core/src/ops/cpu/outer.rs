@@ -6,7 +6,9 @@ use std::ops::Range;
 
 use super::block::Block;
 use super::parts::split;
-use super::simd::{Isa, LANES, Line, prefetch_line};
+#[cfg(target_arch = "x86_64")]
+use super::simd::Isa;
+use super::simd::{LANES, Line, prefetch_line};
 use super::vector::{Vector, with_vectors};
 use super::{pool, workers};
 

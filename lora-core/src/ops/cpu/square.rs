@@ -3,7 +3,9 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
-use super::simd::{Isa, LANES, Lanes, Line};
+#[cfg(target_arch = "x86_64")]
+use super::simd::Lanes;
+use super::simd::{Isa, LANES, Line};
 use super::vector::Vector;
 
 /// Sets `to` to the transpose of `from`, whose rows are `width` lines long and a multiple of sixteen in number.

@@ -91,7 +91,6 @@ impl Kernel {
         let quads = tiles[0].quads.len();
         assert!(quads > 0 && tiles.iter().all(|it| it.quads.len() == quads));
         assert!(panels.iter().all(|it| it.quads.len() == quads));
-        let _ = ahead;
         // SAFETY: the variant exists, so the processor has its instructions, and the lengths are equal.
         #[cfg(target_arch = "x86_64")]
         unsafe {
@@ -103,6 +102,7 @@ impl Kernel {
                 Self::Mixed512 => return x86::vnni512::<true, TILES, PANELS>(tiles, panels, ahead),
             }
         }
+        ahead.iter().for_each(|line| line.fetch());
         portable(tiles, panels)
     }
 

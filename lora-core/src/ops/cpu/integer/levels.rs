@@ -20,6 +20,7 @@ pub(super) struct ColumnQuad(pub(super) [Words; 2]);
 
 /// Four rows, with what a kernel's sums hold beyond the product for each.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only Winograd's sums have terms"))]
 pub(super) struct Tile<'a> {
     pub(super) quads: &'a [RowQuad],
     pub(super) terms: &'a [i32; TILE_ROWS],
@@ -27,6 +28,7 @@ pub(super) struct Tile<'a> {
 
 /// Sixteen columns, likewise.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only Winograd's sums have terms"))]
 pub(super) struct Panel<'a> {
     pub(super) quads: &'a [ColumnQuad],
     pub(super) terms: &'a Words,

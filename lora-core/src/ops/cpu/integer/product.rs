@@ -15,7 +15,9 @@ use crate::ops::cpu::block::Block;
 use crate::ops::cpu::matrix::{Left, Right, Term};
 use crate::ops::cpu::pack::{Aligned, Packed};
 use crate::ops::cpu::parts::{in_parts, split, strips, upcoming};
-use crate::ops::cpu::simd::{Address, ISA, Isa, LANES, Line, prefetch};
+#[cfg(target_arch = "x86_64")]
+use crate::ops::cpu::simd::Isa;
+use crate::ops::cpu::simd::{Address, ISA, LANES, Line, prefetch};
 use crate::ops::cpu::tile::{self, Start, sweep};
 use crate::ops::cpu::{Vector, with_vectors};
 

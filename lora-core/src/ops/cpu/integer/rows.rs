@@ -4,7 +4,9 @@ use super::kernel::KERNEL;
 use super::levels::{MOST_LEVEL, RowQuad, TILE_ROWS, Tile};
 use super::round::{FINE_LEVEL, ROUNDER, Rounding, gain_of_weights};
 use crate::ops::cpu::matrix::Left;
-use crate::ops::cpu::simd::{Isa, LANES, Line, prefetch_line};
+#[cfg(target_arch = "x86_64")]
+use crate::ops::cpu::simd::Isa;
+use crate::ops::cpu::simd::{LANES, Line, prefetch_line};
 use crate::ops::cpu::{Vector, math, pool, with_vectors};
 
 const TILES_IN_A_TASK: usize = 8;
