@@ -13,7 +13,7 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parents[1] / "lora-core" / "src"
 # From the lowest, as in docs/code.md.
 LEVELS = [
-    "error setting atomic outputs hash terminal untrusted parallel ops shapes capture",
+    "error setting atomic outputs hash spill terminal untrusted parallel ops shapes capture",
     "layers config",
     "model network manual",
     "records tokenizer format images audio adapter checkpoint registry",
@@ -21,7 +21,7 @@ LEVELS = [
     "tasks",
     "train generate serve export annotate open results",
     "runs",
-    "cli data declare prelude private",
+    "cli data declare vision prelude private",
 ]
 LEVEL = {module: level for level, modules in enumerate(LEVELS) for module in modules.split()}
 

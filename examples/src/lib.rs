@@ -3,6 +3,7 @@
 //! | Task | Architectures |
 //! |---|---|
 //! | Text generation, and classes from the last token | [`Llama`], [`Mistral`], [`Qwen2`], [`Qwen3`], [`Qwen3_5`], [`Gemma3`], [`Gemma4`], [`Phi3`], [`SmolLm3`], [`Qwen3Moe`], [`Mixtral`], [`Gpt2`] |
+//! | Text about images | [`Idefics3`] |
 //! | Classes, labels, numbers, tags and embeddings | [`Bert`], [`Roberta`], [`XlmRoberta`], [`DistilBert`], [`MpNet`], [`ModernBert`] |
 //! | Text to text | [`T5`] |
 //! | Speech to text | [`Whisper`] |
@@ -19,6 +20,7 @@ mod decoder;
 mod gemma;
 mod gpt2;
 mod head;
+mod idefics3;
 mod llama;
 mod modernbert;
 mod objectives;
@@ -28,6 +30,7 @@ mod projections;
 mod qwen3_5;
 mod resnet;
 mod settings;
+mod siglip;
 mod t5;
 mod tasks;
 mod tensors;
@@ -42,6 +45,7 @@ use lora_core::{ArchRegistry, Model, Result, capture};
 pub use crate::bert::{Bert, DistilBert, MpNet, Roberta, XlmRoberta};
 pub use crate::gemma::{Gemma3, Gemma4};
 pub use crate::gpt2::Gpt2;
+pub use crate::idefics3::Idefics3;
 pub use crate::llama::{Llama, Mistral, Mixtral, Phi3, Qwen2, Qwen3, Qwen3Moe, SmolLm3};
 pub use crate::modernbert::ModernBert;
 pub use crate::qwen3_5::Qwen3_5;

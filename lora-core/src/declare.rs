@@ -16,6 +16,7 @@ pub use crate::data::{DataFiles, DataOptions, Inputs, Prediction, Stats};
 pub use crate::format::Transcript;
 pub use crate::hash::Fnv;
 pub use crate::heads::Head;
+pub use crate::images::ImageFile;
 pub use crate::network::{Loss, Metrics, Scores};
 pub use crate::ops::log_sigmoid;
 pub use crate::records::meaning::Meaning;

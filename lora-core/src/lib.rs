@@ -50,6 +50,7 @@
 //! | train a model and a loss of your own | [`train::Trainer`], or any of candle's optimisers |
 //! | write a faster forward pass | [`ops`], [`checkpointed`] |
 //! | load a checkpoint, or add an architecture | [`ModelFiles`], [`ArchRegistry`], [`architecture`] |
+//! | give a language model a vision tower | [`vision`] |
 //! | add a task or an objective | [`declare`] |
 //! | remember a constructor's arguments, or check them | [`capture`], [`shapes`](macro@shapes) |
 //! | convert layers without macros | [`Lora`] |
@@ -84,7 +85,7 @@ mod format;
 pub mod generate;
 mod hash;
 mod heads;
-#[cfg(feature = "image")]
+#[cfg(feature = "text")]
 mod images;
 mod layers;
 mod manual;
@@ -105,6 +106,7 @@ mod runs;
 pub mod serve;
 mod setting;
 pub mod shapes;
+mod spill;
 #[cfg(feature = "text")]
 mod tasks;
 mod terminal;
@@ -112,6 +114,7 @@ mod terminal;
 mod tokenizer;
 pub mod train;
 mod untrusted;
+pub mod vision;
 
 #[doc(hidden)]
 #[path = "private/mod.rs"]

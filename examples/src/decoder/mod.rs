@@ -5,6 +5,7 @@ pub(crate) mod gguf;
 mod mixture;
 mod mlp;
 mod rope;
+mod seeing;
 pub(crate) mod towers;
 
 use candle_core::{Module, Result, Tensor};
@@ -13,6 +14,7 @@ pub(crate) use self::config::{Config, Usual};
 pub(crate) use self::mixture::{Mixture, MixtureConfig};
 pub(crate) use self::mlp::Mlp;
 pub(crate) use self::rope::{RopeConfig, RopeKeys};
+pub(crate) use self::seeing::finish_seeing;
 
 /// Normalises each head of `x`, `[tokens, heads · head_dim]`, by itself.
 pub(crate) fn norm_heads(x: &Tensor, head_dim: usize, norm: &impl Module) -> Result<Tensor> {

@@ -1,4 +1,4 @@
-//! Checkpoints that also have a tower for images or sound. Only their text is run.
+//! Checkpoints that also have a tower for images or sound.
 
 use std::collections::BTreeSet;
 
@@ -27,7 +27,8 @@ pub(crate) fn has_text_of(checkpoint: &Checkpoint, model_type: &str) -> bool {
 }
 
 pub(super) fn text_prefix(checkpoint: &Checkpoint) -> &'static str {
-    if checkpoint.shape(&format!("{BESIDE_TOWERS}.embed_tokens.weight")).is_some() { BESIDE_TOWERS } else { ALONE }
+    let has_table = |prefix: &&str| checkpoint.shape(&format!("{prefix}.embed_tokens.weight")).is_some();
+    [BESIDE_TOWERS, "model.text_model"].into_iter().find(has_table).unwrap_or(ALONE)
 }
 
 pub(crate) fn tensor_name(stored: &str) -> String {
@@ -50,7 +51,9 @@ pub(crate) fn with_all_prefixes(conventions: Conventions) -> Conventions {
 pub(crate) fn declare(loader: &mut Loader) {
     let checkpoint = loader.checkpoint().clone();
     let modules = checkpoint.names().filter_map(|name| name.strip_prefix("model.").unwrap_or(name).split('.').next());
-    let is_text = |module: &&str| MODULES.contains(module) || ["language_model", "lm_head", "score"].contains(module);
+    let is_text = |module: &&str| {
+        MODULES.contains(module) || ["language_model", "text_model", "lm_head", "score"].contains(module)
+    };
     loader.towers(BTreeSet::from_iter(modules.filter(|module| !is_text(module))));
     loader.keep_stored_names();
 }

@@ -5,8 +5,8 @@ use lora_core::{Loader, Result};
 use crate::decoder::{Config, MixtureConfig, RopeConfig, RopeKeys, Usual};
 use crate::settings::Settings;
 
-pub(super) struct Variant {
-    pub(super) config: Config,
+pub(crate) struct Variant {
+    pub(crate) config: Config,
     pub(super) rope: RopeConfig,
     pub(super) qkv_bias: bool,
     pub(super) output_bias: bool,

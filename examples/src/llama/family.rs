@@ -30,10 +30,8 @@ impl Architecture for Llama {
     }
 
     fn load(loader: &mut Loader) -> Result<Model> {
-        let settings = Settings(loader.checkpoint());
-        settings.only("sliding_window", Value::Null)?;
-        let variant = Variant::read(loader, Usual::with_context(2048), THETA)?.with_attention_bias(settings)?;
-        build(loader, Design::Llama, Variant { mlp_bias: settings.flag("mlp_bias", false)?, ..variant })
+        let variant = plain(loader)?;
+        build(loader, Design::Llama, variant)
     }
 
     fn from_gguf(file: &Checkpoint) -> Result<Option<(Value, GgufLayout)>> {
@@ -283,10 +281,28 @@ impl Architecture for Mixtral {
     }
 }
 
-fn build(loader: &mut Loader, design: Design, variant: Variant) -> Result<Model> {
+fn plain(loader: &Loader) -> Result<Variant> {
+    let settings = Settings(loader.checkpoint());
+    settings.only("sliding_window", Value::Null)?;
+    let variant = Variant::read(loader, Usual::with_context(2048), THETA)?.with_attention_bias(settings)?;
+    Ok(Variant { mlp_bias: settings.flag("mlp_bias", false)?, ..variant })
+}
+
+/// For a family whose language model is Llama.
+pub(crate) fn declare_plain(loader: &mut Loader) -> Result<Variant> {
+    let variant = plain(loader)?;
+    declare(loader, Design::Llama, &variant).map(|()| variant)
+}
+
+fn declare(loader: &mut Loader, design: Design, variant: &Variant) -> Result<()> {
     if loader.wants_text()? {
-        loader.gguf(gguf::layout(design, &variant));
+        loader.gguf(gguf::layout(design, variant));
     }
+    Ok(())
+}
+
+fn build(loader: &mut Loader, design: Design, variant: Variant) -> Result<Model> {
+    declare(loader, design, &variant)?;
     let vb = loader.var_builder();
     finish_decoder(loader, variant.config.hidden_size, |score| Decoder::new(&variant, score, vb))
 }

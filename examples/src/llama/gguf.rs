@@ -38,7 +38,7 @@ impl Design {
     }
 }
 
-fn layers(design: Design, heads: usize, kv_heads: usize) -> GgufLayout {
+fn layers(design: Design, prefix: &str, heads: usize, kv_heads: usize) -> GgufLayout {
     let experts = |[gate, up, down]: [&'static str; 3]| {
         vec![("mlp.gate", "ffn_gate_inp"), (gate, "ffn_gate_exps"), (up, "ffn_up_exps"), (down, "ffn_down_exps")]
     };
@@ -55,7 +55,7 @@ fn layers(design: Design, heads: usize, kv_heads: usize) -> GgufLayout {
     let all =
         BLOCK_LAYERS.into_iter().filter(is_held).chain([("post_attention_layernorm", "ffn_norm")]).chain(own.clone());
     let pairs_neighbours = matches!(design, Design::Llama | Design::Mixtral | Design::SmolLm3);
-    gguf::layers(design.names().0, "model", all, |name, layer| {
+    gguf::layers(design.names().0, prefix, all, |name, layer| {
         let layer = layer.takes_bias(match design {
             Design::Llama => !name.ends_with("norm"),
             Design::Qwen2 => matches!(name, "attn_q" | "attn_k" | "attn_v"),
@@ -76,17 +76,18 @@ pub(super) fn layout(design: Design, variant: &Variant) -> GgufLayout {
         variant.windows.iter().flatten().fold(rope.context_len(config.context_len), |least, &window| least.min(window));
     let takes_divisors =
         matches!(design, Design::Llama | Design::Mixtral) || (design == Design::Phi3 && rope.stage(usize::MAX) > 0);
-    let layout = gguf::with_settings(layers(design, config.heads, config.kv_heads), config, rope, takes_divisors)
-        .size("context_length", context_len)
-        .require(config.activation == Activation::Silu, "hidden_act is not \"silu\", which llama.cpp always uses")
-        .require(
-            !matches!(design, Design::Qwen2 | Design::Phi3) || config.head_dim * config.heads == config.hidden_size,
-            "llama.cpp needs its head_dim to be the hidden size over the number of heads",
-        )
-        .require(
-            design != Design::SmolLm3 || variant.unrotated.iter().copied().eq((3..config.depth).step_by(4)),
-            "llama.cpp leaves out the rotation in every fourth layer, and no_rope_layers says otherwise",
-        );
+    let layout =
+        gguf::with_settings(layers(design, config.prefix, config.heads, config.kv_heads), config, rope, takes_divisors)
+            .size("context_length", context_len)
+            .require(config.activation == Activation::Silu, "hidden_act is not \"silu\", which llama.cpp always uses")
+            .require(
+                !matches!(design, Design::Qwen2 | Design::Phi3) || config.head_dim * config.heads == config.hidden_size,
+                "llama.cpp needs its head_dim to be the hidden size over the number of heads",
+            )
+            .require(
+                design != Design::SmolLm3 || variant.unrotated.iter().copied().eq((3..config.depth).step_by(4)),
+                "llama.cpp leaves out the rotation in every fourth layer, and no_rope_layers says otherwise",
+            );
     match &variant.mixture {
         Some(mixture) => layout
             .require(variant.dense.is_empty(), "some of its layers have no experts")
@@ -117,6 +118,6 @@ pub(super) fn read(file: &Checkpoint, design: Design) -> Result<Option<(Value, G
         "moe_intermediate_size": file.shape("blk.0.ffn_up_exps.weight").and_then(|shape| shape.get(1)),
         "norm_topk_prob": true,
     });
-    let layers = layers(design, original.heads, original.kv_heads);
+    let layers = layers(design, "model", original.heads, original.kv_heads);
     Ok(original.finish(further, layers))
 }

@@ -12,19 +12,15 @@ use lora_core::ops::{self, Attention};
 use lora_core::prelude::*;
 
 use self::config::Variant;
+pub(crate) use self::family::declare_plain;
 pub use self::family::{Llama, Mistral, Mixtral, Phi3, Qwen2, Qwen3, Qwen3Moe, SmolLm3};
 use crate::decoder::{Config, Mixture, Mlp, RopeConfig, norm_heads};
 use crate::head::lm_head;
 
 #[replace_layer_fields]
 #[derive(Debug, Clone, LoraModel)]
-struct Decoder {
-    #[lora(rename = "model.embed_tokens")]
-    embed_tokens: Embedding,
-    #[lora(rename = "model.layers")]
-    layers: Vec<Block>,
-    #[lora(rename = "model.norm")]
-    norm: RmsNorm,
+pub(crate) struct Decoder {
+    model: Body,
     lm_head: Linear,
     #[lora(skip)]
     rope: RopeConfig,
@@ -32,16 +28,27 @@ struct Decoder {
 }
 
 #[replace_layer_fields]
+#[derive(Debug, Clone, LoraModel)]
+struct Body {
+    embed_tokens: Embedding,
+    layers: Vec<Block>,
+    norm: RmsNorm,
+}
+
+#[replace_layer_fields]
 impl Decoder {
-    fn new(variant: &Variant, score: Option<candle_nn::Linear>, vb: VarBuilder) -> Result<Self> {
+    pub(crate) fn new(variant: &Variant, score: Option<candle_nn::Linear>, vb: VarBuilder) -> Result<Self> {
         let Variant { config, rope, .. } = variant;
-        let embed_tokens = embedding(config.vocab_size, config.hidden_size, vb.pp("model.embed_tokens"))?;
+        let text = vb.pp(config.prefix);
+        let embed_tokens = embedding(config.vocab_size, config.hidden_size, text.pp("embed_tokens"))?;
         let lm_head = score.map_or_else(|| lm_head(&embed_tokens, config.tie_word_embeddings, vb.pp("lm_head")), Ok)?;
-        let block = |index| Block::new(index, variant, vb.pp("model.layers").pp(index));
+        let block = |index| Block::new(index, variant, text.pp("layers").pp(index));
         Ok(Self {
-            embed_tokens,
-            layers: (0..config.depth).map(block).collect::<Result<_>>()?,
-            norm: rms_norm(config.hidden_size, config.rms_norm_eps, vb.pp("model.norm"))?,
+            model: Body {
+                embed_tokens: embed_tokens.into(),
+                layers: (0..config.depth).map(block).collect::<Result<_>>()?,
+                norm: rms_norm(config.hidden_size, config.rms_norm_eps, text.pp("norm"))?.into(),
+            },
             lm_head,
             rope: rope.clone(),
             context_len: rope.context_len(config.context_len),
@@ -53,11 +60,12 @@ impl CausalLm for Decoder {
     #[shapes(ids = [tokens])]
     fn hidden_states(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor> {
         let stretched = self.rope.at(pass.longest(ids.elem_count())?).map(|rope| pass.with_rope(rope));
-        let (pass, mut x) = (stretched.as_ref().unwrap_or(pass), self.embed_tokens.forward(ids)?);
-        for block in &self.layers {
+        let (pass, mut x) =
+            (stretched.as_ref().unwrap_or(pass), pass.with_images(&self.model.embed_tokens.forward(ids)?)?);
+        for block in &self.model.layers {
             x = pass.block(block, &x, Block::forward)?;
         }
-        self.norm.forward(&x)
+        self.model.norm.forward(&x)
     }
 
     fn head(&self) -> &Adapted<Linear> {

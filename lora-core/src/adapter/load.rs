@@ -9,7 +9,7 @@ use super::SavedAdapter;
 use super::keys::{Key, is_stored_transposed, saved_path};
 use super::renewal::{Renewal, is_of_old_head};
 use super::values::{LISTED_FAULTS, equal, list_of_tensors, shown};
-use crate::config::{LoraConfig, Names};
+use crate::config::{LoraConfig, Names, Selector};
 use crate::error::{Error, Result};
 use crate::layers::{Adapter, Kind, Part, Role, Slot};
 use crate::model::heads::{CLASSIFIER_HEADS, PRE_CLASSIFIER};
@@ -80,7 +80,7 @@ fn attach_renewed(
     for (position, part) in fit(snapshot).or_else(by_fields)? {
         snapshot.layers[position].add(part);
     }
-    let of_towers = saved.shapes().filter(|(name, _)| snapshot.conventions.is_in_tower(name)).count();
+    let of_towers = saved.shapes().filter(|(name, _)| snapshot.lacks_tower_of(name)).count();
     if of_towers > 0 {
         warn(format!(
             "{} of the adapter are for images or sound, and are left out; text does not use them",
@@ -125,6 +125,16 @@ fn completed(saved: &SavedAdapter, snapshot: &Snapshot) -> LoraConfig {
     for named in snapshot.multihead_projections().into_iter().filter(|named| !is_saved(named)) {
         config.also_exclude(&named.path);
     }
+    // An adapter that was made on the language model alone has targets that fit a tower's layers too.
+    let (of_towers, given) = (Vec::from_iter(snapshot.layers.iter().filter(|named| named.in_tower)), config.clone());
+    let saved_paths = std::collections::HashSet::<_>::from_iter(saved.keys().map(|(key, _)| key.path.clone()));
+    let has_tensors = |named: &NamedLayer| named.spellings().iter().any(|path| saved_paths.contains(*path));
+    if let (false, Ok(selector)) = (of_towers.iter().any(|named| has_tensors(named)), Selector::new(&given)) {
+        let is_target = |named: &&&NamedLayer| selector.is_target(&named.spellings(), false).unwrap_or(false);
+        of_towers.iter().filter(is_target).for_each(|named| config.also_exclude(&named.path));
+    } else if let (true, Some(Names::List(targets))) = (given.has_all_linear(), &mut config.targets) {
+        targets.extend(of_towers.iter().filter(|named| has_tensors(named)).map(|named| named.path.clone()));
+    }
     if matches!(config.task_type.as_deref(), Some("SEQ_CLS" | "TOKEN_CLS")) {
         for head in CLASSIFIER_HEADS.into_iter().chain([PRE_CLASSIFIER]) {
             let is_saved =
@@ -162,7 +172,7 @@ impl<'a> Fitter<'a> {
                 .for_each(|(_, within)| _ = positions.entry(within).or_insert(position));
         }
 
-        for name in self.saved.tensors.tensors().keys().filter(|name| !self.snapshot.conventions.is_in_tower(name)) {
+        for name in self.saved.tensors.tensors().keys().filter(|name| !self.snapshot.lacks_tower_of(name)) {
             let key = Key::parse(name);
             let reason = match key.as_ref().map(|key| (key, positions.get(key.path.as_str()))) {
                 Some((key, place)) if renews_head && is_of_old_head(&key.path, place.map(|&it| &layers[it])) => {

@@ -60,7 +60,8 @@ pub(super) fn save(snapshot: &Snapshot, adapter: &Adapter, folder: &Path, sectio
     write_pair(folder, &tensors, &config, &usage)?;
     let asking = Section::new("Asked in training", usage.facts());
     let parameters = tensors.iter().map(|(_, tensor)| tensor.elem_count()).sum();
-    let has_towers = tensors.iter().any(|(name, _)| name.contains(".language_model."));
+    let has_towers =
+        !snapshot.conventions.towers.is_empty() || tensors.iter().any(|(name, _)| name.contains(".language_model."));
     let snippet = crate::format::python_snippet(&config, &usage, has_towers).unwrap_or_default();
     card::write(folder, (&config, &snippet), parameters, &[&[asking], sections].concat())
 }
@@ -112,7 +113,9 @@ fn portable_config(snapshot: &Snapshot, adapter: &Adapter, actual: &[Role]) -> R
         layers.iter().zip(actual).any(|(named, role)| named.layer.kind().is_experts() && role.low_rank.is_some());
     for mut candidate in [config.clone(), config.clone().targets(last_parts)].into_iter().filter(|_| !has_experts) {
         // A tower may have layers of the same names.
-        let towers = Vec::from_iter(snapshot.conventions.towers.iter().map(|it| fancy_regex::escape(it)));
+        let conventions = &snapshot.conventions;
+        let is_bare = |tower: &&String| adapted.iter().all(|(path, ..)| conventions.tower_of(path) != Some(tower));
+        let towers = Vec::from_iter(conventions.towers.iter().filter(is_bare).map(|it| fancy_regex::escape(it)));
         if !towers.is_empty() {
             candidate = candidate.exclude_regex(format!(r"(.*\.)?({})\..*", towers.join("|")));
         }

@@ -12,6 +12,7 @@ mod hub_id;
 mod names;
 mod options;
 mod pickle;
+mod preprocessor;
 mod safetensors;
 mod source;
 mod stored;
@@ -31,6 +32,7 @@ pub(crate) use self::names::{
     TOKENIZER_FILES, TOOL_TEMPLATE, VOCABULARIES,
 };
 pub use self::options::LoadOptions;
+pub use self::preprocessor::Preprocessor;
 pub(crate) use self::safetensors::{save_tensors, stream_tensors};
 pub(crate) use self::source::{Source, read_bytes, read_json, read_text};
 pub(crate) use self::stored::Purpose;

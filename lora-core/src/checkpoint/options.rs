@@ -25,6 +25,8 @@ pub struct LoadOptions {
     /// Whether a decoder too goes by that.
     pub(crate) has_labelled_texts: bool,
     pub(crate) base_dropout: bool,
+    /// Whether it is known that no image will come.
+    pub(crate) is_text_only: bool,
     pub(crate) seed: u64,
     /// Hands out tensors that have a shape but take no memory, to list a model's layers.
     pub(crate) shapes_only: bool,
@@ -48,6 +50,7 @@ impl Default for LoadOptions {
             task_of_data: Ok(None),
             has_labelled_texts: false,
             base_dropout: false,
+            is_text_only: false,
             seed: 0,
             shapes_only: false,
             may_lack_head: false,

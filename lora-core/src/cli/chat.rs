@@ -10,7 +10,7 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::json;
 
-use super::flags::{DeviceFlags, ModelFlags};
+use super::flags::{DeviceFlags, ModelFlags, With};
 use super::generate_flags::GenerateFlags;
 use super::load::load;
 use super::output::Output;
@@ -28,6 +28,12 @@ pub(super) struct Flags {
     /// A Jinja chat template to use instead of the model's
     #[arg(id = "chat-template", long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
+    /// An image to show with the first message. Any number; `/image FILE` shows one later
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
+    /// The longest edge of an image after resizing [default: the adapter's, or the checkpoint's]
+    #[arg(long, value_name = "PIXELS")]
+    image_size: Option<usize>,
     #[command(flatten)]
     generation: GenerateFlags,
     #[command(flatten)]
@@ -40,7 +46,9 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let files = flags.model.open(flags.chat_template.as_deref())?;
     let model = load(&files, flags.device.load_options()?, output)?;
     let generator = Generator::new(&files.checkpoint)?;
-    let mut conversation = Conversation::new(&generator, &model, &options)?;
+    let mut conversation =
+        Conversation::new(&generator, &model, &options)?.with(flags.image_size, Conversation::image_size);
+    flags.image.iter().try_for_each(|image| conversation.show(image))?;
     if !conversation.has_history() {
         output.warning("this model is asked in plain text and not as a chat, so each line is answered alone");
     }
@@ -59,6 +67,13 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
             "/exit" | "/quit" => break,
             "/clear" => {
                 conversation.clear();
+                continue;
+            }
+            said if let Some(path) = said.strip_prefix("/image ") => {
+                match conversation.show(path.trim().trim_matches(['"', '\''])) {
+                    Err(error) if editor.is_some() => output.warning(error),
+                    shown => shown?,
+                }
                 continue;
             }
             _ => is_interrupted.store(false, Ordering::Relaxed),

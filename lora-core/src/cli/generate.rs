@@ -14,7 +14,7 @@ use super::table_flags::choice;
 use crate::config::Usage;
 use crate::data::{DataFiles, DataOptions, Inputs, PromptFormat, Question};
 use crate::error::Result;
-use crate::generate::{Answered, GenerateOptions, Generator, cut_answers};
+use crate::generate::{Answered, GenerateOptions, Generator, Prompt, cut_answers};
 use crate::network::Model;
 use crate::outputs::Journal;
 use crate::records::Row;
@@ -28,6 +28,7 @@ pub(super) const FIELD: &str = "generated";
 Examples:
   lora generate --adapter my-adapter --prompt \"Why is the sky blue?\"
   lora generate --adapter my-adapter --data questions.csv --out answers.csv
+  lora generate --adapter my-adapter --image scan.png --prompt \"What is the total?\"
   lora generate --model openai/whisper-tiny --data clip.mp3 --language en
   lora generate --model HuggingFaceTB/SmolLM2-135M --prompt \"Once upon a time\" \\
     --temperature 0.8 --top-p 0.95")]
@@ -35,9 +36,18 @@ pub(super) struct Flags {
     #[command(flatten)]
     model: ModelFlags,
     /// What the user says, or the text to continue. It is asked the way that the adapter was trained
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "data")]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present_any = ["data", "image"])]
     #[arg(conflicts_with_all = ["data", "out", "overwrite", "prompt_field", "prompt_template", "completion_field", "ignore_field", "encoding", "batch_size", "language"])]
     prompt: Option<String>,
+    /// An image to show before the prompt. Any number
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["data", "out", "overwrite", "raw", "separator"])]
+    image: Vec<PathBuf>,
+    /// The longest edge of an image after resizing [default: the adapter's, or the checkpoint's]
+    #[arg(long, value_name = "PIXELS")]
+    image_size: Option<usize>,
+    /// The prompt of images that have none [default: the adapter's]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "prompt")]
+    instruction: Option<String>,
     /// Answer each record of these files or each line of a .txt file, or transcribe these clips or folders of them
     #[arg(long, value_name = "PATH", num_args = 1..)]
     data: Vec<PathBuf>,
@@ -92,11 +102,18 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let load = || Ok::<_, crate::Error>((load(&files, loading.clone(), output)?, Generator::new(&files.checkpoint)?));
     let asking = DataOptions::default()
         .with(flags.separator.as_ref(), DataOptions::separator)
+        .with(flags.image_size, DataOptions::image_size)
+        .with(flags.instruction.as_ref(), DataOptions::instruction)
         .with(flags.format, DataOptions::format);
-    if let Some(prompt) = &flags.prompt {
+    if flags.data.is_empty() {
+        let text = [&flags.prompt, &flags.instruction, &usage.instruction].into_iter().flatten().next();
+        let prompt = flags.image.iter().fold(text.map_or("", String::as_str).into(), Prompt::image);
+        if flags.image.is_empty() && flags.image_size.is_some() {
+            output.warning("--image-size has no effect without --image");
+        }
         let (model, generator) = load()?;
         let usage = asking.usage_for_one(&usage, generator.tokenizer.has_chat_template())?;
-        let generation = generator.answer_as(&model, (&prompt.as_str().into(), &usage), &options, output.answer())?;
+        let generation = generator.answer_as(&model, (&prompt, &usage), &options, output.answer())?;
         output.piece("\n")?;
         let answer = Answered::from(&generation);
         // A text that is cut shows it, but a thought or JSON does not.

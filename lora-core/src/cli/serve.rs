@@ -51,6 +51,9 @@ pub(super) struct Flags {
     /// The most new tokens for a request that names no limit [default: 1024]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
+    /// The longest edge of an image after resizing [default: each adapter's, or the checkpoint's]
+    #[arg(long, value_name = "PIXELS")]
+    image_size: Option<usize>,
     /// A Jinja chat template to use instead of the model's
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
@@ -67,6 +70,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         .with(flags.batch_size, ServeOptions::batch_size)
         .with(flags.queue, ServeOptions::queue)
         .with(flags.cache_mb, ServeOptions::cache_mb)
+        .with(flags.image_size, ServeOptions::image_size)
         .with(flags.max_tokens, ServeOptions::max_tokens);
     let adapters: Vec<(&str, &str)> = flags.adapter.iter().map(|given| named(given)).collect();
     let base = flags.model.clone().map_or_else(|| common_base(&adapters), Ok)?;

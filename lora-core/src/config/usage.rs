@@ -71,6 +71,15 @@ pub(crate) struct Usage {
     /// The code of the one language that was spoken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) language: Option<String>,
+    /// The longest edge that images were resized to, if that was not the checkpoint's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) image_size: Option<usize>,
+    /// The prompt of records that had only a text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) instruction: Option<String>,
+    /// Whether any record had an image.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_images: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

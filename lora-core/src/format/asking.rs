@@ -5,7 +5,9 @@ use super::gaps::ends_in_markup;
 use super::transcript::Transcript;
 use crate::config::Usage;
 use crate::error::{Error, Result};
-use crate::setting::SYSTEM;
+use crate::images::{ChatImages, PlacedImage};
+use crate::network::Model;
+use crate::setting::{FORMAT, SYSTEM};
 use crate::tokenizer::{Chat, Message, Tokenizer};
 
 /// All that comes before an answer.
@@ -28,11 +30,22 @@ impl Asked {
         }
     }
 
-    pub(crate) fn ids(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    /// Its tokens, and the images among them.
+    pub(crate) fn tokens(
+        &self,
+        tokenizer: &Tokenizer,
+        model: &Model,
+        image_size: Option<usize>,
+    ) -> Result<(Vec<u32>, Vec<PlacedImage>)> {
         match self {
-            Self::Chat(chat) => tokenizer.encode_chat(chat),
-            Self::Plain(text) => tokenizer.encode_start(text),
-            Self::Tokens(ids) => Ok(ids.clone()),
+            Self::Chat(chat) => {
+                let images = ChatImages::of(chat.images().cloned(), model, image_size)?;
+                // The template writes the start token itself.
+                let ids = tokenizer.encode(&images.expanded(tokenizer.chat_prompt(chat)?, images.len())?, false)?;
+                images.placed(&ids, images.len()).map(|placed| (ids, placed))
+            }
+            Self::Plain(text) => Ok((tokenizer.encode_start(text)?, Vec::new())),
+            Self::Tokens(ids) => Ok((ids.clone(), Vec::new())),
         }
     }
 
@@ -70,6 +83,9 @@ impl Usage {
     fn ask_plainly(&self, mut chat: Chat, system: Option<&str>, why_no_system: &str) -> Result<Asked> {
         if chat.uses_tools() {
             return Err(Error::invalid("this adapter was trained on plain text, which has no tools; leave them out"));
+        }
+        if chat.has_images() {
+            return Err(Error::invalid(format!("an image needs a chat, but this prompt is plain; pass {FORMAT} chat")));
         }
         if !self.has_system && system.is_some_and(|system| !system.is_empty()) {
             return Err(Error::invalid(format!(

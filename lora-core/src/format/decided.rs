@@ -166,6 +166,13 @@ impl Decided {
     }
 
     fn as_plain(&self, chat: Chat, plain: &Usage) -> Result<(Transcript, Usage)> {
+        if chat.has_images() {
+            let fix = match self.has_template {
+                true => format!("pass {FORMAT} chat, and no {SEPARATOR}"),
+                false => format!("use the model's instruct version, or pass {CHAT_TEMPLATE} FILE"),
+            };
+            return Err(Error::invalid(format!("an image needs a chat, but this prompt is plain; {fix}")));
+        }
         let mut chat = chat.with_system(self.usage.system.as_deref());
         let completion = chat.messages.pop().map(|answer| answer.text()).unwrap_or_default();
         let prompt = match self.is_as_written {

@@ -54,6 +54,8 @@ impl Usage {
             ("Format", format.map(str::to_owned)),
             ("Prompts end in", ending.map(|ending| format!("{ending:?}"))),
             ("System prompt", self.system.clone()),
+            ("Instruction", self.instruction.clone()),
+            ("Image size", self.image_size.map(|edge| edge.to_string())),
             ("Thinking", self.thinking.map(|it| if it { "on" } else { "off" }.to_owned())),
             ("Prompt field", self.prompt_field.clone()),
             ("Prompt template", self.prompt_template.as_ref().map(|template| format!("{template:?}"))),

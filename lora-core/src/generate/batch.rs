@@ -10,8 +10,9 @@ use super::prompt_cache::PromptCache;
 use super::request::Request;
 use super::writer::{Piece, Writer};
 use crate::error::{Error, Result};
+use crate::images::{Occasion, PlacedImage, embeddings, image_tokens};
 use crate::model::LoraOps;
-use crate::network::{CausalLm, History, Model, Pass};
+use crate::network::{CausalLm, History, ImageTokens, Model, Pass};
 use crate::ops::{self, Method, Packing};
 use crate::setting::DATA;
 use crate::tasks::{self, AdapterChoice};
@@ -48,6 +49,8 @@ struct Row<'a, T> {
     /// The model's [stage](CausalLm::rotation_stage) for this row, and how many written tokens it reads again for that.
     stage: usize,
     reread: usize,
+    /// The image that it is reading, by its digest.
+    embedded: Option<([u8; 32], Tensor)>,
     /// Once it has ended: whether it was cut.
     ending: Option<Result<bool>>,
 }
@@ -99,6 +102,7 @@ impl<'a, T: Clone> Batch<'a, T> {
             cached: 0,
             stage: 0,
             reread: 0,
+            embedded: None,
             ending: (request.options.max_tokens == 0).then_some(Ok(true)),
             writer: Writer::new(tokenizer, request),
         });
@@ -167,18 +171,22 @@ impl<'a, T: Clone> Batch<'a, T> {
     fn prompt_pieces(&mut self) -> Vec<(usize, Vec<u32>)> {
         let (mut pieces, mut room) = (Vec::new(), PROMPT_PIECE);
         for (index, row) in self.rows.iter_mut().enumerate() {
-            let Request { ids, adapter, .. } = &row.writer.request;
+            let request @ Request { ids, images, .. } = &row.writer.request;
             if room == 0 || row.read == row.to_read() || row.ending.is_some() {
                 continue;
             }
             if row.read == 0 && row.stage == 0 {
-                (row.history, row.cached) = self.prompts.longest_start(adapter, ids).unwrap_or_default();
+                (row.history, row.cached) = self.prompts.longest_start(request).unwrap_or_default();
                 row.read = row.cached;
             }
+            // An image's tokens may all see each other, so no piece ends among them.
+            let entered =
+                images.iter().flat_map(|placed| &placed.runs).find(|run| run.contains(&(row.read + room - 1)));
+            let length = entered.map_or(room, |run| run.end - row.read);
             let piece = Vec::from_iter(
-                ids.iter().chain(&row.writer.written()[..row.reread]).skip(row.read).take(room).copied(),
+                ids.iter().chain(&row.writer.written()[..row.reread]).skip(row.read).take(length).copied(),
             );
-            (row.read, room) = (row.read + piece.len(), room - piece.len());
+            (row.read, room) = (row.read + piece.len(), room.saturating_sub(piece.len()));
             pieces.push((index, piece));
         }
         pieces
@@ -196,7 +204,7 @@ impl<'a, T: Clone> Batch<'a, T> {
                 Err(why) => Err(Error::invalid(why)),
                 Ok(_) if row.read < row.to_read() => Ok(None),
                 Ok(logits) if row.writer.written().is_empty() && row.stage == 0 && caches_prompts => (self.prompts)
-                    .add(&row.writer.request.adapter, &row.writer.request.ids, &row.history)
+                    .add(&row.writer.request, &row.history)
                     .and_then(|()| row.writer.write(&mut logits[place])),
                 Ok(logits) => row.writer.write(&mut logits[place]),
             };
@@ -207,6 +215,7 @@ impl<'a, T: Clone> Batch<'a, T> {
     /// The logits after the last token of each piece.
     fn last_logits(&mut self, method: Method, pieces: &[(usize, Vec<u32>)]) -> Result<Vec<Vec<f32>>> {
         let packing = Packing::new(pieces.iter().map(|(_, ids)| ids.len()));
+        let images = self.image_tokens(pieces, &packing)?;
         let source = self.source(method, pieces[0].0)?;
         if source.is_none() {
             self.route(pieces, &packing)?;
@@ -216,7 +225,7 @@ impl<'a, T: Clone> Batch<'a, T> {
         let last = Tensor::from_iter(packing.ranges().map(|rows| rows.end as u32 - 1), device)?;
         let histories = pieces.iter().map(|(index, _)| self.rows[*index].history.clone()).collect();
         let pass = Pass::continuing(packing, histories).scoring((ids.dim(0)? > pieces.len()).then_some(last));
-        let pass = pass.of_length(pieces.iter().map(|(index, _)| self.rows[*index].len()).max());
+        let pass = pass.of_length(pieces.iter().map(|(index, _)| self.rows[*index].len()).max()).showing(images);
         let pass = source.into_iter().fold(pass, |pass, (encoded, packing)| pass.with_source(encoded, packing));
         let mut hidden = method.during(|| decoder.hidden_states(&ids, &pass))?;
         if hidden.dim(0)? > pieces.len() {
@@ -229,13 +238,35 @@ impl<'a, T: Clone> Batch<'a, T> {
     fn source(&mut self, method: Method, row: usize) -> Result<Option<(Tensor, Packing)>> {
         let request = &mut self.rows[row].writer.request;
         let Some(encode) = request.encode.take() else { return Ok(None) };
-        match &request.adapter {
-            AdapterChoice::Named(Some(name)) => self.model.set_adapter(name)?,
-            AdapterChoice::Named(None) => self.model.disable_adapters()?,
-            AdapterChoice::Active => {}
-        }
-        self.routed = None;
+        self.switch_to(row)?;
         method.during(|| encode(&self.model)).map(Some)
+    }
+
+    /// Embeds the images that the pieces reach. A row keeps the latest, of which its next piece may have more.
+    fn image_tokens(&mut self, pieces: &[(usize, Vec<u32>)], packing: &Packing) -> Result<Option<ImageTokens>> {
+        let of_row = |(index, _): &(usize, _)| {
+            (self.rows[*index].writer.request.images.clone(), self.rows[*index].history.tokens())
+        };
+        let of_rows = Vec::from_iter(pieces.iter().map(of_row));
+        let sequences = Vec::from_iter(of_rows.iter().map(|(images, seen)| (&images[..], *seen)));
+        image_tokens(packing, &sequences, |sequence, PlacedImage { image, .. }| {
+            let row = pieces[sequence].0;
+            let embedded = match self.rows[row].embedded.take().filter(|(digest, _)| *digest == image.digest) {
+                Some((_, known)) => known,
+                None => self.switch_to(row).and_then(|()| embeddings(&self.model, image, Occasion::Request))?,
+            };
+            Ok(self.rows[row].embedded.insert((image.digest, embedded)).1.clone())
+        })
+    }
+
+    /// Sets the whole model to the adapter of one row.
+    fn switch_to(&mut self, row: usize) -> Result<()> {
+        self.routed = None;
+        match &self.rows[row].writer.request.adapter {
+            AdapterChoice::Named(Some(name)) => self.model.set_adapter(name),
+            AdapterChoice::Named(None) => self.model.disable_adapters(),
+            AdapterChoice::Active => Ok(()),
+        }
     }
 
     fn route(&mut self, pieces: &[(usize, Vec<u32>)], packing: &Packing) -> Result<()> {

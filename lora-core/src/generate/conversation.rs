@@ -1,11 +1,14 @@
 //! A chat that goes on.
 
+use std::path::PathBuf;
+
 use super::batch::{Batch, decoder};
 use super::generator::of_text;
 use super::writer::Piece;
 use super::{GenerateOptions, Generation, Generator};
 use crate::config::Usage;
 use crate::error::Result;
+use crate::images::{ChatImages, ImageFile};
 use crate::network::Model;
 use crate::tasks::Content;
 use crate::tokenizer::{Chat, Message};
@@ -17,6 +20,8 @@ pub struct Conversation<'a> {
     options: GenerateOptions,
     usage: Usage,
     chat: Chat,
+    /// For the next message.
+    images: Vec<ImageFile>,
     batch: Batch<'a, ()>,
 }
 
@@ -25,7 +30,20 @@ impl<'a> Conversation<'a> {
     pub fn new(generator: &'a Generator, model: &'a Model, options: &GenerateOptions) -> Result<Self> {
         decoder(model).and(options.check())?;
         let (usage, batch) = (model.usage()?, Batch::new(model, 1, usize::MAX));
-        Ok(Self { generator, model, options: options.clone(), usage, chat: Chat::default(), batch })
+        Ok(Self { generator, model, options: options.clone(), usage, chat: Chat::default(), images: Vec::new(), batch })
+    }
+
+    /// The longest edge of an image after resizing. Default: the adapter's, or the checkpoint's.
+    #[must_use]
+    pub fn image_size(mut self, pixels: usize) -> Self {
+        self.usage.image_size = Some(pixels);
+        self
+    }
+
+    /// Shows the image in this file with the next message.
+    pub fn show(&mut self, path: impl Into<PathBuf>) -> Result<()> {
+        let image = ImageFile::at(path);
+        ChatImages::of([image.clone()], self.model, self.usage.image_size).map(|_| self.images.push(image))
     }
 
     /// Whether an answer sees the earlier turns. It does not if the model is asked in plain text.
@@ -46,7 +64,9 @@ impl<'a> Conversation<'a> {
     ) -> Result<Generation> {
         let mut chat = self.chat.clone();
         chat.messages.push(Message::new("user", message));
-        let prompt = if self.has_history() { Content::Chat(chat.clone()).into() } else { message.into() };
+        self.images.drain(..).for_each(|image| chat.show(image));
+        let prompt =
+            if self.has_history() || chat.has_images() { Content::Chat(chat.clone()).into() } else { message.into() };
         let options = self.options.clone().seed(self.options.seed.wrapping_add(self.chat.messages.len() as u64));
         let request = self.generator.request(self.model, &prompt, &self.usage, &options)?;
         let answer = self.generator.run_alone(&mut self.batch, request, on_piece)?;
@@ -60,7 +80,7 @@ impl<'a> Conversation<'a> {
 
     /// Forgets all turns.
     pub fn clear(&mut self) {
-        self.chat = Chat::default();
+        (self.chat, self.images) = Default::default();
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::request::Request;
 use crate::error::Result;
 use crate::network::History;
 use crate::tasks::AdapterChoice;
@@ -16,8 +17,25 @@ struct Entry {
     /// Another adapter gives the same tokens other keys and values.
     adapter: AdapterChoice,
     ids: Vec<u32>,
+    /// Where each image starts, and its digest. All images have the same ids.
+    images: Vec<(usize, [u8; 32])>,
     history: History,
     bytes: usize,
+}
+
+fn images_of(request: &Request) -> Vec<(usize, [u8; 32])> {
+    request.images.iter().map(|placed| (placed.extent().start, placed.image.digest)).collect()
+}
+
+impl Entry {
+    /// How many tokens at the start have the same keys and values in both.
+    fn in_common(&self, request: &Request) -> usize {
+        let same_ids = self.ids.iter().zip(&request.ids).take_while(|(own, other)| own == other).count();
+        let others = images_of(request);
+        let same_images = self.images.iter().zip(&others).take_while(|(own, other)| own == other).count();
+        let differing = self.images.get(same_images).into_iter().chain(others.get(same_images));
+        if self.adapter == request.adapter { differing.fold(same_ids, |least, it| least.min(it.0)) } else { 0 }
+    }
 }
 
 impl PromptCache {
@@ -25,11 +43,10 @@ impl PromptCache {
         Self { most_entries, entries: VecDeque::new() }
     }
 
-    /// The history of the longest known start of `ids`, and its length. The last token is left to be read.
-    pub(super) fn longest_start(&mut self, adapter: &AdapterChoice, ids: &[u32]) -> Result<(History, usize)> {
-        let common = |entry: &Entry| entry.ids.iter().zip(&ids[..ids.len() - 1]).take_while(|(a, b)| a == b).count();
-        let own = self.entries.iter().enumerate().filter(|(_, entry)| entry.adapter == *adapter);
-        let starts = own.map(|(place, entry)| (common(entry), place));
+    /// The history of the longest known start of a prompt, and its length. The last token is left to be read.
+    pub(super) fn longest_start(&mut self, request: &Request) -> Result<(History, usize)> {
+        let entries = self.entries.iter().enumerate();
+        let starts = entries.map(|(place, entry)| (entry.in_common(request).min(request.ids.len() - 1), place));
         let Some((length @ 1.., place)) =
             starts.filter(|&(length, place)| self.entries[place].history.can_branch(length)).max()
         else {
@@ -41,10 +58,17 @@ impl PromptCache {
         Ok((history, length))
     }
 
-    pub(super) fn add(&mut self, adapter: &AdapterChoice, ids: &[u32], history: &History) -> Result<()> {
-        self.entries.retain(|entry| entry.adapter != *adapter || !ids.starts_with(&entry.ids));
+    pub(super) fn add(&mut self, request: &Request, history: &History) -> Result<()> {
+        self.entries.retain(|entry| entry.in_common(request) < entry.ids.len());
+        let Request { adapter, ids, .. } = request;
         let (history, bytes) = (history.branch(ids.len())?, history.bytes_for(ids.len()));
-        self.entries.push_back(Entry { adapter: adapter.clone(), ids: ids.to_vec(), history, bytes });
+        self.entries.push_back(Entry {
+            adapter: adapter.clone(),
+            ids: ids.clone(),
+            images: images_of(request),
+            history,
+            bytes,
+        });
         self.entries.drain(..self.entries.len().saturating_sub(self.most_entries));
         Ok(())
     }

@@ -75,12 +75,14 @@ impl Generator {
         // Every prompt is checked before any is answered. Its tokens show what a template wrote, such as the date.
         let mut asked = Fnv::new();
         for index in 0..count {
-            asked.add_debug(&(prompt(index), request(index)?.ids));
+            let request = request(index)?;
+            asked.add_debug(&(prompt(index), request.ids));
+            request.images.iter().for_each(|placed| asked.add_bytes(&placed.image.digest));
         }
         // An answer does not depend on its batch, so a run that ran out of memory can go on with a smaller one.
         let settings = (field, options.clone().batch_size(1));
         let mut journal = match file {
-            Some(file) => file.journal(&settings, (count, asked), questions.clips())?,
+            Some(file) => file.journal(&settings, (count, asked), questions.media())?,
             None => Journal::in_memory(count),
         };
         on_progress(journal.done());

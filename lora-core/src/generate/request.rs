@@ -6,14 +6,16 @@ use crate::checkpoint::Checkpoint;
 use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::format::{Asked, Expected};
+use crate::images::PlacedImage;
 use crate::network::Model;
-use crate::setting::{RAW, SYSTEM};
+use crate::setting::{IMAGE_SIZE, RAW, SYSTEM};
 use crate::tasks::{self, AdapterChoice, Asking, Content, Encode, Opening, Prompt, Rules, check_vocabulary};
 use crate::tokenizer::Tokenizer;
 
 /// One sequence to generate, checked.
 pub(crate) struct Request {
     pub(super) ids: Vec<u32>,
+    pub(super) images: Vec<PlacedImage>,
     pub(super) adapter: AdapterChoice,
     /// Its token limit keeps within the context.
     pub(super) options: GenerateOptions,
@@ -38,19 +40,19 @@ impl Request {
             Content::Text(text) if options.raw => Content::Plain(text.clone()),
             content => content.clone(),
         };
-        let (mut ids, expected, encode, rules) =
+        let ((mut ids, images), expected, encode, rules) =
             match tasks::opening(Asking { content, model, checkpoint, tokenizer, usage })? {
                 Some(_) if options.system.as_ref().is_some_and(|system| !system.is_empty()) => {
                     return Err(Error::invalid(format!(
                         "a system prompt needs a chat, but this model takes none; leave out {SYSTEM}"
                     )));
                 }
-                Some(Opening { encode, ids, rules }) => (ids, Expected::default(), Some(encode), rules),
+                Some(Opening { encode, ids, rules }) => ((ids, Vec::new()), Expected::default(), Some(encode), rules),
                 None => {
                     let asked = asked(&prompt.content, usage, &options, tokenizer)?;
-                    let ids = asked.ids(tokenizer)?;
+                    let (ids, images) = asked.tokens(tokenizer, model, usage.image_size)?;
                     let expected = Expected::after(&asked, &ids, tokenizer, usage.has_reasoning)?;
-                    (ids, expected, None, Rules::default())
+                    ((ids, images), expected, None, Rules::default())
                 }
             };
         if ids.is_empty() {
@@ -61,10 +63,12 @@ impl Request {
         let (length, context) = (ids.len() + rules.further_tokens(), model.context_len().unwrap_or(usize::MAX));
         if length >= context {
             let why = format!("the prompt has {length} tokens, which fills the model's context of {context}");
-            return Err(Error::TooLong(format!("{why}; shorten it")));
+            let fix = if images.is_empty() { String::new() } else { format!(", or lower {IMAGE_SIZE}") };
+            return Err(Error::TooLong(format!("{why}; shorten it{fix}")));
         }
         Ok(Self {
             ids,
+            images,
             adapter: prompt.adapter.clone(),
             options: GenerateOptions { max_tokens: options.max_tokens.min(context - length), ..options },
             stop_tokens: tokenizer.stop_tokens(expected.is_chat())?,
@@ -80,8 +84,8 @@ impl Request {
     pub(crate) fn another(&self, index: usize) -> Self {
         let options = self.options.clone().seed(self.options.seed.wrapping_add(index as u64));
         let (ids, adapter, stop_tokens) = (self.ids.clone(), self.adapter.clone(), self.stop_tokens.clone());
-        let (expected, constraint) = (self.expected.clone(), self.constraint.clone());
-        Self { ids, adapter, options, stop_tokens, expected, constraint, encode: None, rules: Rules::default() }
+        let (images, expected, constraint) = (self.images.clone(), self.expected.clone(), self.constraint.clone());
+        Self { ids, images, adapter, options, stop_tokens, expected, constraint, encode: None, rules: Rules::default() }
     }
 
     /// The length of the sequence if it runs to its limit.

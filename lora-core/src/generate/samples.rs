@@ -24,6 +24,7 @@ pub(crate) fn sample(
             for place in places.clone() {
                 let request = Request {
                     ids: prompt.ids.clone(),
+                    images: prompt.images.clone(),
                     adapter: AdapterChoice::Active,
                     options: GenerateOptions::default()
                         .temperature(1.0)

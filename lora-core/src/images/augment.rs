@@ -3,7 +3,7 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::resize::Pixels;
+use crate::network::Pixels;
 
 /// As torchvision's `RandomResizedCrop` has them.
 const LEAST_AREA: f64 = 0.08;

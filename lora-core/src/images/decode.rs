@@ -1,59 +1,31 @@
 //! Decodes an image file to upright 8-bit RGB.
 
 use std::io::Cursor;
-use std::path::PathBuf;
-use std::sync::Arc;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage, RgbaImage};
 use libjpeg_turbo_rs::PixelFormat;
 
 use super::tiffs;
-use crate::error::{Error, Result};
+use crate::network::Pixels;
 use crate::terminal::printable;
-use crate::untrusted::{contain_panic, read_bounded};
+use crate::untrusted::contain_panic;
 
-const MAX_FILE_BYTES: u64 = 1 << 30;
-const MAX_PIXELS: u64 = 250_000_000;
-
-/// An image as it is stored: in a file of its own, or taken out of a table.
-#[derive(Clone)]
-pub(crate) struct ImageFile {
-    /// For one in memory, only a name for messages.
-    pub(crate) path: PathBuf,
-    content: Option<Arc<[u8]>>,
+/// The format is told from the content. What is transparent is laid on white.
+pub(super) fn decoded(bytes: &[u8], most_pixels: u64) -> Result<Pixels, String> {
+    let image = contain_panic(|| decode(bytes, most_pixels).map_err(|error| error.to_string())).flatten();
+    let image = image.map_err(|cause| match contain_panic(|| tiffs::unreadable_kind(bytes)).ok().flatten() {
+        Some(kind) => format!("is a TIFF {kind}, which cannot be read; convert it to PNG"),
+        None => format!("cannot be read as an image ({}); replace or remove it", printable(cause.trim())),
+    })?;
+    Ok(Pixels { width: image.width() as usize, height: image.height() as usize, bytes: image.into_raw(), channels: 3 })
 }
 
-impl ImageFile {
-    pub(crate) fn at(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), content: None }
-    }
-
-    pub(crate) fn in_memory(name: String, bytes: &[u8]) -> Self {
-        Self { path: name.into(), content: Some(bytes.into()) }
-    }
-
-    /// The format is told from the content. What is transparent is laid on white.
-    pub(super) fn open(&self) -> Result<RgbImage> {
-        let bytes = self.content.clone().map_or_else(|| read_bounded(&self.path, MAX_FILE_BYTES).map(Arc::from), Ok)?;
-        let decoded = contain_panic(|| decode(&bytes).map_err(|error| error.to_string())).flatten();
-        decoded.map_err(|cause| {
-            let why = match contain_panic(|| tiffs::unreadable_kind(&bytes)).ok().flatten() {
-                Some(kind) => format!("is a TIFF {kind}, which cannot be read; convert it to PNG"),
-                None => format!("cannot be read as an image ({}); replace or remove it", printable(cause.trim())),
-            };
-            Error::file(&self.path, why)
-        })
-    }
-}
-
-impl std::fmt::Debug for ImageFile {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.path.fmt(formatter)
-    }
-}
-
-fn decode(bytes: &[u8]) -> Result<RgbImage, Box<dyn std::error::Error>> {
+fn decode(bytes: &[u8], most_pixels: u64) -> Result<RgbImage, Box<dyn std::error::Error>> {
+    let check_size = |(width, height): (u32, u32)| match u64::from(width) * u64::from(height) {
+        pixels if (1..=most_pixels).contains(&pixels) => Ok(()),
+        _ => Err(format!("it is {width} x {height}, and the limit is {most_pixels} pixels")),
+    };
     let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
     let format = reader.format().ok_or("it is not JPEG, PNG, WebP, GIF, BMP or TIFF")?;
     let tiff_alpha = if format == ImageFormat::Tiff { tiffs::alpha(bytes) } else { None };
@@ -61,12 +33,12 @@ fn decode(bytes: &[u8]) -> Result<RgbImage, Box<dyn std::error::Error>> {
         tiffs::grey_with_alpha(bytes, check_size)?
     } else {
         let mut limits = Limits::default();
-        limits.max_alloc = Some(8 * MAX_PIXELS);
+        limits.max_alloc = Some(8 * most_pixels);
         reader.limits(limits);
         let mut decoder = reader.into_decoder()?;
         check_size(decoder.dimensions())?;
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
-        let exact = if format == ImageFormat::Jpeg { decode_jpeg(bytes)? } else { None };
+        let exact = if format == ImageFormat::Jpeg { decode_jpeg(bytes, most_pixels)? } else { None };
         (exact.map_or_else(|| DynamicImage::from_decoder(decoder), |image| Ok(image.into()))?, orientation)
     };
     image.apply_orientation(orientation);
@@ -87,21 +59,14 @@ fn on_white(image: &RgbaImage, is_premultiplied: bool) -> RgbImage {
     })
 }
 
-fn check_size((width, height): (u32, u32)) -> Result<(), String> {
-    match u64::from(width) * u64::from(height) {
-        1..=MAX_PIXELS => Ok(()),
-        _ => Err(format!("it is {width} x {height}, and the limit is {MAX_PIXELS} pixels")),
-    }
-}
-
 /// JPEG decoders may round differently, enough to move logits by hundredths. This one gives the pixels of
 /// libjpeg-turbo, which Pillow uses. It leaves print files, in CMYK, to the other.
-fn decode_jpeg(bytes: &[u8]) -> Result<Option<RgbImage>, Box<dyn std::error::Error>> {
+fn decode_jpeg(bytes: &[u8], most_pixels: u64) -> Result<Option<RgbImage>, Box<dyn std::error::Error>> {
     let mut decoder = libjpeg_turbo_rs::Decoder::new(bytes)?;
     if decoder.header().components.len() == 4 {
         return Ok(None);
     }
-    decoder.set_max_pixels(MAX_PIXELS as usize);
+    decoder.set_max_pixels(most_pixels as usize);
     decoder.set_scan_limit(500);
     decoder.set_output_format(PixelFormat::Rgb);
     let image = decoder.decode_image()?;

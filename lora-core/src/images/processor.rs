@@ -6,17 +6,17 @@ use candle_core::Tensor;
 use serde_json::{Value, json};
 
 use super::augment::Augmentation;
-use super::decode::ImageFile;
-use super::resize::{Filter, Pixels};
+use super::file::ImageFile;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::layers::mix;
-use crate::network::Model;
+use crate::network::{Filter, Model, Pixels};
 use crate::parallel;
 use crate::terminal::quoted;
 
 const FILE: &str = "preprocessor_config.json";
+const MAX_PIXELS: u64 = 250_000_000;
 const MAX_SIDE: usize = 8192;
 const IMPLEMENTED_STEPS: [&str; 5] = ["do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb"];
 /// Settings that change the pixels without a `do_` switch.
@@ -84,13 +84,8 @@ impl Processor {
         let resize = switch("do_resize", true)?.then(|| size("size")).transpose()?;
         let crop =
             switch("do_center_crop", false)?.then(|| size("crop_size")?.exact().ok_or_else(|| refuse("crop_size")));
-        let filter = match setting("resample").map_or(Some(2), Value::as_u64) {
-            Some(0) => Filter::Nearest,
-            Some(1) => Filter::Lanczos,
-            Some(2) => Filter::Bilinear,
-            Some(3) => Filter::Bicubic,
-            _ => return Err(refuse("resample")),
-        };
+        let filter = setting("resample").map_or(Some(2), Value::as_u64).and_then(Filter::of_pillow);
+        let filter = filter.ok_or_else(|| refuse("resample"))?;
 
         let channels = match config["num_channels"].as_u64().unwrap_or(3) {
             channels @ (1 | 3) => channels as usize,
@@ -120,9 +115,10 @@ impl Processor {
 
     /// The image, resized and cropped but still in bytes.
     fn fitted(&self, file: &ImageFile, (augmentation, key): (Augmentation, u64)) -> Result<Pixels> {
-        let (image, path) = (file.open()?, &file.path);
-        let (width, height, channels) = (image.width() as usize, image.height() as usize, self.levels.len());
-        let bytes = if channels == 3 { image.into_raw() } else { image.pixels().map(|pixel| luma(pixel.0)).collect() };
+        let (image, path) = (file.decoded(&file.bytes()?, MAX_PIXELS)?, &file.path);
+        let (width, height, channels) = (image.width, image.height, self.levels.len());
+        let bytes =
+            if channels == 3 { image.bytes } else { image.bytes.as_chunks().0.iter().copied().map(luma).collect() };
         let mut pixels = augmentation.apply(Pixels { bytes, width, height, channels }, key);
         if augmentation.crop {
             let resized = self.resize.map_or((width, height), |size| size.applied_to(width, height));

@@ -27,7 +27,7 @@ pub(super) fn alpha(bytes: &[u8]) -> Option<Alpha> {
 
 pub(super) fn grey_with_alpha(
     bytes: &[u8],
-    check_size: fn((u32, u32)) -> Result<(), String>,
+    check_size: impl Fn((u32, u32)) -> Result<(), String>,
 ) -> Result<(DynamicImage, Orientation), Box<dyn std::error::Error>> {
     let mut decoder = Decoder::new(Cursor::new(bytes))?;
     let (width, height) = decoder.dimensions()?;

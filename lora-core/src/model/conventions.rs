@@ -26,7 +26,7 @@ pub struct Conventions {
     pub(crate) labels: Vec<String>,
     /// The modules that the forward pass never runs.
     pub(crate) unused: Vec<String>,
-    /// The names of modules that the checkpoint has for other inputs, and that the model does not hold.
+    /// The names of modules that the checkpoint has for other inputs. The model may hold them or not.
     pub(crate) towers: Vec<String>,
 }
 
@@ -107,9 +107,9 @@ impl Conventions {
         self
     }
 
-    /// Whether a tensor or a layer of this name lies in a tower.
-    pub(crate) fn is_in_tower(&self, name: &str) -> bool {
-        name.split('.').any(|part| self.towers.iter().any(|tower| tower == part))
+    /// The tower in which a tensor or a layer of this name lies.
+    pub(crate) fn tower_of<'a>(&self, name: &'a str) -> Option<&'a str> {
+        name.split('.').find(|part| self.towers.iter().any(|tower| tower == part))
     }
 
     /// Whether some head is trained whole by every adapter.

@@ -67,6 +67,7 @@ impl Snapshot {
         let mut config = self.completed(config);
         config.modules_to_save.extend(self.new_heads(&config)?);
         self.spare_multihead(&mut config)?;
+        self.narrow_to_towers(&mut config)?;
         let roles = roles(&self.layers, &config)?;
         self.check_matches(&config, &roles)?;
         let adapter = Arc::new(Adapter::new(name, config));

@@ -22,6 +22,7 @@ mod renames;
 mod sharing;
 mod snapshot;
 mod summary;
+mod towers;
 mod tying;
 mod visit;
 
@@ -44,5 +45,6 @@ pub use recompute::checkpointed;
 pub(crate) use renames::renamed_by_transformers;
 pub(crate) use snapshot::{NamedLayer, Snapshot, layers};
 pub use summary::Summary;
+pub(crate) use towers::frozen_identity;
 pub(crate) use tying::link_tied;
 pub use visit::{LoraModel, Visitor, VisitorMut};

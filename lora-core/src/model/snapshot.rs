@@ -22,6 +22,7 @@ pub(crate) struct NamedLayer {
     pub(crate) fields: Vec<String>,
     pub(super) is_renamed: bool,
     pub(crate) head: bool,
+    pub(crate) in_tower: bool,
     pub(crate) layer: Layer,
     edited: bool,
 }
@@ -32,7 +33,7 @@ impl NamedLayer {
     }
 
     pub(crate) fn in_all_linear(&self) -> bool {
-        (self.layer.kind() == Kind::Linear || self.layer.kind().is_experts()) && !self.head
+        (self.layer.kind() == Kind::Linear || self.layer.kind().is_experts()) && !self.head && !self.in_tower
     }
 
     /// The name of its weight.
@@ -121,6 +122,7 @@ impl Snapshot {
                     fields: vec![place.field.to_owned()],
                     is_renamed: place.is_renamed(),
                     head: false,
+                    in_tower: false,
                     layer: layer.clone(),
                     edited: false,
                 }),
@@ -131,6 +133,7 @@ impl Snapshot {
 
         for named in &mut layers {
             named.set_path(named.path.clone(), &conventions);
+            named.in_tower = conventions.tower_of(&named.path).is_some();
             named.head = named.declared_head(&conventions).is_some();
         }
         // Only in a model that is named after a checkpoint, since other programs keep the layers that they had.

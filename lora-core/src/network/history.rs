@@ -28,7 +28,7 @@ impl History {
         self.recurrent.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn tokens(&self) -> usize {
+    pub(crate) fn tokens(&self) -> usize {
         let recurrent = self.recurrent_layers().iter().flatten().map(|state| state.tokens).max();
         self.layers().iter().map(KvCache::len).chain(recurrent).max().unwrap_or(0)
     }

@@ -8,6 +8,7 @@ mod loss;
 mod model;
 mod pass;
 mod traits;
+mod vision;
 
 pub(crate) use self::conformance::{any_tokens, check_obeys_pass};
 pub use self::confusion::{ClassScore, Confusion};
@@ -20,3 +21,5 @@ pub use self::model::Model;
 pub(crate) use self::model::{Facts, Network};
 pub use self::pass::Pass;
 pub use self::traits::{CausalLm, EncoderDecoder, ImageClassifier, Task, TextClassifier, TokenEncoder};
+pub(crate) use self::vision::{FeatureCache, ImageTokens, TileKey};
+pub use self::vision::{Filter, ImageLayout, ImageSpan, Pixels, Vision};

@@ -1,10 +1,10 @@
 //! A loaded model whose concrete type is known only to its architecture.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{GgufLayer, GgufLayout, Pass, Task};
+use super::{FeatureCache, GgufLayer, GgufLayout, Pass, Task, Vision};
 use crate::config::{TaskName, Usage};
 use crate::error::Result;
 use crate::layers::{Kind, Slot};
@@ -42,6 +42,7 @@ pub(crate) struct Facts {
     pub(crate) keeps_stored_names: bool,
     /// Whether the linear weight of this name is stored as `[in, out]`.
     pub(crate) transposed: fn(&str) -> bool,
+    pub(crate) image_features: Mutex<FeatureCache>,
 }
 
 impl Model {
@@ -56,6 +57,10 @@ impl Model {
     /// What the model does, with the trait that runs it.
     pub fn task(&self) -> Task<'_> {
         self.network.0.task()
+    }
+
+    pub(crate) fn vision(&self) -> Option<&dyn Vision> {
+        if let Task::CausalLm(decoder) = self.task() { decoder.vision() } else { None }
     }
 
     /// What it was loaded for, or `None` for a model that writes text.

@@ -7,6 +7,7 @@ use std::sync::{Arc, MutexGuard, OnceLock};
 use candle_core::{Device, Result, Shape, Tensor, bail};
 
 use super::history::History;
+use super::vision::{ImageSpan, ImageTokens};
 use crate::layers::mix;
 use crate::model::{LoraModel, checkpointed};
 use crate::ops::{self, Attention, Dropout, GatedDelta, Packing, PositionBias, Precision, Rope};
@@ -34,6 +35,7 @@ pub struct Pass {
     source: Option<(Tensor, Packing)>,
     /// The key of the base's dropout masks, and how many have been drawn.
     masks: Option<(u64, Arc<AtomicU64>)>,
+    images: Option<Arc<ImageTokens>>,
     /// Of attention's products.
     precision: Precision,
 }
@@ -58,6 +60,10 @@ impl Pass {
     #[must_use]
     pub fn checkpointing(self, checkpointing: bool) -> Self {
         Self { checkpointing, ..self }
+    }
+
+    pub(crate) fn is_checkpointing(&self) -> bool {
+        self.checkpointing
     }
 
     /// This pass over other sequences, for a model that makes its own tokens, such as an image's patches.
@@ -99,6 +105,20 @@ impl Pass {
     #[must_use]
     pub fn with_source(&self, encoded: Tensor, packing: Packing) -> Self {
         Self { source: Some((encoded, packing)), ..self.clone() }
+    }
+
+    pub(crate) fn showing(self, images: Option<ImageTokens>) -> Self {
+        Self { images: images.map(Arc::new), ..self }
+    }
+
+    /// The `embeddings` of the input's tokens, `[tokens, hidden]`, with those of its images in their places.
+    pub fn with_images(&self, embeddings: &Tensor) -> Result<Tensor> {
+        self.images.as_ref().map_or_else(|| Ok(embeddings.clone()), |images| images.put_into(embeddings))
+    }
+
+    /// For each sequence, where it has image tokens so far. It is empty if none has any.
+    pub fn image_spans(&self) -> &[Vec<ImageSpan>] {
+        self.images.as_ref().map_or(&[], |images| &images.spans)
     }
 
     pub(crate) fn with_token_types(self, token_types: Option<Tensor>) -> Self {

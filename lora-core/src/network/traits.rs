@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 use candle_nn::Linear;
 
-use super::Pass;
+use super::{Pass, Vision};
 use crate::layers::Adapted;
 use crate::model::LoraModel;
 
@@ -32,6 +32,11 @@ pub trait CausalLm: LoraModel + Send + Sync {
     fn rotation_stage(&self, length: usize) -> usize {
         let _ = length;
         0
+    }
+
+    /// For a model that sees. Its `hidden_states` then passes the tokens' embeddings through [`Pass::with_images`].
+    fn vision(&self) -> Option<&dyn Vision> {
+        None
     }
 }
 

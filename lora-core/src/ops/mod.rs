@@ -86,7 +86,7 @@ pub(crate) use norm::normalize;
 pub use norm::{layer_norm, rms_norm};
 pub(crate) use pooling::weighted_sums;
 pub use precision::Precision;
-pub(crate) use precision::exactly;
+pub(crate) use precision::{at_own_precision, exactly};
 pub(crate) use recompute::recompute;
 pub use rope::{rope, rope_i, rope_thd};
 pub(crate) use row_updates::linear_with_row_updates;

@@ -55,12 +55,21 @@ impl fmt::Display for Precision {
 
 /// Runs `work` with every layer at [`Precision::Exact`].
 pub(crate) fn exactly<R>(work: impl FnOnce() -> R) -> R {
+    holding_exact(true, work)
+}
+
+/// Runs `work` with each layer at its own precision, even inside [`exactly`].
+pub(crate) fn at_own_precision<R>(work: impl FnOnce() -> R) -> R {
+    holding_exact(false, work)
+}
+
+fn holding_exact<R>(is_held: bool, work: impl FnOnce() -> R) -> R {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
             IS_HELD_EXACT.set(self.0);
         }
     }
-    let _restore = Restore(IS_HELD_EXACT.replace(true));
+    let _restore = Restore(IS_HELD_EXACT.replace(is_held));
     work()
 }

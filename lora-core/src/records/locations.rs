@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::folder::files_below;
+use super::meaning::has_image_ending;
 use super::splits::{self, Wanted};
 use super::{Warnings, is_pipe};
 use crate::checkpoint::HubId;
@@ -282,8 +283,8 @@ impl DataFiles {
             let relative =
                 below.iter().map(|path| path.strip_prefix(folder).unwrap_or(path).to_string_lossy().replace('\\', "/"));
             let (mut names, others): (Vec<_>, Vec<_>) = relative.partition(|name| data_ending(name).is_some());
-            // Records name the clips beside them.
-            let others = Vec::from_iter(others.into_iter().filter(|name| !has_audio_ending(name)));
+            // Records name the clips and the images beside them.
+            let others = Vec::from_iter(others.into_iter().filter(|it| !has_audio_ending(it) && !has_image_ending(it)));
             let location = folder.display().to_string();
             let note = choose(&mut names, self.wanted(split.as_deref()), &location)?;
             note.into_iter().for_each(|note| warnings.add(&location, note));

@@ -111,6 +111,20 @@ pub(super) fn may_judge(name: &str) -> bool {
     names_a_score(name) || words(name).last().is_some_and(|last| lists.iter().any(|list| is_among(last, list)))
 }
 
+fn media_named_by(words: &[String]) -> Option<&'static str> {
+    let subject = words.iter().rfind(|word| !is_among(word, CONTAINERS))?;
+    let is_flag = words.first().is_some_and(|first| is_among(first, "has is num n"));
+    MEDIA.into_iter().find(|(_, names, _)| !is_flag && is_among(subject, names)).map(|(kind, ..)| kind)
+}
+
+pub(crate) fn names_images(name: &str) -> bool {
+    media_named_by(&words(name)) == Some(MEDIA[0].0)
+}
+
+pub(super) fn has_image_ending(path: &str) -> bool {
+    path.rsplit_once('.').is_some_and(|(_, ending)| is_among(ending, MEDIA[0].2))
+}
+
 fn media_in(value: &Value) -> Option<&'static str> {
     match value {
         Value::String(text) if text.starts_with("data:image/") => Some(MEDIA[0].0),
@@ -156,10 +170,7 @@ impl Meaning {
         }
         let words = words(name);
         let last = words.last().map_or("", String::as_str);
-        let subject = words.iter().rfind(|word| !is_among(word, CONTAINERS)).map_or("", String::as_str);
-        let is_flag = words.first().is_some_and(|first| is_among(first, "has is num n"));
-        let by_name = MEDIA.into_iter().find(|(_, names, _)| !is_flag && is_among(subject, names));
-        if let Some(kind) = by_name.map(|(kind, ..)| kind).or_else(|| media_in(value)) {
+        if let Some(kind) = media_named_by(&words).or_else(|| media_in(value)) {
             return Some(Self::Media(kind));
         }
         let (said, is_bookkeeping) = (verdict(value), is_among(last, BOOKKEEPING));

@@ -24,7 +24,7 @@ pub(crate) use self::image_folder::ImageFolder;
 pub use self::locations::DataFiles;
 pub(crate) use self::locations::{Entry, has_audio_ending, has_data_ending, holds_data_files};
 pub use self::record::Record;
-pub(crate) use self::record::how_to_ignore;
+pub(crate) use self::record::{ImagesFrom, how_to_ignore};
 pub(crate) use self::row::Row;
 pub use self::values::Fields;
 pub(crate) use self::warnings::Warnings;

@@ -1,6 +1,7 @@
 //! One record as a task reads it, which remembers the fields that were used and the doubts that arose.
 
 use std::cell::{OnceCell, RefCell};
+use std::path::Path;
 
 use serde_json::Value;
 
@@ -26,10 +27,23 @@ const USUAL_NAMES: [(Setting, &str); 5] = [
 
 static BLANK: Value = Value::String(String::new());
 
+/// Where a record's images may come from.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) enum ImagesFrom<'a> {
+    /// Its model reads only text.
+    #[default]
+    Nowhere,
+    /// It is a request, and must not reach a file.
+    Itself,
+    /// Also from files, whose paths start at this folder.
+    Beside(&'a Path),
+}
+
 /// One row as a task reads it. Names are matched in any case, and a field with content that goes unused gets a warning.
 pub struct Record<'a> {
     pub(crate) fields: &'a Fields,
     origin: Option<(&'a DataFile, Place)>,
+    pub(crate) images: ImagesFrom<'a>,
     /// The settings that have made a difference to it.
     heeded: RefCell<Vec<Setting>>,
     used: RefCell<Vec<&'a Value>>,
@@ -40,8 +54,12 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     pub(crate) fn new(fields: &'a Fields) -> Self {
-        let (origin, heeded, used, doubts, lacking) = Default::default();
-        Self { fields, origin, heeded, used, doubts, lacking }
+        let (origin, images, heeded, used, doubts, lacking) = Default::default();
+        Self { fields, origin, images, heeded, used, doubts, lacking }
+    }
+
+    pub(crate) fn with_images(self, images: ImagesFrom<'a>) -> Self {
+        Self { images, ..self }
     }
 
     pub(crate) fn in_file(fields: &'a Fields, file: &'a DataFile, place: Place) -> Self {
@@ -166,7 +184,15 @@ impl<'a> Record<'a> {
     pub(crate) fn refuse_unused_media(&self) -> Result<(), Refusal> {
         self.refuse_unused(|meaning, _| {
             let Meaning::Media(kind) = meaning else { return None };
-            Some(format!("names {kind}, but this model reads only text; choose a model that takes {kind}"))
+            Some(match (self.images, kind) {
+                (ImagesFrom::Nowhere, _) => {
+                    format!("names {kind}, but this model reads only text; choose a model that takes {kind}")
+                }
+                (_, "images") => "names images that the model would not see; list them in \"images\", in a record \
+                                  with a prompt, a text or messages"
+                    .to_owned(),
+                _ => format!("names {kind}, but this model takes only text and images"),
+            })
         })
     }
 

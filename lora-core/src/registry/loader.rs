@@ -94,11 +94,17 @@ impl Loader {
         self.checkpoint.var_builder(&self.options, |_| false)
     }
 
-    /// Names the modules for images or sound that the checkpoint has, and that the model neither holds nor runs.
+    /// Names the modules for images or sound that the checkpoint has, connectors included.
     ///
-    /// Saved adapters tell PEFT to leave them alone, and a loaded adapter's tensors for them are left out with a warning.
+    /// They take an adapter only if a target names them or a layer that only they have. For one that the model does not
+    /// hold, a loaded adapter's tensors are left out with a warning.
     pub fn towers(&mut self, names: impl IntoIterator<Item = impl Into<String>>) {
         self.head.towers.extend(names.into_iter().map(Into::into));
+    }
+
+    /// Whether the model may be shown images. If not, it need not hold its tower.
+    pub fn wants_vision(&self) -> bool {
+        !self.options.is_text_only
     }
 
     /// Has a merged model keep the checkpoint's own names of tensors, and not take those of
@@ -181,6 +187,7 @@ impl Loader {
             parameters: self.gguf.as_ref().map(|layout| self.parameters(layout)).transpose()?.unwrap_or_default(),
             experts_per_token: self.checkpoint.setting("num_experts_per_tok").ok().flatten().unwrap_or(1),
             transposed: self.transposed.unwrap_or(|_| false),
+            image_features: Default::default(),
         };
         Ok(Model::new(network, facts))
     }

@@ -126,6 +126,12 @@ impl Checked {
 
         let files =
             if new_adapter.add_tokens.is_empty() { files } else { files.with_added_tokens(&new_adapter.add_tokens)? };
+        // A run on text alone need not hold a tower, unless that would lose a part of its adapter.
+        let has_tower = files.checkpoint.config().is_some_and(|config| config["vision_config"].is_object());
+        let is_text_only = has_tower
+            && files.adapter.is_none()
+            && !std::iter::once(&data).chain(&held_out_data).any(|data| reading.may_find_images(data));
+        let loading = LoadOptions { is_text_only, ..loading };
         let mut model = load_by(&files, loading.clone(), warn, |registry, options| {
             files.load_for_training(registry, options, &data, &reading)
         })?;
@@ -186,8 +192,8 @@ impl Checked {
         let (sources, mut trainer) = (self.spec.table::<Sources>()?, self.job.trainer.clone());
         if let Some((path, held_out)) = sources.save_eval_split.as_ref().zip(held_out.as_ref()) {
             files.protect(&mut self.outputs);
-            if model.task().transcribes() {
-                self.outputs.protect(self.data.questions_for(model, &self.reading)?.clips(), "a file of the data");
+            if model.task().transcribes() || dataset.usage().has_images {
+                self.outputs.protect(self.data.questions_for(model, &self.reading)?.media(), "a file of the data");
             }
             trainer = trainer.saving_split(path, (&held_out.records()?, &self.data), self.outputs.clone())?;
         }

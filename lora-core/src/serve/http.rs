@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use axum::body::{Body, Bytes, HttpBody};
-use axum::extract::{MatchedPath, Path, Request, State};
+use axum::extract::{DefaultBodyLimit, MatchedPath, Path, Request, State};
 use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HOST, HeaderValue, ORIGIN};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, Uri};
@@ -32,7 +32,8 @@ use super::request::{self, Route};
 use super::served::{Offer, Served};
 use crate::setting::API_KEY;
 
-const MOST_BODY_BYTES: usize = 1 << 20;
+const MOST_BODY_MIB: usize = 1;
+const MOST_BODY_MIB_WITH_IMAGES: usize = 16;
 
 pub(super) struct Api {
     served: Arc<Served>,
@@ -70,6 +71,7 @@ impl Api {
                 )
             })
             .fallback(async move || Refusal::new(StatusCode::NOT_FOUND, "unknown_url", unknown))
+            .layer(DefaultBodyLimit::disable())
             .layer(from_fn_with_state(Arc::clone(&api), guard))
             // It tells nothing, and those who ask it have no key.
             .route("/health", get(async || Json(json!({"status": "ok"}))))
@@ -125,7 +127,8 @@ async fn guard(State(api): State<Arc<Api>>, request: Request, next: Next) -> Res
     let route = head.extensions.get::<MatchedPath>().cloned();
     let response = match async {
         api.admit(&head)?;
-        whole(&mut body).await
+        whole(&mut body, if api.served.model.vision().is_some() { MOST_BODY_MIB_WITH_IMAGES } else { MOST_BODY_MIB })
+            .await
     }
     .await
     {
@@ -141,13 +144,18 @@ async fn guard(State(api): State<Arc<Api>>, request: Request, next: Next) -> Res
     response
 }
 
-async fn whole(body: &mut Body) -> Result<Bytes, Refusal> {
-    let too_large =
-        || Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", "the body is past the limit of 1 MiB");
-    if body.size_hint().lower() > MOST_BODY_BYTES as u64 {
+async fn whole(body: &mut Body, most_mib: usize) -> Result<Bytes, Refusal> {
+    let too_large = || {
+        Refusal::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "request_too_large",
+            format!("the body is past the limit of {most_mib} MiB"),
+        )
+    };
+    if body.size_hint().lower() > (most_mib << 20) as u64 {
         return Err(too_large());
     }
-    match timeout(PATIENCE, Limited::new(body, MOST_BODY_BYTES).collect()).await {
+    match timeout(PATIENCE, Limited::new(body, most_mib << 20).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
         Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(too_large()),
         Ok(Err(cause)) => Err(Refusal::invalid(format!("the body could not be read: {cause}"))),

@@ -17,6 +17,7 @@ pub struct ServeOptions {
     pub(super) cache_mb: usize,
     pub(super) max_tokens: usize,
     pub(super) write_timeout: Duration,
+    pub(super) image_size: Option<usize>,
 }
 
 impl Default for ServeOptions {
@@ -31,6 +32,7 @@ impl Default for ServeOptions {
             cache_mb: 2000,
             max_tokens: 1024,
             write_timeout,
+            image_size: None,
         }
     }
 }
@@ -76,11 +78,17 @@ impl ServeOptions {
         Self { write_timeout, ..self }
     }
 
+    /// The longest edge of an image after resizing. Default: each adapter's, or the checkpoint's.
+    pub fn image_size(self, pixels: usize) -> Self {
+        Self { image_size: Some(pixels), ..self }
+    }
+
     pub(super) fn cache_bytes(&self) -> usize {
         self.cache_mb.saturating_mul(1_000_000)
     }
 
     pub(super) fn check(&self) -> Result<()> {
+        crate::images::check_longest_edge(self.image_size)?;
         let counts = [(BATCH_SIZE, self.batch_size), (CACHE_MB, self.cache_mb), (MAX_TOKENS, self.max_tokens)];
         if let Some((setting, _)) = counts.into_iter().find(|(_, count)| *count == 0) {
             return Err(Error::setting(setting, "must be at least 1"));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use axum::http::StatusCode;
 use serde::Deserialize;
@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::parameters::{Parameters, must_be};
 use super::refusal::Refusal;
 use super::served::{Offer, Served};
+use crate::config::Usage;
 use crate::format::{Demands, ToolChoice};
 use crate::generate::{GenerateOptions, Generator, Prompt, Request};
 use crate::records::Fields;
@@ -21,6 +22,9 @@ use crate::tokenizer::{EFFORTS, Tokenizer};
 /// Of all prompts together.
 const MOST_CHOICES: usize = 128;
 const MOST_TOP_LOG_PROBS: usize = 20;
+
+/// A small file can unpack to a large image, so requests take turns at that.
+static DECODING: Mutex<()> = Mutex::new(());
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Route {
@@ -77,9 +81,12 @@ pub(super) fn read(served: &Served, route: Route, body: &[u8]) -> Result<(Vec<Re
     let has_log_probs = options.top_log_probs.is_some();
     has_log_probs.then(|| generator.tokenizer.token_bytes()).transpose()?;
 
+    let usage = Usage { image_size: served.options.image_size.or(offer.usage.image_size), ..offer.usage.clone() };
+    let has_images = prompts.iter().any(|it| matches!(&it.content, Content::Chat(chat) if chat.has_images()));
+    let _turn = has_images.then(|| DECODING.lock());
     let mut requests = Vec::new();
     for prompt in prompts {
-        let request = generator.request(&served.model, &prompt.adapter(offer.adapter()), &offer.usage, &options)?;
+        let request = generator.request(&served.model, &prompt.adapter(offer.adapter()), &usage, &options)?;
         let needed = served.sample.bytes_for(request.most_tokens());
         if needed > served.options.cache_bytes() {
             let [needed, limit] = [needed, served.options.cache_bytes()].map(|bytes| size(bytes as f64));

@@ -88,6 +88,8 @@ named_in_messages! {
     GENERATIONS = "generations",
     HOST = "host",
     IGNORE_FIELD = "ignore-field",
+    IMAGE_SIZE = "image-size",
+    INSTRUCTION = "instruction",
     LABEL_FIELD = "label-field",
     LANGUAGE = "language",
     LR = "lr",

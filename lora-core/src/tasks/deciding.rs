@@ -29,7 +29,7 @@ impl DataOptions {
     /// How to ask one prompt of a model that has been asked as `usage` says.
     pub(crate) fn usage_for_one(&self, usage: &Usage, has_template: bool) -> Result<Usage> {
         match self.format.is_none() && self.wishes().separator.is_none() {
-            true => Ok(usage.clone()),
+            true => Ok(Usage { image_size: self.image_size.or(usage.image_size), ..usage.clone() }),
             false => self.usage_by(&Gaps::default(), usage, has_template),
         }
     }
@@ -61,6 +61,7 @@ impl DataOptions {
         let decided = Decided::new(Wishes { system: None, ..self.wishes() }, usage, gaps, has_template)?.usage;
         Ok(Usage {
             language: usage.language.clone(),
+            image_size: self.image_size.or(usage.image_size),
             has_system: decided.has_system || decided.system.is_some(),
             ..decided
         })

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::hash::Fnv;
+use crate::images::PlacedImage;
 use crate::records::values::IGNORED;
 
 /// Tokens that attend to each other. A clone shares them.
@@ -17,6 +18,8 @@ pub struct Sequence {
     pub(super) types: Ids,
     /// The tokens that the length limit cut off.
     pub(super) lost: usize,
+    /// Those whose tokens it has, in their order.
+    pub(super) images: Option<Arc<Vec<PlacedImage>>>,
 }
 
 /// What a model is shown or played. It is decoded again for each batch.
@@ -92,6 +95,11 @@ impl<T: ?Sized> Example<T> {
         let words = each(|it| &it.ids).chain(each(|it| &it.targets)).chain(target).chain(each(|it| &it.types));
         let start = clips.iter().map(|it| it.1).chain([each(|it| &it.ids).count() as u64]);
         start.chain(words.map(u64::from)).chain(images.iter().map(|it| it.1)).for_each(|word| hash.add(word));
+        self.images().for_each(|placed| hash.add_bytes(&placed.image.digest));
+    }
+
+    pub(super) fn images(&self) -> impl Iterator<Item = &PlacedImage> {
+        self.sequences.iter().flat_map(Sequence::images)
     }
 }
 
@@ -102,7 +110,15 @@ impl Sequence {
     }
 
     pub(super) fn with_targets(ids: Vec<u32>, targets: Vec<u32>, lost: usize) -> Self {
-        Self { ids: ids.into(), targets: targets.into(), types: Vec::new().into(), lost }
+        Self { ids: ids.into(), targets: targets.into(), types: Vec::new().into(), lost, images: None }
+    }
+
+    pub(crate) fn with_images(self, images: &[PlacedImage]) -> Self {
+        Self { images: (!images.is_empty()).then(|| images.to_vec().into()), ..self }
+    }
+
+    pub(super) fn images(&self) -> &[PlacedImage] {
+        self.images.as_deref().map_or(&[], Vec::as_slice)
     }
 
     /// The sequence in which all of `answer` is to be predicted.

@@ -154,7 +154,8 @@ impl<T> Inputs<T> {
         let add = |all: &mut Self, path: &Path, place: Place, fields: Fields| {
             let mut heeded = fields.clone();
             columns.prepare(&mut heeded).map_err(|why| place.error(path, why))?;
-            let input = parse(&Record::new(&heeded)).map_err(|why| place.error(path, why))?;
+            let input = parse(&Record::new(&heeded).with_images(options.images_from(path)))
+                .map_err(|why| place.error(path, why))?;
             all.push(input, fields, place.name(path));
             Ok(())
         };
@@ -187,11 +188,12 @@ impl<T> Inputs<T> {
 }
 
 impl Inputs<Question> {
-    /// The audio files that the questions name.
-    pub(crate) fn clips(&self) -> impl Iterator<Item = &Path> + Clone {
-        self.inputs.iter().filter_map(|question| match &question.prompt.content {
-            Content::Audio(path, _) => Some(&**path),
-            _ => None,
+    /// The audio and image files that the questions name.
+    pub(crate) fn media(&self) -> impl Iterator<Item = &Path> + Clone {
+        self.inputs.iter().flat_map(|question| match &question.prompt.content {
+            Content::Audio(path, _) => vec![&**path],
+            Content::Chat(chat) => chat.images().filter_map(|image| image.path()).collect(),
+            _ => Vec::new(),
         })
     }
 }

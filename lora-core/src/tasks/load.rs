@@ -14,8 +14,8 @@ use crate::error::{Error, Result};
 use crate::network::{Model, Task};
 use crate::records::DataFiles;
 use crate::setting::{
-    COMPLETION_FIELD, FORMAT, LABEL_FIELD, OBJECTIVE, PAIR_FIELD, PROMPT_FIELD, PROMPT_TEMPLATE, SEPARATOR, SYSTEM,
-    TEXT_FIELD,
+    COMPLETION_FIELD, FORMAT, IMAGE_SIZE, INSTRUCTION, LABEL_FIELD, OBJECTIVE, PAIR_FIELD, PROMPT_FIELD,
+    PROMPT_TEMPLATE, SEPARATOR, SYSTEM, TEXT_FIELD,
 };
 
 impl Dataset {
@@ -52,6 +52,7 @@ impl Dataset {
             let why = format!("{objective} is for decoders that write text, but this model does {}", model.task());
             return Err(Error::setting(OBJECTIVE, why));
         }
+        let options = &options.for_model(model);
         let (entry, mut source) =
             (TaskEntry::of(model)?, Source::new(files, Encoder::new(model, checkpoint, options)?));
         entry.settings.iter().try_for_each(|&number| source.derive(number, number.default).map(drop))?;
@@ -65,6 +66,8 @@ impl Dataset {
             [FORMAT, SYSTEM].into_iter().filter(|_| has_chats || has_plain).chain(has_plain.then_some(SEPARATOR)),
         );
         heeded.extend(heeded.contains(&PROMPT_FIELD).then_some(PROMPT_TEMPLATE));
+        let has_images = (0..examples.count()).any(|index| examples.get(index).images().next().is_some());
+        heeded.extend(has_images.then_some(IMAGE_SIZE));
         options.warn_of_idle(&heeded, &mut warnings);
 
         let task = model.task_name().filter(|&task| task != TaskName::Classify).map(|task| task.to_string());
@@ -106,6 +109,9 @@ impl Dataset {
                 .map(|&(it, value)| (it.name().to_owned(), value))
                 .collect(),
             language: facts.usage.language.clone(),
+            instruction: given(INSTRUCTION, &options.instruction).or(earlier.instruction),
+            image_size: options.image_size.filter(|_| has_images).or(earlier.image_size),
+            has_images: has_images || earlier.has_images,
             ..format
         };
         let is_dated = has_chats && encoder.tokenizer()?.tells_date();

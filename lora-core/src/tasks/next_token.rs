@@ -1,15 +1,19 @@
 //! A decoder's loss on a batch of sequences, and the log-probabilities of their targets.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use candle_core::{DType, Device, Tensor};
 
 use crate::error::{Error, Result};
+use crate::images::{Occasion, PlacedImage, embeddings, image_tokens};
 use crate::model::is_dropping;
 use crate::network::{CausalLm, Model, Pass};
 use crate::ops::{Packing, grad_enabled};
 use crate::records::values::IGNORED;
 use crate::tasks::example::Sequence;
+
+/// With more tiles in a batch, an adapted tower computes its activations again, since they would dwarf the decoder's.
+const MOST_KEPT_TILES: usize = 2;
 
 /// The sequence of a decoder that begins with `start`, and is to write all of `labels`.
 pub(super) fn after_start(start: u32, labels: &[u32], lost: usize) -> Sequence {
@@ -21,10 +25,23 @@ pub(super) fn inputs(decoder: &dyn CausalLm, batch: &[&Sequence], has_dropout: b
     // Attention looks only backwards, so the last target and all that follows it cannot change the loss.
     let needed = batch.iter().map(|it| &it.ids[..it.targets.iter().rposition(|&id| id != IGNORED).unwrap_or(0)]);
     // Under dropout each sequence has masks of its own, so their starts are not the same.
-    match decoder.shares_starts() && !has_dropout {
-        true => Packing::sharing_starts(needed),
-        false => (Packing::new(needed.clone().map(<[u32]>::len)), needed.flatten().copied().collect()),
+    if !decoder.shares_starts() || has_dropout {
+        return (Packing::new(needed.clone().map(<[u32]>::len)), needed.flatten().copied().collect());
     }
+    let Some(vision) = decoder.vision() else { return Packing::sharing_starts(needed) };
+    // While starts are compared, each distinct image has a token of its own, past any vocabulary.
+    let (mut distinct, mut told_apart) = (HashMap::new(), Vec::from_iter(needed.map(<[u32]>::to_vec)));
+    for (ids, sequence) in told_apart.iter_mut().zip(batch) {
+        for (placed, at) in
+            sequence.images().iter().flat_map(|it| it.runs.iter().cloned().flatten().map(move |at| (it, at)))
+        {
+            let next = u32::MAX - distinct.len() as u32;
+            ids.get_mut(at).into_iter().for_each(|id| *id = *distinct.entry(placed.image.digest).or_insert(next));
+        }
+    }
+    let (packing, mut ids) = Packing::sharing_starts(told_apart.iter().map(Vec::as_slice));
+    ids.iter_mut().filter(|id| **id > u32::MAX - distinct.len() as u32).for_each(|id| *id = vision.token_id());
+    (packing, ids)
 }
 
 fn decoder(model: &Model) -> Result<&dyn CausalLm> {
@@ -33,7 +50,7 @@ fn decoder(model: &Model) -> Result<&dyn CausalLm> {
 
 pub(super) fn next_token_loss(model: &Model, batch: &[&Sequence], pass: &Pass) -> Result<Tensor> {
     let (decoder, device) = (decoder(model)?, model.device());
-    let layout = Layout::of(decoder, batch, pass);
+    let layout = Layout::of(model, batch, pass)?;
     let (hidden, targets) = layout.head_inputs(decoder, &layout.targets, device)?;
     Ok(decoder.head().cross_entropy(&hidden, &targets)?)
 }
@@ -49,7 +66,7 @@ pub struct LogProbs {
 impl LogProbs {
     pub(super) fn of(model: &Model, batch: &[&Sequence], checkpointing: bool) -> Result<Self> {
         let decoder = decoder(model)?;
-        let layout = Layout::of(decoder, batch, &model.pass(checkpointing));
+        let layout = Layout::of(model, batch, &model.pass(checkpointing))?;
         // Answers to one prompt often start alike.
         let distinct = Vec::from_iter(BTreeSet::from_iter(layout.targets.iter().copied()));
         let (hidden, targets) = layout.head_inputs(decoder, &distinct, model.device())?;
@@ -125,7 +142,8 @@ struct Layout {
 }
 
 impl Layout {
-    fn of(decoder: &dyn CausalLm, batch: &[&Sequence], pass: &Pass) -> Self {
+    fn of(model: &Model, batch: &[&Sequence], pass: &Pass) -> Result<Self> {
+        let decoder = decoder(model)?;
         let (packing, ids) =
             inputs(decoder, batch, !pass.may_share_starts() || (grad_enabled() && is_dropping(decoder)));
         let with_next = |(index, sequence): (usize, &&Sequence)| {
@@ -133,7 +151,17 @@ impl Layout {
             Vec::from_iter(pairs.filter(|&(_, &target)| target != IGNORED).map(|(row, &target)| (row as u32, target)))
         };
         let targets = batch.iter().enumerate().flat_map(with_next).collect();
-        Self { ids, targets, pass: pass.packed(packing).of_length(batch.iter().map(|it| it.ids.len()).max()) }
+        let tiles = batch.iter().flat_map(|it| it.images()).map(|it| (it.image.digest, it.image.layout.tiles));
+        let tiles: usize = HashMap::<_, _>::from_iter(tiles).values().sum();
+        let occasion = Occasion::DataSet { checkpointing: pass.is_checkpointing() || tiles > MOST_KEPT_TILES };
+        let mut embedded = HashMap::<_, Tensor>::new();
+        let embed = |_, PlacedImage { image, .. }: &PlacedImage| {
+            let own = embedded.remove(&image.digest).map_or_else(|| embeddings(model, image, occasion), Ok)?;
+            Ok(embedded.entry(image.digest).or_insert(own).clone())
+        };
+        let images = image_tokens(&packing, &Vec::from_iter(batch.iter().map(|it| (it.images(), 0))), embed)?;
+        let pass = pass.packed(packing).of_length(batch.iter().map(|it| it.ids.len()).max()).showing(images);
+        Ok(Self { ids, targets, pass })
     }
 
     /// Runs the decoder. Gives the hidden state and the target of each of `wanted`.

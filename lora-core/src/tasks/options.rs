@@ -1,10 +1,12 @@
 //! What the user can say about how to read a data set.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use super::objectives::Objective;
 use crate::format::{Decided, PromptFormat};
-use crate::records::Warnings;
+use crate::network::Model;
+use crate::records::{ImagesFrom, Warnings};
 use crate::setting::{
     BETA, FORMAT, GENERATIONS, IGNORE_FIELD, LABEL_FIELD, MAX_TOKENS, OBJECTIVE, PAIR_FIELD, PROMPT_NAME, Setting,
     TEXT_FIELD, Table, settings, spelled,
@@ -21,6 +23,8 @@ settings! {
         pub(crate) keeps_records: bool,
         /// Whether a run is to train on the records.
         pub(crate) is_for_training: bool,
+        /// Whether the model that reads them has a vision tower.
+        pub(crate) sees_images: bool,
         /// For held-out data, that of the rest.
         pub(crate) format_of_training: Option<Decided>,
         /// The settings whose values come from an adapter, and not from the user.
@@ -50,6 +54,10 @@ settings! {
         label_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange];
         /// Read the records without these fields, such as a score or an image that does not matter.
         ignore_field() "NAMES": Vec<String> = Vec::new(), [MayChange, Commas];
+        /// The prompt of records that have only a text, such as an image's caption. Default: the adapter's, or none.
+        instruction(text: impl Into<String>) "TEXT": Option<String> = None, [MayChange, AnyText];
+        /// The longest edge of an image after resizing. Default: the adapter's, or the checkpoint's.
+        image_size(pixels: usize) "PIXELS": Option<usize> = None, [MayChange];
         /// With several labels a text, the probability above which one is given. Default: 0.5.
         threshold(probability: f64) "PROBABILITY": Option<f64> = None, [MayChange];
         /// The language of clips whose records name none, such as en. Default: the adapter's, or detected.
@@ -117,6 +125,15 @@ impl DataOptions {
     pub fn field(&self, setting: Setting) -> Option<&str> {
         let named = [(TEXT_FIELD, &self.text_field), (PAIR_FIELD, &self.pair_field), (LABEL_FIELD, &self.label_field)];
         named.into_iter().find(|(own, _)| *own == setting)?.1.as_deref()
+    }
+
+    pub(super) fn for_model(&self, model: &Model) -> Self {
+        Self { sees_images: model.vision().is_some(), ..self.clone() }
+    }
+
+    /// For the records of the file at `path`.
+    pub(super) fn images_from<'a>(&self, path: &'a Path) -> ImagesFrom<'a> {
+        path.parent().filter(|_| self.sees_images).map_or(ImagesFrom::Nowhere, ImagesFrom::Beside)
     }
 
     /// Warns of each option that was given and is not among those `in_effect`.

@@ -26,7 +26,7 @@ impl DataFiles {
         match model.task() {
             #[cfg(feature = "audio")]
             Task::SpeechToText(_) => super::speech::questions(self, options),
-            _ => TaskEntry::of(model).and_then(|_| self.questions(options)),
+            _ => TaskEntry::of(model).and_then(|_| self.questions(&options.for_model(model))),
         }
     }
 

@@ -72,6 +72,7 @@ impl Probe {
 /// A question and its answer, put the way that the adapter was trained.
 fn words(model: &Model, checkpoint: &Checkpoint) -> Result<Vec<u32>> {
     let tokenizer = Tokenizer::required(checkpoint)?;
-    let question = model.usage()?.ask_text(QUESTION, None, tokenizer.has_chat_template())?.ids(&tokenizer)?;
+    let question =
+        model.usage()?.ask_text(QUESTION, None, tokenizer.has_chat_template())?.tokens(&tokenizer, model, None)?.0;
     Ok([question, tokenizer.encode(ANSWER, false)?].concat())
 }

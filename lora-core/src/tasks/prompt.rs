@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::language_model::messages::chat_in;
 use crate::error::{Error, Result};
+use crate::images::ImageFile;
 use crate::records::Fields;
 use crate::tokenizer::Chat;
 
@@ -38,7 +39,8 @@ pub(crate) enum AdapterChoice {
 }
 
 impl Prompt {
-    /// A chat, from a JSON list of messages in OpenAI's or ShareGPT's form. Tool calls and their results may be in it.
+    /// A chat, from a JSON list of messages in OpenAI's or ShareGPT's form. Tool calls and their results may be in it,
+    /// and images as `data:` URLs.
     pub fn messages(messages: Value) -> Result<Self> {
         Self::with_tools(messages, Value::Null)
     }
@@ -53,6 +55,18 @@ impl Prompt {
     /// adapter was trained on, or else the model detects it.
     pub fn audio(path: impl Into<PathBuf>, language: Option<&str>) -> Self {
         Content::Audio(path.into(), language.map(str::to_owned)).into()
+    }
+
+    /// Shows the image in this file before the user's last message, and after the images that it has.
+    #[must_use]
+    pub fn image(self, path: impl Into<PathBuf>) -> Self {
+        let mut chat = match self.content {
+            Content::Chat(chat) => chat,
+            Content::Text(text) | Content::Plain(text) => Chat::new([("user", &*text)]),
+            Content::Audio(..) | Content::Tokens(_) => Chat::default(),
+        };
+        chat.show(ImageFile::at(path));
+        Self { content: Content::Chat(chat), ..self }
     }
 
     /// From `messages`, with the `tools` and the template's variables beside them.

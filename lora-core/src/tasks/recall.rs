@@ -9,7 +9,8 @@ use crate::network::Model;
 use crate::records::values::{find, same_name};
 use crate::records::{AnyOf, DataFiles, Fields};
 use crate::setting::{
-    COMPLETION_FIELD, LABEL_FIELD, LANGUAGE, PAIR_FIELD, PROMPT_FIELD, PROMPT_TEMPLATE, SEPARATOR, TEXT_FIELD,
+    COMPLETION_FIELD, IMAGE_SIZE, INSTRUCTION, LABEL_FIELD, LANGUAGE, PAIR_FIELD, PROMPT_FIELD, PROMPT_TEMPLATE,
+    SEPARATOR, TEXT_FIELD,
 };
 
 /// The columns that a field's name stands for.
@@ -64,6 +65,14 @@ impl DataOptions {
         if self.separator.is_none() {
             self.separator.clone_from(&usage.separator);
             self.recalled.push(SEPARATOR);
+        }
+        if self.instruction.is_none() {
+            self.instruction.clone_from(&usage.instruction);
+            self.recalled.push(INSTRUCTION);
+        }
+        if self.image_size.is_none() {
+            self.image_size = usage.image_size;
+            self.recalled.push(IMAGE_SIZE);
         }
         if self.language.is_none() && !self.is_for_training {
             self.language.clone_from(&usage.language);

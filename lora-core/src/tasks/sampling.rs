@@ -4,6 +4,7 @@ use super::Stats;
 use crate::checkpoint::Checkpoint;
 use crate::format::Asked;
 use crate::hash::Fnv;
+use crate::images::PlacedImage;
 use crate::records::Fields;
 use crate::terminal::{counted, with_commas};
 
@@ -19,6 +20,7 @@ pub(crate) struct Sampling {
 #[derive(Debug)]
 pub(crate) struct SampledPrompt {
     pub(crate) ids: Vec<u32>,
+    pub(crate) images: Vec<PlacedImage>,
     pub(crate) asked: Asked,
     /// The most tokens that an answer may have.
     pub(crate) room: usize,
@@ -43,6 +45,7 @@ impl SampledPrompt {
     /// A reward may read any field.
     pub(super) fn add_to(&self, hash: &mut Fnv) {
         self.ids.iter().for_each(|&id| hash.add(id.into()));
+        self.images.iter().for_each(|placed| hash.add_bytes(&placed.image.digest));
         hash.add_bytes(serde_json::Value::from(self.record.clone()).to_string().as_bytes());
     }
 }

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::encoder::Encoder;
 use super::example::{Example, share_buffer};
 use super::facts::Facts;
+use super::language_model::images::with_whole_paths;
 use super::number::Number;
 use crate::error::{Error, Result};
 use crate::parallel;
@@ -20,6 +21,7 @@ use crate::terminal::{counted, with_commas};
 const ROUND: usize = 4096;
 /// Fewer records than this are not worth a thread, whose tokenizer cache starts empty.
 const GRAIN: usize = 1024;
+const GRAIN_OF_IMAGES: usize = 16;
 
 /// How a task reads the rows of a file.
 pub trait Reader: Sync {
@@ -151,14 +153,14 @@ impl<'a> Source<'a> {
         let parse =
             |place: Place, record: &Record<'_>| meant(reader, record).map_err(|why| place.error(&file.path, why));
         // Parsing is far quicker than tokenising, so a first pass reports a broken last line without the wait.
-        let (first, mut count) = (self.records, 0);
+        let (first, mut count, images) = (self.records, 0, self.encoder.options.images_from(&file.path));
         file.for_each(columns, &mut self.warnings, |place, fields| {
             count += 1;
-            parse(place, &Record::in_file(&fields, file, place)).map(|_| true)
+            parse(place, &Record::in_file(&fields, file, place).with_images(images)).map(|_| true)
         })?;
         let (mut round, mut next) = (Vec::new(), first);
         file.for_each(columns, &mut Warnings::default(), |place, fields| {
-            let record = Record::in_file(&fields, file, place);
+            let record = Record::in_file(&fields, file, place).with_images(images);
             let typed = parse(place, &record)?;
             self.heeded.extend(record.heeded());
             round.push((place, typed, record.finish()));
@@ -171,7 +173,7 @@ impl<'a> Source<'a> {
         self.add_round(&mut round, (file, &mut next), reader, all)?;
         if self.facts.records.is_some() {
             file.for_each(&EveryColumn(columns), &mut Warnings::default(), |_, fields| {
-                self.count_record(|| file.with_class_names(fields));
+                self.count_record(|| with_whole_paths(file.with_class_names(fields), images));
                 Ok(true)
             })?;
         }
@@ -186,16 +188,20 @@ impl<'a> Source<'a> {
         reader: &R,
         all: &mut Vec<Example<R::Target>>,
     ) -> Result<()> {
-        let encoded = parallel::try_map(round, GRAIN, |(place, typed, warnings)| {
-            let mut warnings = warnings.clone();
-            let examples = match typed {
-                Ok(typed) => Ok(reader
-                    .encode(typed, &self.encoder, &mut warnings)
-                    .map_err(|why| place.error(&file.path, why))?),
-                Err(reason) => Err(reason.clone()),
-            };
-            Ok((*place, examples, warnings))
-        })?;
+        let encoded = parallel::try_map(
+            round,
+            if self.encoder.options.sees_images { GRAIN_OF_IMAGES } else { GRAIN },
+            |(place, typed, warnings)| {
+                let mut warnings = warnings.clone();
+                let examples = match typed {
+                    Ok(typed) => Ok(reader
+                        .encode(typed, &self.encoder, &mut warnings)
+                        .map_err(|why| place.error(&file.path, why))?),
+                    Err(reason) => Err(reason.clone()),
+                };
+                Ok((*place, examples, warnings))
+            },
+        )?;
         let first = all.len();
         for (place, examples, mut warnings) in encoded {
             match examples {

@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use crate::images::ImageFile;
+
 /// The variable by which templates switch reasoning on and off.
 pub(super) const THINKING: &str = "enable_thinking";
 
@@ -35,6 +37,8 @@ pub enum Part {
     Text(String),
     /// A tool's result that is an object or a list.
     Json(Value),
+    /// A picture, for a model that sees.
+    Image(ImageFile),
 }
 
 impl Message {
@@ -58,6 +62,10 @@ impl Message {
         self.parts.iter().filter_map(|part| if let Part::Text(text) = part { Some(&**text) } else { None }).collect()
     }
 
+    pub(crate) fn images(&self) -> impl Iterator<Item = &ImageFile> + Clone {
+        self.parts.iter().filter_map(|part| if let Part::Image(image) = part { Some(image) } else { None })
+    }
+
     /// Whether it has neither text, reasoning nor a call.
     pub(crate) fn is_blank(&self) -> bool {
         self.text().trim().is_empty() && self.calls.is_empty() && self.reasoning.is_none()
@@ -73,6 +81,25 @@ impl Chat {
     /// In their order.
     pub fn messages(&self) -> &[Message] {
         &self.messages
+    }
+
+    pub(crate) fn images(&self) -> impl Iterator<Item = &ImageFile> + Clone {
+        self.messages.iter().flat_map(Message::images)
+    }
+
+    /// Adds an image to the user's last message, before its text.
+    pub(crate) fn show(&mut self, image: ImageFile) {
+        if self.messages.last().is_none_or(|last| last.role() != "user") {
+            self.messages.push(Message::new("user", ""));
+        }
+        if let Some(Message { parts, .. }) = self.messages.last_mut() {
+            let after_images = parts.iter().rposition(|part| matches!(part, Part::Image(_))).map_or(0, |last| last + 1);
+            parts.insert(after_images, Part::Image(image));
+        }
+    }
+
+    pub(crate) fn has_images(&self) -> bool {
+        self.images().next().is_some()
     }
 
     /// The text of the system message that it starts with.

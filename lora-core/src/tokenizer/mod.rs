@@ -198,8 +198,8 @@ impl Tokenizer {
         ))
     }
 
-    /// The ids of `chat`, up to where the assistant's next answer begins.
-    pub(crate) fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+    /// The text of `chat`, up to where the assistant's next answer begins.
+    pub(crate) fn chat_prompt(&self, chat: &Chat) -> Result<String> {
         let fix = format!("use its instruct version, or pass {CHAT_TEMPLATE} FILE");
         let none = || {
             Error::invalid(format!("this model has no chat template, which messages and a system prompt need; {fix}"))
@@ -211,8 +211,7 @@ impl Tokenizer {
             let why = format!("the chat template does not show the tool {} to the model", quoted(name));
             return Err(Error::invalid(format!("{why}; leave out the tools, or pass another {CHAT_TEMPLATE}")));
         }
-        // The template writes the start token itself.
-        self.encode(&text, false)
+        Ok(text)
     }
 
     /// `chat` for use with no template: its messages cannot make special tokens.
@@ -222,10 +221,10 @@ impl Tokenizer {
         let texts = Vec::from_iter(chat.messages.iter().map(Message::text));
         let found = special.map(|token| &*token.content).filter(|token| texts.iter().any(|text| text.contains(token)));
         let (literals, mut chat) = (literal::Literals::new(found).map_err(Error::invalid)?, chat.clone());
-        chat.messages
-            .iter_mut()
-            .zip(&texts)
-            .for_each(|(message, text)| message.parts = vec![Part::Text(literals.text(text))]);
+        for (message, text) in chat.messages.iter_mut().zip(&texts) {
+            message.parts =
+                message.images().cloned().map(Part::Image).chain([Part::Text(literals.text(text))]).collect();
+        }
         Ok(chat)
     }
 

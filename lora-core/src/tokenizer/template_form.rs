@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::chat::{Chat, Message, Part};
+use super::template::IMAGE;
 
 /// Stands for a message's text, to find its place in a rendering. Unicode sets it aside for a program's own use.
 pub(super) const MARK: &str = "\u{fdd0}";
@@ -32,7 +33,12 @@ impl From<&Message> for Entry {
     fn from(message: &Message) -> Self {
         let content = match &message.parts[..] {
             [Part::Json(result)] => result.clone(),
-            _ => message.text().into(),
+            parts => String::from_iter(parts.iter().map(|part| match part {
+                Part::Text(text) => text.replace(IMAGE, ""),
+                Part::Image(_) => IMAGE.to_owned(),
+                Part::Json(_) => String::new(),
+            }))
+            .into(),
         };
         let mut fields = message.other.clone();
         fields.extend([("role".to_owned(), message.role().into()), ("content".to_owned(), content)]);

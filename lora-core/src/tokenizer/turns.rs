@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::chat::Chat;
 use super::chat_template::ChatTemplate;
 use super::syntax::AnswerSyntax;
+use super::template::IMAGE;
 use super::template_form::{Entries, Entry, MARK, REASONING_FIELDS, said};
 use crate::error::{Error, Result};
 use crate::setting::CHAT_TEMPLATE;
@@ -21,6 +22,8 @@ pub(crate) struct Turn {
     pub(crate) prompt: String,
     /// It ends with the token that closes the turn, where the template has one.
     pub(crate) answer: String,
+    /// How many of the chat's images come before the answer.
+    pub(crate) images: usize,
 }
 
 pub(crate) struct Turns<'a> {
@@ -88,7 +91,8 @@ impl Turns<'_> {
         let answer = self.template.without_trailer(&answer, index + 1 == self.values.len()).to_owned();
         self.check_shown(index, &answer, index + 1)?;
         self.done = index + 1;
-        Ok(Some(Turn { prompt, answer }))
+        let images = self.chat.messages[..index].iter().map(|it| it.text().matches(IMAGE).count()).sum();
+        Ok(Some(Turn { prompt, answer, images }))
     }
 
     /// The text of the whole chat.

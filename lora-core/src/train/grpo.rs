@@ -46,7 +46,7 @@ impl<'a> Examples<'a, Model> {
                 }
             }
             let groups = answers.chunks(count).zip(sums.chunks(count)).map(|(answers, rewards)| Group {
-                prompt: &answers[0].prompt.ids,
+                prompt: answers[0].prompt,
                 answers: answers.iter().map(Answer::ids).collect(),
                 rewards: rewards.to_vec(),
             });

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use parquet::basic::{ConvertedType, Type as Physical};
 use parquet::file::reader::{FileReader, SerializedFileReader};
@@ -13,6 +14,7 @@ use serde_json::Value;
 use super::{Fields, Place, Visit, check_record_size, unpacks_too_large};
 use crate::error::{Error, Result};
 use crate::records::locations::MAX_FILE_BYTES;
+use crate::records::meaning::names_images;
 use crate::records::values::same_name;
 use crate::terminal::printable;
 use crate::untrusted::contain_panic;
@@ -62,7 +64,8 @@ impl Table {
         }
         self.rows(path, read, &mut |place, row| {
             let mut bytes = 0;
-            let convert = |(name, field): (&String, &Field)| (name.clone(), to_json(field, &mut bytes));
+            let convert =
+                |(name, field): (&String, &Field)| (name.clone(), to_json(field, names_images(name), &mut bytes));
             let mut fields: Fields = row.get_column_iter().map(convert).collect();
             check_record_size(path, place, bytes)?;
             if !fields.values().all(Value::is_null) {
@@ -101,7 +104,7 @@ impl Table {
             let mut file = None;
             for (name, field) in row.get_column_iter() {
                 match field {
-                    _ if name != image.name() => drop(fields.insert(name.clone(), to_json(field, &mut 0))),
+                    _ if name != image.name() => drop(fields.insert(name.clone(), to_json(field, false, &mut 0))),
                     Field::Group(parts) => file = parts.get_column_iter().find_map(|(_, part)| bytes_of(part)),
                     other => file = bytes_of(other),
                 }
@@ -168,16 +171,26 @@ fn guarded<T, E: Display>(path: &Path, read: impl FnOnce() -> Result<T, E>) -> R
 }
 
 /// Converts a value, and adds its size to `bytes`.
-fn to_json(field: &Field, bytes: &mut usize) -> Value {
+fn to_json(field: &Field, holds_images: bool, bytes: &mut usize) -> Value {
     let value = match field {
-        Field::ListInternal(list) => list.elements().iter().map(|element| to_json(element, bytes)).collect(),
+        Field::ListInternal(list) => {
+            list.elements().iter().map(|element| to_json(element, holds_images, bytes)).collect()
+        }
         // A column's struct has every key that any row uses, with null where this row has none.
         Field::Group(row) => {
             let present = row.get_column_iter().filter(|(_, field)| !matches!(field, Field::Null));
-            Value::Object(present.map(|(name, field)| (name.clone(), to_json(field, bytes))).collect())
+            Value::Object(
+                present
+                    .map(|(name, field)| (name.clone(), to_json(field, holds_images || names_images(name), bytes)))
+                    .collect(),
+            )
         }
         // Some writers do not mark their strings. Bytes that are no text become a list, which no field takes as text.
-        Field::Bytes(data) => str::from_utf8(data.data()).map_or(Value::Array(Vec::new()), Value::from),
+        Field::Bytes(data) => match str::from_utf8(data.data()) {
+            Ok(text) => text.into(),
+            Err(_) if holds_images => format!("data:image/*;base64,{}", BASE64_STANDARD.encode(data.data())).into(),
+            Err(_) => Value::Array(Vec::new()),
+        },
         // Through its shortest decimal, since 4.7 would otherwise widen to 4.699999809265137.
         Field::Float(number) => number.to_string().parse::<f64>().map_or(Value::Null, Value::from),
         Field::Date(_) | Field::TimestampMillis(_) | Field::TimestampMicros(_) | Field::Decimal(_) => {

@@ -4,6 +4,7 @@ use super::{Encoder, check_vocabulary};
 use crate::config::Format;
 use crate::error::{Error, Result};
 use crate::format::Transcript;
+use crate::images::{ChatImages, PlacedImage};
 use crate::records::values::IGNORED;
 use crate::setting::CHAT_TEMPLATE;
 use crate::tasks::example::Sequence;
@@ -18,11 +19,12 @@ const USUAL_CHUNK: usize = 1024;
 struct Draft {
     ids: Vec<u32>,
     labels: Vec<u32>,
+    images: Vec<PlacedImage>,
 }
 
 impl Draft {
     fn given(ids: Vec<u32>) -> Self {
-        Self { labels: vec![IGNORED; ids.len()], ids }
+        Self { labels: vec![IGNORED; ids.len()], ids, images: Vec::new() }
     }
 
     fn add(&mut self, ids: &[u32], is_supervised: bool) {
@@ -43,7 +45,7 @@ impl Encoder<'_> {
 
     fn sequences(&self, formatted: &Transcript, doubts: &mut Vec<String>) -> Result<Vec<Sequence>> {
         let drafts = match formatted {
-            Transcript::Tokens { ids, labels } => vec![Draft { ids: ids.clone(), labels: labels.clone() }],
+            Transcript::Tokens { ids, labels } => vec![Draft { labels: labels.clone(), ..Draft::given(ids.clone()) }],
             Transcript::Completion { prompt, completion, .. } => vec![self.pair(prompt, completion)?],
             Transcript::Text { text, is_chunked } => self.text(text, *is_chunked)?,
             Transcript::Chat(chat) | Transcript::Instruction(chat) => self.chat(chat, doubts)?,
@@ -114,18 +116,27 @@ impl Encoder<'_> {
             )));
         }
         let (prompt, answer) = all.first().map(Sequence::prompt_and_answer).unwrap_or_default();
-        Ok(Sequence { lost, ..Sequence::answering(prompt, answer) })
+        let images = all.first().map(Sequence::images).unwrap_or_default();
+        if images.last().is_some_and(|last| last.extent().end > prompt.len()) {
+            return Err(Error::invalid(
+                "an image follows the start of an answer that is judged; move it to the prompt",
+            ));
+        }
+        Ok(Sequence { lost, ..Sequence::answering(prompt, answer).with_images(images) })
     }
 
-    fn finished(&self, Draft { mut ids, mut labels }: Draft) -> Result<Sequence> {
+    fn finished(&self, Draft { mut ids, mut labels, mut images }: Draft) -> Result<Sequence> {
         check_vocabulary(&ids, self.model).and(check_vocabulary(&labels, self.model))?;
-        let lost = ids.len().saturating_sub(self.max_len);
-        ids.truncate(self.max_len);
-        labels.truncate(self.max_len);
+        // An image is kept whole, or not at all.
+        let cut = images.split_off(images.partition_point(|image| image.extent().end <= self.max_len));
+        let length = cut.first().map_or(self.max_len, |image| image.extent().start.min(self.max_len));
+        let lost = ids.len().saturating_sub(length);
+        ids.truncate(length);
+        labels.truncate(length);
         if let Some(first) = labels.first_mut() {
             *first = IGNORED;
         }
-        Ok(Sequence::with_targets(ids, labels, lost))
+        Ok(Sequence::with_targets(ids, labels, lost).with_images(&images))
     }
 
     fn pair(&self, prompt: &str, completion: &str) -> Result<Draft> {
@@ -157,7 +168,7 @@ impl Encoder<'_> {
         let length = if is_chunked && !is_limited { self.max_len.min(USUAL_CHUNK) } else { self.max_len };
         // Only a limit of the user's own cuts a text short.
         let (first, rest) = ids.split_at(if is_chunked || !is_limited { length.min(ids.len()) } else { ids.len() });
-        let mut drafts = vec![Draft { ids: first.to_vec(), labels: first.to_vec() }];
+        let mut drafts = vec![Draft { labels: first.to_vec(), ..Draft::given(first.to_vec()) }];
         let start = Some(tokenizer.start_tokens()).filter(|start| start.len() + 1 < length).unwrap_or_default();
         let mut done = first.len();
         for chunk in rest.chunks(length - start.len() - 1) {
@@ -182,14 +193,18 @@ impl Encoder<'_> {
         if !chat.messages.iter().any(|message| message.is_supervised) {
             return Ok(Vec::new());
         }
+        let files = chat.images().map(|file| file.spilled(&self.spill)).collect::<Result<Vec<_>>>()?;
+        let images = ChatImages::of(files, self.model, self.options.image_size)?;
         let (mut turns, mut drafts, mut draft) = (template.turns(chat)?, Vec::new(), Draft::default());
         // The text of the draft, while its ids are what tokenising that text gives.
         let mut text = Some(String::new());
-        while let Some(Turn { prompt, answer }) = turns.next()? {
+        while let Some(Turn { prompt, answer, images: count }) = turns.next()? {
+            let prompt = images.expanded(prompt, count)?;
             match added_by(tokenizer, &draft, text.as_deref(), &prompt)? {
                 Some(ids) => draft.add(&ids, false),
                 None => drafts.push(std::mem::replace(&mut draft, Draft::given(tokenizer.encode(&prompt, false)?))),
             }
+            draft.images = images.placed(&draft.ids, count)?;
             let is_past_limit = draft.ids.len() >= self.max_len;
             let joined = tokenizer.encode_after(&draft.ids, &prompt, &answer)?;
             text = joined.is_some().then(|| prompt + &answer);
@@ -199,7 +214,10 @@ impl Encoder<'_> {
             }
         }
         // What follows the last answer is not learnt, but it counts among the record's tokens.
-        let rest = turns.whole().ok().map(|whole| added_by(tokenizer, &draft, text.as_deref(), &whole));
+        let rest = turns.whole().and_then(|whole| images.expanded(whole, images.len())).ok();
+        let rest = rest
+            .filter(|_| draft.images.len() == images.len())
+            .map(|whole| added_by(tokenizer, &draft, text.as_deref(), &whole));
         draft.add(&rest.transpose()?.flatten().unwrap_or_default(), false);
         drafts.push(draft);
         doubts.append(&mut turns.doubts);

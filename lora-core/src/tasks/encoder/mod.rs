@@ -17,6 +17,7 @@ use crate::format::{Decided, Shared, Transcript};
 use crate::network::{Model, Pass, Task};
 use crate::records::values::IGNORED;
 use crate::setting::MAX_LEN;
+use crate::spill::Spill;
 use crate::terminal::quoted;
 use crate::tokenizer::Tokenizer;
 
@@ -35,6 +36,8 @@ pub struct Encoder<'a> {
     pub(super) format: Decided,
     /// What the transcripts so far have in common.
     shared: Shared,
+    /// For images that came inside their records.
+    spill: Spill,
     pub(super) has_text: AtomicBool,
     pub(super) has_chats: AtomicBool,
     pub(super) has_plain_prompts: AtomicBool,
@@ -42,7 +45,7 @@ pub struct Encoder<'a> {
 
 impl<'a> Encoder<'a> {
     pub(super) fn new(model: &'a Model, checkpoint: &'a Checkpoint, options: &'a DataOptions) -> Result<Self> {
-        options.composers()?;
+        options.composers().and(crate::images::check_longest_edge(options.image_size))?;
         let max_len = options.token_limit(model.context_len().unwrap_or(usize::MAX));
         if max_len < 2 {
             return Err(Error::setting(MAX_LEN, format!("must be at least 2, not {max_len}")));
@@ -66,6 +69,7 @@ impl<'a> Encoder<'a> {
             objective: Objective::Sft,
             format,
             shared,
+            spill: Spill::default(),
             has_text,
             has_chats,
             has_plain_prompts,

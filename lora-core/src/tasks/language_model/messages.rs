@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::images::{attach, image_part, images_in, is_image_part};
 use crate::records::values::{Refusal, describe, filled, list, number, present, text};
-use crate::records::{Fields, Record, meaning};
+use crate::records::{Fields, ImagesFrom, Record, meaning};
 use crate::terminal::quoted;
 use crate::tokenizer::{Chat, Message, Part, REASONING_FIELDS, wrapped};
 
@@ -43,6 +44,7 @@ pub(super) fn chat(record: &Record<'_>, mut messages: Vec<Message>) -> Result<Ch
     if messages.len() > MAX_MESSAGES {
         return Err(too_long());
     }
+    attach(record, &mut messages)?;
     let own = messages.first().filter(|first| first.role() == "system").map(Message::text);
     match (own, record.take_text("system")?) {
         (None, Some(system)) => messages.insert(0, Message::new("system", &system)),
@@ -76,7 +78,7 @@ pub(super) fn chat(record: &Record<'_>, mut messages: Vec<Message>) -> Result<Ch
 
 /// The chat of a request, which has `messages`.
 pub(in crate::tasks) fn chat_in(fields: &Fields) -> Result<Chat, Refusal> {
-    let record = Record::new(fields);
+    let record = Record::new(fields).with_images(ImagesFrom::Itself);
     let listed = messages(&record, "messages", record.take("messages").ok_or("there are no \"messages\"")?)?;
     if listed.is_empty() { Err("\"messages\" is empty".to_owned()) } else { chat(&record, listed) }
 }
@@ -106,31 +108,35 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
     let mut reasoning =
         REASONING_FIELDS.iter().find_map(|name| filled(given, name)?.as_str()).unwrap_or_default().to_owned();
     let mut listed = filled(given, "tool_calls").or_else(|| filled(given, "function_call")).cloned();
-    let content: Value = match either("content", "value") {
+    let (sees, text_of) = (record.images != ImagesFrom::Nowhere, |text: &str| vec![Part::Text(text.to_owned())]);
+    let mut parts = match either("content", "value") {
         Some(value) if is_call => {
             // LLaMA-Factory lets a thought stand before the call.
             let (thought, call) = value.as_str().and_then(|text| text.rsplit_once("</think>")).unzip();
             reasoning += thought.unwrap_or_default().trim().trim_start_matches("<think>");
             listed = Some(call.map_or_else(|| value.clone(), Value::from));
-            "".into()
+            text_of("")
         }
-        Some(Value::Array(parts)) if role == "tool" && !is_in_parts(parts) => parts.clone().into(),
+        Some(Value::Array(parts)) if role == "tool" && !is_in_parts(parts, sees) => {
+            vec![Part::Json(parts.clone().into())]
+        }
         Some(Value::Array(parts)) => {
             let (of_calls, others): (Vec<_>, Vec<_>) = parts.iter().partition(|part| is_call_part(part));
             if !of_calls.is_empty() {
                 let earlier = listed.as_ref().map(calls).transpose()?.unwrap_or_default();
                 listed = Some(earlier.into_iter().chain(of_calls.into_iter().map(call_in_part)).collect());
             }
-            joined_parts(&others, &mut reasoning)?.into()
+            content_parts(record, &others, &mut reasoning)?
         }
-        Some(result @ Value::Object(_)) if role == "tool" => result.clone(),
-        Some(content) => text("content", content).map_err(|why| format!("is wrong: {why}"))?.into(),
-        None if listed.is_some() || !reasoning.is_empty() => "".into(),
-        None => filled(given, "refusal").cloned().ok_or(r#"has no "content" (or "value")"#)?,
+        Some(result @ Value::Object(_)) if role == "tool" => vec![Part::Json(result.clone())],
+        Some(content) => text_of(&text("content", content).map_err(|why| format!("is wrong: {why}"))?),
+        None if listed.is_some() || !reasoning.is_empty() => text_of(""),
+        None => text_of(&text("refusal", filled(given, "refusal").ok_or(r#"has no "content" (or "value")"#)?)?),
     };
 
     let is_read = |name: &str| ["tool_calls", "function_call"].contains(&name) || REASONING_FIELDS.contains(&name);
-    let other: Fields = given.clone().into_iter().filter(|(name, value)| !value.is_null() && !is_read(name)).collect();
+    let mut other: Fields =
+        given.clone().into_iter().filter(|(name, value)| !value.is_null() && !is_read(name)).collect();
     let weight = WEIGHTS.iter().find_map(|name| number(present(given, name)?));
     match weight.filter(|&weight| weight != 0.0) {
         Some(_) if role != "assistant" => record.doubt("only the assistant's turns are learnt, whatever their weight"),
@@ -138,13 +144,17 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
         Some(weight) => return Err(format!("has the weight {weight}, but an answer is learnt or not; write 1 or 0")),
     }
     for name in ["images", "image", "audio", "audios", "videos"] {
-        if other.get(name).is_some_and(|media| !meaning::is_empty(media)) {
-            return Err(format!("has {}, but this model reads only text", quoted(name)));
+        match other.shift_remove(name).filter(|media| !meaning::is_empty(media)) {
+            Some(own) if sees && name.starts_with("image") => {
+                parts.splice(..0, images_in(name, &own, record.images)?.into_iter().map(Part::Image));
+            }
+            Some(_) => return Err(format!("has {}, but {}", quoted(name), takes_only(sees))),
+            None => {}
         }
     }
     Ok(Message {
         role: role.to_owned(),
-        parts: vec![if let Value::String(text) = content { Part::Text(text) } else { Part::Json(content) }],
+        parts,
         reasoning: Some(reasoning).filter(|reasoning| !reasoning.trim().is_empty()),
         calls: listed.as_ref().map(calls).transpose()?.unwrap_or_default(),
         other,
@@ -153,9 +163,13 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
 }
 
 /// Whether a tool's result is text in parts, and not a list of data.
-fn is_in_parts(parts: &[Value]) -> bool {
-    !parts.is_empty()
-        && parts.iter().all(|part| part["type"] == "text" && joined_parts(&[part], &mut String::new()).is_ok())
+fn is_in_parts(parts: &[Value], sees: bool) -> bool {
+    let is_part = |part: &Value| (part["type"] == "text" && text_in(part).is_some()) || (sees && is_image_part(part));
+    !parts.is_empty() && parts.iter().all(is_part)
+}
+
+fn takes_only(sees: bool) -> &'static str {
+    if sees { "only text and images are read" } else { "this model reads only text" }
 }
 
 fn is_call_part(part: &Value) -> bool {
@@ -172,20 +186,29 @@ fn call_in_part(part: &Value) -> Value {
     call
 }
 
-fn joined_parts(parts: &[&Value], reasoning: &mut String) -> Result<String, Refusal> {
-    let mut joined = String::new();
+fn text_in(part: &Value) -> Option<&str> {
+    let keys = ["text", "value", "content", part["type"].as_str().unwrap_or("text")];
+    part.as_str().or_else(|| keys.iter().find_map(|key| part[key].as_str()))
+}
+
+/// Texts in a row are one part.
+fn content_parts(record: &Record<'_>, parts: &[&Value], reasoning: &mut String) -> Result<Vec<Part>, Refusal> {
+    let (sees, mut all, mut joined) = (record.images != ImagesFrom::Nowhere, Vec::new(), String::new());
     for part in parts {
+        if sees && is_image_part(part) {
+            all.extend([Part::Text(std::mem::take(&mut joined)), image_part(record, part)?]);
+            continue;
+        }
         let kind = part["type"].as_str().unwrap_or("text");
         let is_reasoning = REASONING_FIELDS.contains(&kind);
-        let text =
-            part.as_str().or_else(|| ["text", "value", "content", kind].iter().find_map(|key| part[key].as_str()));
-        let text = text.filter(|_| is_reasoning || kind.ends_with("text"));
+        let text = text_in(part).filter(|_| is_reasoning || kind.ends_with("text"));
         let is_result = kind.starts_with("tool_res");
-        let fix = if is_result { "give it as a message with the role \"tool\"" } else { "this model reads only text" };
+        let fix = if is_result { "give it as a message with the role \"tool\"" } else { takes_only(sees) };
         *if is_reasoning { &mut *reasoning } else { &mut joined } +=
             text.ok_or_else(|| format!("has content that is not text, of the type {}; {fix}", quoted(kind)))?;
     }
-    Ok(joined)
+    all.push(Part::Text(joined));
+    Ok(all)
 }
 
 /// One call or several, each as `{"type": "function", "function": {"name", "arguments"}}`.

@@ -1,6 +1,7 @@
 //! Writing text, which is learnt from right answers, from preferences or from rewards.
 
 mod end_token;
+pub(super) mod images;
 pub(super) mod judging_fields;
 mod marks;
 pub(super) mod messages;
@@ -98,7 +99,7 @@ impl TrainingTask for LanguageModel {
             Verdict::FirstIsBetter => "chosen",
             Verdict::IsGood(true) => "good",
             Verdict::IsGood(false) => "bad",
-            Verdict::Unanswered(_) => return Ok(decode(&example.sequences[0].ids)?.into()),
+            Verdict::Unanswered(_) => return Ok(marked(&example.sequences[0], decode)?.into()),
         };
         let texts = example.sequences.iter().map(|sequence| marked(sequence, decode)).collect::<Result<Vec<_>>>()?;
         Ok(Preview { size: Some(format!(": {tokens} tokens, {verdict}")), text: texts.join("\n--- and rejected\n") })
@@ -150,23 +151,39 @@ impl LanguageModel {
     /// Each prompt with the nearest answer before it that is to another: in its batch, or else in its data set.
     fn mismatched(&self, Batch { all, run }: &Batch<'_, Verdict>) -> Vec<Judged> {
         let parts = |index: usize| all[index].sequences[0].prompt_and_answer();
+        let images = |index: usize| all[index].sequences[0].images();
         let with_stranger = |(place, &own): (usize, &usize)| {
             let before = |list: &[usize], place: usize| {
                 let earlier = list[place..].iter().chain(&list[..place]).rev().take(MOST_NEIGHBOURS);
-                earlier.copied().find(|&other| parts(other).0 != parts(own).0)
+                earlier.copied().find(|&other| (parts(other).0, images(other)) != (parts(own).0, images(own)))
             };
             let in_data = || before(run.members, run.members.partition_point(|&other| other < own));
             let other = before(run.indices, place).or_else(in_data)?;
             let (prompt, answer) = (parts(own).0, parts(other).1);
             let sequence = Sequence::answering(prompt, &answer[..answer.len().min(self.max_len - prompt.len())]);
-            Some(Judged { key: Some([own, other]), sequences: vec![sequence], verdicts: vec![None] })
+            Some(Judged {
+                key: Some([own, other]),
+                sequences: vec![sequence.with_images(images(own))],
+                verdicts: vec![None],
+            })
         };
         run.indices.iter().enumerate().filter_map(with_stranger).collect()
     }
 }
 
-/// A sequence's text, with what is learnt between `⟦` and `⟧`.
-fn marked(Sequence { ids, targets: labels, .. }: &Sequence, decode: Decode<'_>) -> Result<String> {
+/// A sequence's text, with what is learnt between `⟦` and `⟧`, and each image in words.
+fn marked(sequence: &Sequence, decode: Decode<'_>) -> Result<String> {
+    let labels = if sequence.targets.is_empty() { &vec![IGNORED; sequence.ids.len()] } else { &sequence.targets[..] };
+    let (mut shown, mut done) = (String::new(), 0);
+    for placed in sequence.images() {
+        let before = done..placed.extent().start;
+        shown += &format!("{}[{}]", marked_text(&sequence.ids[before.clone()], &labels[before], decode)?, placed.image);
+        done = placed.extent().end;
+    }
+    Ok(shown + &marked_text(&sequence.ids[done..], &labels[done..], decode)?)
+}
+
+fn marked_text(ids: &[u32], labels: &[u32], decode: Decode<'_>) -> Result<String> {
     let mut shown = String::new();
     let mut start = 0;
     for run in labels.chunk_by(|left, right| (*left == IGNORED) == (*right == IGNORED)) {

@@ -61,7 +61,7 @@ impl Transcripts<'_> {
         }
         flat.shift_remove("input");
         record.take("input");
-        let inner = Record::new(&flat);
+        let inner = Record::new(&flat).with_images(record.images);
         let pair = self.preference(&inner)?;
         inner.finish().into_iter().for_each(|doubt| record.doubt(doubt));
         Ok(pair)

@@ -7,7 +7,7 @@ use super::reader::Verdict;
 use crate::error::{Error, Result};
 use crate::format::{Asked, Gaps, Transcript};
 use crate::records::{Fields, values};
-use crate::setting::{MAX_LEN, PROMPT_FIELD, PROMPT_TEMPLATE};
+use crate::setting::{INSTRUCTION, MAX_LEN, PROMPT_FIELD, PROMPT_TEMPLATE};
 use crate::tasks::prompt::Content;
 use crate::tasks::sampling::{SampledPrompt, Sampling};
 use crate::tasks::{DataOptions, Example, Number, Sequence, Source, check_vocabulary};
@@ -24,7 +24,7 @@ pub(super) fn read(source: &mut Source<'_>) -> Result<Vec<Example<Verdict>>> {
     let [generations, max_tokens] = SAMPLING_SETTINGS.map(|number| source.derive(number, number.default));
     let (generations, max_tokens, options) = (generations? as usize, max_tokens? as usize, source.encoder.options);
     source.heed_limit();
-    source.heeded.extend([PROMPT_FIELD, PROMPT_TEMPLATE]);
+    source.heeded.extend([PROMPT_FIELD, PROMPT_TEMPLATE, INSTRUCTION]);
     let questions = questions::read(source.files, options)?;
     questions.warnings.iter().for_each(|warning| source.warnings.add("", warning));
     let (mut gaps, mut all) = (Gaps::default(), Vec::new());
@@ -40,8 +40,8 @@ pub(super) fn read(source: &mut Source<'_>) -> Result<Vec<Example<Verdict>>> {
     for (unanswered, record, place) in all {
         let (encoder, at_place) = (&source.encoder, |error| Error::invalid(format!("{place}: {error}")));
         let asked = Asked::of(encoder.formatted(&unanswered, true).map_err(at_place)?);
-        let ids = asked.ids(encoder.tokenizer()?).and_then(|ids| check_vocabulary(&ids, encoder.model).map(|()| ids));
-        let ids = ids.map_err(at_place)?;
+        let (ids, images) = asked.tokens(encoder.tokenizer()?, encoder.model, options.image_size).map_err(at_place)?;
+        check_vocabulary(&ids, encoder.model).map_err(at_place)?;
         let room = source.encoder.max_len.saturating_sub(ids.len()).min(max_tokens);
         if room == 0 || ids.is_empty() {
             let limit = with_commas(source.encoder.max_len);
@@ -62,9 +62,10 @@ pub(super) fn read(source: &mut Source<'_>) -> Result<Vec<Example<Verdict>>> {
             );
             source.warnings.count(|| place.clone(), &warning);
         }
-        let example = Example::new([Sequence::new(ids.clone(), 0)], Verdict::Unanswered(prompts.len()));
+        let example =
+            Example::new([Sequence::new(ids.clone(), 0).with_images(&images)], Verdict::Unanswered(prompts.len()));
         examples.push(Example { record: source.count_record(|| record.clone()), continues: false, ..example });
-        prompts.push(SampledPrompt { ids, asked, room, record, place });
+        prompts.push(SampledPrompt { ids, images, asked, room, record, place });
     }
     if prompts.is_empty() {
         return Err(Error::file(

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::images::{has_images, is_image_field};
 use super::messages::{chat, messages};
 use super::records::{Transcripts, instruction_request, is_chat};
 use crate::error::Result;
@@ -33,6 +34,10 @@ impl Reader<'_> {
         if self.schema.is_preference(record) {
             let [chosen, _] = self.schema.preference(record)?;
             return self.answered(record, chosen);
+        }
+        let names = [prompt, completion, "text", "instruction", "messages", "conversations"];
+        if has_images(record) && !names.into_iter().chain(self.schema.options.text_field.as_deref()).any(has) {
+            return self.unanswered(record, &self.schema.options.instruction_for(record).unwrap_or("".into()));
         }
         let is_whole = ["messages", "conversations"].into_iter().any(has) && !self.schema.names_pair();
         if !is_whole && !has(completion) {
@@ -74,7 +79,7 @@ impl Reader<'_> {
         let name = self.schema.prompt;
         let content = match prompt {
             _ if is_chat(prompt) => Content::Chat(chat(record, messages(record, name, prompt)?)?),
-            _ if ["system", "tools"].iter().any(|name| record.peek(name).is_some()) => {
+            _ if has_images(record) || ["system", "tools"].iter().any(|name| record.peek(name).is_some()) => {
                 Content::Chat(chat(record, vec![Message::new("user", &values::text(name, prompt)?)])?)
             }
             _ => Content::Text(values::text(name, prompt)?),
@@ -89,7 +94,7 @@ fn without_answer(mut chat: Chat, is_instruction: bool) -> Question {
     let call = |call| ToolCall::of(call).map_or_else(|| call["function"].clone(), |call| call.to_json());
     let reference = answer.as_ref().map(|answer| ToolCall::lines(&answer.text(), answer.calls.iter().map(call)));
     let content = match &chat.messages[..] {
-        [only] if is_instruction && chat.variables.is_empty() => Content::Text(only.text()),
+        [only] if is_instruction && chat.variables.is_empty() && !chat.has_images() => Content::Text(only.text()),
         _ => Content::Chat(chat),
     };
     Question {
@@ -108,6 +113,7 @@ impl Columns for Reader<'_> {
     fn make_a_record(&self, names: &[String]) -> bool {
         let is_prompt =
             |name: &String| [self.schema.prompt, "instruction"].iter().any(|it| values::same_name(name, it));
-        names.iter().any(is_prompt) || self.schema.make_a_record(names)
+        let is_image = |name: &String| self.schema.options.sees_images && is_image_field(name);
+        names.iter().any(is_prompt) || names.iter().any(is_image) || self.schema.make_a_record(names)
     }
 }

@@ -2,13 +2,16 @@
 
 use serde_json::Value;
 
+use super::images::{has_images, is_image_field, may_hold_image};
 use super::judging_fields::{CHOSEN, MARKS, REJECTED, chosen_field, rejected_field};
 use super::messages::{chat, messages};
 use crate::format::Transcript;
 use crate::records::meaning::Meaning;
 use crate::records::values::{self, Refusal, find, same_name};
-use crate::records::{Columns, Fields, Record, how_to_ignore};
-use crate::setting::{CHUNK, COMPLETION_FIELD, IGNORE_FIELD, OBJECTIVE, PROMPT_FIELD, Setting, TEXT_FIELD};
+use crate::records::{Columns, DataFiles, Fields, Record, how_to_ignore};
+use crate::setting::{
+    CHUNK, COMPLETION_FIELD, IGNORE_FIELD, INSTRUCTION, OBJECTIVE, PROMPT_FIELD, Setting, TEXT_FIELD,
+};
 use crate::tasks::DataOptions;
 use crate::terminal::{listed, quoted};
 use crate::tokenizer::Message;
@@ -115,7 +118,8 @@ impl<'a> Transcripts<'a> {
 
     fn pair(&self, record: &Record<'_>) -> Result<Transcript, Refusal> {
         let names = [self.prompt, self.completion];
-        let prompt = record.need(self.prompt, PROMPT_FIELD, names)?;
+        let instead = (!record.has(self.prompt)).then(|| self.options.instruction_for(record)).flatten();
+        let prompt = instead.as_ref().map_or_else(|| record.need(self.prompt, PROMPT_FIELD, names), Ok)?;
         // To say nothing is an answer that can be judged, so only null is no answer at all.
         if find(record.fields, self.completion).is_some_and(Value::is_null) {
             record.lacks(self.completion);
@@ -151,7 +155,8 @@ impl<'a> Transcripts<'a> {
     ) -> Result<Transcript, Refusal> {
         // A table's empty cell does not make its row another kind of record.
         let has_system = find(record.fields, "system").is_some() && !same_name(prompt.0, "system");
-        if is_chat(prompt.1) || completion.1.is_array() || (has_system && self.options.separator.is_none()) {
+        let has_messages = is_chat(prompt.1) || completion.1.is_array();
+        if has_messages || has_images(record) || (has_system && self.options.separator.is_none()) {
             return self.requested(record, prompt, completion);
         }
         let (prompt, completion) = (values::text(prompt.0, prompt.1)?, values::text(completion.0, completion.1)?);
@@ -160,6 +165,12 @@ impl<'a> Transcripts<'a> {
     }
 
     fn text(&self, record: &Record<'_>) -> Result<Transcript, Refusal> {
+        if let Some(request) = self.options.instruction_for(record).or_else(|| has_images(record).then(|| "".into())) {
+            let answer = values::text(self.text, record.need(self.text, TEXT_FIELD, [self.prompt, self.completion])?)?;
+            let turns =
+                vec![Message::new("user", &values::text("instruction", &request)?), Message::new("assistant", &answer)];
+            return chat(record, turns).map(Transcript::Instruction);
+        }
         let text = values::text(self.text, self.require(record, self.text, TEXT_FIELD)?)?;
         record.heed(CHUNK);
         Ok(Transcript::Text { text, is_chunked: self.options.chunk })
@@ -253,11 +264,26 @@ impl<'a> Transcripts<'a> {
     }
 }
 
+impl DataOptions {
+    pub(crate) fn may_find_images(&self, files: &DataFiles) -> bool {
+        self.find_record(files, &Transcripts::new(self), |fields| fields.iter().any(may_hold_image)).is_some()
+    }
+
+    /// The prompt of a record that has none. That of an adapter is only for images.
+    pub(super) fn instruction_for(&self, record: &Record<'_>) -> Option<Value> {
+        let given = self.instruction.as_deref().filter(|_| !self.recalled.contains(&INSTRUCTION) || has_images(record));
+        given.inspect(|_| record.heed(INSTRUCTION)).map(Value::from)
+    }
+}
+
 /// Whether the options or a record's fields speak of prompts, answers or tokens, and not just of a text.
 pub(in crate::tasks) fn is_for_writing(fields: &Fields, options: &DataOptions) -> bool {
     let names = ["prompt", "completion", "messages", "conversations", "instruction", "input_ids", CHOSEN[0]];
     let has_own_fields = options.text_field.is_none() && names.into_iter().any(|name| find(fields, name).is_some());
-    has_own_fields || options.objective.is_some() || Transcripts::new(options).names_pair()
+    has_own_fields
+        || options.instruction.is_some()
+        || options.objective.is_some()
+        || Transcripts::new(options).names_pair()
 }
 
 /// Whether a value is a list of messages, also as a cell's text.
@@ -277,6 +303,7 @@ impl Columns for Transcripts<'_> {
         let is_among = |names: &[&str]| names.iter().any(|wanted| same_name(name, wanted));
         let named = [self.prompt, self.completion, self.text, self.options.label_field.as_deref().unwrap_or(MARKS[0])];
         [&named[..], &FIXED_NAMES, &MASKS, &MARKS, &CHOSEN, &REJECTED].into_iter().any(is_among)
+            || (self.options.sees_images && is_image_field(name))
     }
 
     fn make_a_record(&self, names: &[String]) -> bool {
@@ -289,7 +316,11 @@ impl Columns for Transcripts<'_> {
             has(self.text)
         } else {
             let is_instruction = has("instruction") && (has("output") || has("response"));
-            is_pair || is_instruction || [self.text, "input_ids", "messages", "conversations"].into_iter().any(has)
+            let is_instructed = self.options.instruction.is_some() && has(self.completion);
+            is_pair
+                || is_instruction
+                || is_instructed
+                || [self.text, "input_ids", "messages", "conversations"].into_iter().any(has)
         }
     }
 }

@@ -55,14 +55,16 @@ impl Answers<'_> {
         Ok(log_probs)
     }
 
-    /// The same for the prompts, less their first tokens, and for the answers. The model still runs once.
+    /// The same for the prompts, less their first tokens and their images, and for the answers. The model still runs once.
     pub fn log_probs_with_prompts(&self) -> Result<(LogProbs, LogProbs)> {
         let whole = |sequence: &&Sequence| {
-            let targets = [&[IGNORED], &sequence.ids[1..]].concat();
+            let mut targets = [&[IGNORED], &sequence.ids[1..]].concat();
+            sequence.images().iter().flat_map(|it| &it.runs).for_each(|run| targets[run.clone()].fill(IGNORED));
             Sequence { targets: targets.into(), ..(*sequence).clone() }
         };
         let (sequences, wholes) = (self.sequences(), Vec::from_iter(self.sequences().iter().map(whole)));
-        let in_answers = Vec::from_iter(sequences.iter().flat_map(|it| &it.targets[1..]).map(|&it| it != IGNORED));
+        let targets = sequences.iter().zip(&wholes).flat_map(|(own, whole)| own.targets.iter().zip(&whole.targets[..]));
+        let in_answers = Vec::from_iter(targets.filter(|(_, all)| **all != IGNORED).map(|(own, _)| *own != IGNORED));
         let (prompts, own) =
             LogProbs::of(self.model, &Vec::from_iter(&wholes), self.checkpointing)?.parted(&in_answers)?;
         Ok((prompts, self.noted(own)?))

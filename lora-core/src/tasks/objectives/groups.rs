@@ -8,12 +8,13 @@ use crate::error::Result;
 use crate::network::Loss;
 use crate::ops::grad_enabled;
 use crate::tasks::example::Sequence;
+use crate::tasks::sampling::SampledPrompt;
 
 pub(super) const REWARD: &str = "reward";
 
 /// A prompt's sampled answers, each with the token that ended it.
 pub(crate) struct Group<'a> {
-    pub(crate) prompt: &'a [u32],
+    pub(crate) prompt: &'a SampledPrompt,
     pub(crate) answers: Vec<Vec<u32>>,
     /// `None` leaves an answer out of the comparison.
     pub(crate) rewards: Vec<Option<f64>>,
@@ -37,7 +38,10 @@ impl ObjectiveEntry {
             ties.resize(ties.len().max(1), 1.0);
             let judged = |Group { prompt, answers, rewards }: &Group<'_>| Judged {
                 key: None,
-                sequences: answers.iter().map(|answer| Sequence::answering(prompt, answer)).collect(),
+                sequences: answers
+                    .iter()
+                    .map(|answer| Sequence::answering(&prompt.ids, answer).with_images(&prompt.images))
+                    .collect(),
                 verdicts: rewards.clone(),
             };
             self.loss(&Answers { records: groups.iter().map(judged).collect(), ..answers })?
@@ -45,7 +49,7 @@ impl ObjectiveEntry {
             let mean = -rewards.iter().sum::<f64>() / rewards.len().max(1) as f64;
             Loss::mean_over(Tensor::new(mean as f32, answers.model.device())?, rewards.len())
         };
-        let tokens = groups.iter().map(|it| it.prompt.len() + it.answers.iter().map(Vec::len).sum::<usize>()).sum();
+        let tokens = groups.iter().map(|it| it.prompt.ids.len() + it.answers.iter().map(Vec::len).sum::<usize>()).sum();
         Ok(loss.tokens(tokens).metric_of(REWARD, rewards).metric_of("answer_tokens", lengths).metric_of("tied", ties))
     }
 }

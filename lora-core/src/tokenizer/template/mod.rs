@@ -3,6 +3,7 @@
 mod engine;
 mod json;
 mod limits;
+mod parts;
 mod prepare;
 mod python;
 mod renderer;
@@ -14,23 +15,28 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use chrono::{DateTime, FixedOffset};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use self::engine::{Setup, request};
 pub(crate) use self::json::python_json;
 use self::limits::Failure;
+pub(super) use self::parts::IMAGE;
+use self::parts::in_parts;
 use self::renderer::Renderer;
 use crate::error::{Error, Result};
 use crate::terminal::printable;
 
 /// A longer chat gains nothing by being rendered ahead, and would be kept in memory many times.
 const MOST_AHEAD_BYTES: usize = 64 << 10;
+const PROBE: &str = "\u{fdd0}";
 
 pub(super) struct Template {
     renderer: Arc<Renderer>,
     path: PathBuf,
     /// Only while the template is probed: the first rendering that ran past a limit.
     overrun: Option<OnceLock<Failure>>,
+    /// Whether it loses a message's content that is a string.
+    takes_only_parts: bool,
 }
 
 impl Template {
@@ -43,7 +49,15 @@ impl Template {
     ) -> Result<Self> {
         let setup = Setup { source: source.to_owned(), special, now: now.map(|now| now.to_rfc3339()) };
         let renderer = Renderer::new(setup).map_err(|why| failed(path, "cannot be read", &why))?;
-        Ok(Self { renderer: Arc::new(renderer), path: path.to_owned(), overrun: None })
+        let of_strings =
+            Self { renderer: Arc::new(renderer), path: path.to_owned(), overrun: None, takes_only_parts: false };
+        let shows = |template: &Self, content: Value| {
+            let text = template.render(&[json!({"role": "user", "content": content})], &Map::new(), true);
+            text.is_ok_and(|text| text.contains(PROBE))
+        };
+        let only_parts = |it: &Self| !shows(it, PROBE.into()) && shows(it, json!([{"type": "text", "text": PROBE}]));
+        let takes_only_parts = source.contains("image") && of_strings.probe(only_parts)?;
+        Ok(Self { takes_only_parts, ..of_strings })
     }
 
     /// `variables` are what else the template may name: `tools`, and the likes of `enable_thinking`.
@@ -54,7 +68,7 @@ impl Template {
         generation_prompt: bool,
     ) -> Result<String> {
         self.check_overrun()?;
-        self.renderer.render(request(messages, variables, generation_prompt)?).map_err(|why| {
+        self.renderer.render(self.request(messages, variables, generation_prompt)?).map_err(|why| {
             if let (Some(first), Failure::Overrun(_)) = (&self.overrun, &why) {
                 first.get_or_init(|| why.clone());
             }
@@ -68,7 +82,7 @@ impl Template {
         renderings: impl Iterator<Item = (&'a [&'a Value], bool)>,
         variables: &Map<String, Value>,
     ) -> Result<()> {
-        let requests = renderings.map(|(messages, prompt)| request(messages, variables, prompt));
+        let requests = renderings.map(|(messages, prompt)| self.request(messages.iter().copied(), variables, prompt));
         let short = requests.map_while(|request| request.ok().filter(|it| it.len() <= MOST_AHEAD_BYTES));
         self.renderer.render_ahead(short.collect()).map_err(|why| failed(&self.path, "failed", &why))
     }
@@ -76,9 +90,20 @@ impl Template {
     /// Runs renderings whose errors are answers, such as whether the template takes a tool call. A limit is no answer,
     /// so the first that is passed ends the rest at once, and is the result.
     pub(super) fn probe<T>(&self, renderings: impl FnOnce(&Self) -> T) -> Result<T> {
-        let probed = Self { renderer: self.renderer.clone(), path: self.path.clone(), overrun: Some(OnceLock::new()) };
+        let probed =
+            Self { renderer: self.renderer.clone(), path: self.path.clone(), overrun: Some(OnceLock::new()), ..*self };
         let found = renderings(&probed);
         probed.check_overrun().map(|()| found)
+    }
+
+    fn request<'a>(
+        &self,
+        messages: impl IntoIterator<Item = &'a Value>,
+        variables: &Map<String, Value>,
+        generation_prompt: bool,
+    ) -> Result<Vec<u8>> {
+        let messages = Vec::from_iter(messages.into_iter().map(|message| in_parts(message, self.takes_only_parts)));
+        request(&messages, variables, generation_prompt)
     }
 
     fn check_overrun(&self) -> Result<()> {

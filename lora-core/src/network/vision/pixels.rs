@@ -5,16 +5,20 @@
 
 use std::f64::consts::PI;
 
-/// Rows of pixels, each of `channels` bytes.
-pub(super) struct Pixels {
-    pub(super) bytes: Vec<u8>,
-    pub(super) width: usize,
-    pub(super) height: usize,
-    pub(super) channels: usize,
+/// An image of 8 bits a channel. One that a [`Vision`](super::Vision) gets is RGB.
+#[derive(Clone)]
+pub struct Pixels {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) width: usize,
+    pub(crate) height: usize,
+    pub(crate) channels: usize,
 }
 
+/// How an image is resampled.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Filter {
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Filter {
     Nearest,
     Bilinear,
     Bicubic,
@@ -22,6 +26,10 @@ pub(super) enum Filter {
 }
 
 impl Filter {
+    pub(crate) fn of_pillow(number: u64) -> Option<Self> {
+        [Self::Nearest, Self::Lanczos, Self::Bilinear, Self::Bicubic].get(usize::try_from(number).ok()?).copied()
+    }
+
     fn radius(self) -> f64 {
         match self {
             Self::Nearest => 0.5,
@@ -90,7 +98,14 @@ impl Taps {
 }
 
 impl Pixels {
-    pub(super) fn resized(mut self, width: usize, height: usize, filter: Filter) -> Self {
+    /// Its width and height.
+    pub fn size(&self) -> (usize, usize) {
+        (self.width, self.height)
+    }
+
+    /// Stretched to this size, with antialiasing.
+    #[must_use]
+    pub fn resized(mut self, width: usize, height: usize, filter: Filter) -> Self {
         if width != self.width {
             let (taps, mut bytes) = (Taps::new(self.width, width, filter), Vec::new());
             let rows = self.bytes.chunks_exact(self.width * self.channels);
@@ -106,13 +121,15 @@ impl Pixels {
     }
 
     /// The middle of the image, with black around it where the image is too small.
-    pub(super) fn centre_cropped(self, width: usize, height: usize) -> Self {
+    pub(crate) fn centre_cropped(self, width: usize, height: usize) -> Self {
         let start = |have: usize, want: usize| (have as isize - want as isize) / 2;
         let corner = (start(self.width, width), start(self.height, height));
         self.cropped(corner, width, height)
     }
 
-    pub(super) fn cropped(self, (left, top): (isize, isize), width: usize, height: usize) -> Self {
+    /// The part from this corner on, with black where that leaves the image.
+    #[must_use]
+    pub fn cropped(&self, (left, top): (isize, isize), width: usize, height: usize) -> Self {
         let mut bytes = vec![0; width * height * self.channels];
         for (index, pixel) in bytes.chunks_exact_mut(self.channels).enumerate() {
             let x = (index % width).checked_add_signed(left).filter(|&x| x < self.width);
@@ -121,6 +138,12 @@ impl Pixels {
                 pixel.copy_from_slice(&self.bytes[(y * self.width + x) * self.channels..][..self.channels]);
             }
         }
-        Self { bytes, width, height, ..self }
+        Self { bytes, width, height, channels: self.channels }
+    }
+}
+
+impl std::fmt::Debug for Pixels {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Pixels({} x {})", self.width, self.height)
     }
 }
