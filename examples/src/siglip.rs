@@ -4,10 +4,24 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::{
     Activation, Conv2d, Conv2dConfig, Embedding, LayerNorm, Linear, VarBuilder, conv2d, embedding, layer_norm, linear,
 };
+use lora_core::export::{GgufLayer, GgufLayout};
 use lora_core::ops::{self, Attention, Packing};
 use lora_core::prelude::*;
+use lora_core::vision::Preprocessor;
 
 use crate::settings::Settings;
+
+/// With llama.cpp's names.
+const BLOCK_LAYERS: [(&str, &str); 8] = [
+    ("layer_norm1", "ln1"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.out_proj", "attn_out"),
+    ("layer_norm2", "ln2"),
+    ("mlp.fc1", "ffn_up"),
+    ("mlp.fc2", "ffn_down"),
+];
 
 #[derive(Debug, Clone)]
 pub(crate) struct Config {
@@ -50,6 +64,41 @@ impl Config {
             eps: settings.positive("vision_config.layer_norm_eps", 1e-6)?,
             activation: settings.activation("vision_config.hidden_act", Activation::NewGelu)?,
         })
+    }
+
+    /// Adds its settings and layers to the `projector` of a decoder that is `width` wide.
+    pub(crate) fn for_llama_cpp(
+        &self,
+        projector: GgufLayout,
+        preprocessor: &Preprocessor,
+        width: usize,
+    ) -> lora_core::Result<GgufLayout> {
+        let [means, deviations] = preprocessor.statistics()?;
+        let layout = projector
+            .require(self.activation == Activation::NewGelu, "llama.cpp lacks its tower's hidden_act")
+            .flag("use_gelu", true)
+            .size("vision.image_size", self.image_size)
+            .size("vision.patch_size", self.patch_size)
+            .size("vision.embedding_length", self.hidden_size)
+            .size("vision.feed_forward_length", self.intermediate_size)
+            .size("vision.projection_dim", width)
+            .size("vision.block_count", self.depth)
+            .size("vision.attention.head_count", self.heads)
+            .number("vision.attention.layer_norm_epsilon", self.eps)
+            .numbers("vision.image_mean", means)
+            .numbers("vision.image_std", deviations);
+        let outer = [
+            ("embeddings.patch_embedding", "v.patch_embd"),
+            ("embeddings.position_embedding", "v.position_embd"),
+            ("post_layernorm", "v.post_ln"),
+        ];
+        let outer = outer.map(|(path, name)| (path.to_owned(), GgufLayer::new(name).read_directly()));
+        let inner = BLOCK_LAYERS
+            .map(|(path, name)| (format!("encoder.layers.*.{path}"), GgufLayer::new(&format!("v.blk.*.{name}"))));
+        let layers = outer.into_iter().chain(inner);
+        Ok(layers.fold(layout, |layout, (path, layer)| {
+            layout.layer(&format!("{}.{path}", self.prefix), layer.takes_bias(true))
+        }))
     }
 
     pub(crate) fn patches_across(&self) -> usize {

@@ -22,6 +22,7 @@ from measure import (
     ADAPTER,
     ROOT,
     SMOL,
+    SMOLVLM,
     VIT,
     build_lora,
     lora_train,
@@ -81,6 +82,8 @@ class Bench:
     xquad_data: Path | None
     fsdd_data: Path | None
     pairs_data: Path | None
+    vqa_data: Path | None
+    latex_data: Path | None
     peer_types: list[str]
     precisions: list[str]
 
@@ -89,17 +92,19 @@ class Bench:
     ) -> Sides:
         flags = ["--model", model, "--data", str(data), "--target", target, *ADAPTER, *extra]
         flags += ["--batch-size", str(batch), "--steps", str(steps)]
-        peer = [*PEFT, "train"] if model == VIT or "SmolLM2" in model else OTHER_PEER
+        peer = [*PEFT, "train"] if model in [VIT, SMOLVLM] or "SmolLM2" in model else OTHER_PEER
         return self.beside("PEFT", peer, flags, per_step)
 
     def beside(self, rival: str, peer: list[str], flags: list[str], per_step: float) -> Sides:
-        def rate(lines: list[dict[str, Any]]) -> float:
+        def rate(lines: list[dict[str, Any]], first: int = 1) -> float:
             # The first step pays for warming up, on both sides.
-            return per_step / statistics.fmean(line["seconds"] for line in lines[1:])
+            return per_step / statistics.fmean(line["seconds"] for line in lines[first:])
 
         def ours(precision: str) -> Sample:
-            lines, finished = lora_train(self.lora, [*flags, "--precision", precision], self.scratch / precision)
-            return Sample(rate(lines), finished.peak_bytes)
+            # Each image is encoded once, so the first step counts too, and no check may do that before it.
+            sees = ["--no-gradient-check"] if "--image-size" in flags else []
+            lines, finished = lora_train(self.lora, [*flags, *sees, "--precision", precision], self.scratch / precision)
+            return Sample(rate(lines, first=0 if sees else 1), finished.peak_bytes)
 
         def theirs(dtype: str) -> Sample:
             finished = run([*peer, *flags, "--dtype", dtype])
@@ -185,6 +190,32 @@ class Bench:
         sides = data and self.training("openai/whisper-tiny", data, "q_proj,v_proj", 4, 4, 4, *flags)
         return Work("clips/s", {"PEFT f32": Floor(1.3, 0.5)}, sides) if sides else None
 
+    def seeing(self, source: Path, records: list[dict[str, str]], steps: int) -> Sides:
+        data = Path(tempfile.mkdtemp(dir=self.scratch))
+        for record in records:
+            shutil.copyfile(source / record["file_name"], data / record["file_name"])
+        (data / "metadata.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        return self.training(SMOLVLM, data, "all-linear", 4, steps, 4, "--image-size", "512")
+
+    def vqa(self) -> Work | None:
+        if not self.vqa_data:
+            return None
+        questions: dict[str, list[dict[str, str]]] = {}
+        for record in read_metadata(self.vqa_data):
+            questions.setdefault(record["file_name"], []).append(record)
+        chosen = [it for own in [own for own in questions.values() if len(own) >= 8][:3] for it in own[:8]]
+        sides = self.seeing(self.vqa_data, random.Random(0).sample(chosen, len(chosen)), 12)
+        return Work("examples/s", {"PEFT f32": Floor(8, 0.4), "PEFT bf16": Floor(6)}, sides)
+
+    def latex(self) -> Work | None:
+        if not self.latex_data:
+            return None
+        formulas = read_metadata(self.latex_data)[:24]
+        records = [
+            {"file_name": it["file_name"], "prompt": "Write the LaTeX.", "completion": it["text"]} for it in formulas
+        ]
+        return Work("examples/s", {"PEFT f32": Floor(1.4)}, self.seeing(self.latex_data, records, 6))
+
     def decode(self) -> Work:
         flags = [*self.adapted(), "--prompt", PROMPT, "--max-tokens", str(DECODED_TOKENS)]
         sides: Sides = {"exact": self.decoding(), "PEFT f32": partial(generate, [*PEFT, "generate", *flags])}
@@ -231,6 +262,10 @@ class Bench:
             return Sample(1000 * tokens / milliseconds, finished.peak_bytes)
 
         return {"llama.cpp": once}
+
+
+def read_metadata(folder: Path) -> list[dict[str, str]]:
+    return [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
 
 
 def generate(command: list[str]) -> Sample:
@@ -282,6 +317,7 @@ def main() -> int:
     works: dict[str, Callable[[Bench], Work | None]]
     works = {"Fixed": Bench.fixed, "E2E": Bench.e2e, "ViT": Bench.vit, "Long": Bench.long, "Large": Bench.large}
     works |= {"Prompted": Bench.prompted, "MiniLM": Bench.minilm, "Flan-T5": Bench.flan_t5, "Whisper": Bench.whisper}
+    works |= {"VQA": Bench.vqa, "LaTeX": Bench.latex}
     works |= {"DPO": Bench.dpo, "GRPO": Bench.grpo, "Decode": Bench.decode, "Decode-q8_0": Bench.decode_q8_0}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=list(works), default=list(works))
@@ -303,6 +339,8 @@ def main() -> int:
     parser.add_argument("--e2e-test", type=Path, help="further records, on which to score what the E2E work trains")
     parser.add_argument("--xquad-data", type=Path, help="records of an anchor and a positive, for the MiniLM work")
     parser.add_argument("--fsdd-data", type=Path, help="a folder of clips with a metadata.jsonl, for the Whisper work")
+    parser.add_argument("--vqa-data", type=Path, help="a folder of images with prompts and completions, for VQA")
+    parser.add_argument("--latex-data", type=Path, help="a folder of formulas' images with their texts, for LaTeX")
     parser.add_argument("--pairs-data", type=Path, help="records of prompt, chosen and rejected, for the DPO work")
     parser.add_argument("--pairs-test", type=Path, help="further such records, on which to score both sides")
     args = parser.parse_args()
@@ -310,7 +348,7 @@ def main() -> int:
     table = ["| Work | Precision | Against | Speed, ours / theirs | Ratio | Peak memory | Ratio | Target |"]
     table, notes, all_hold = [*table, "|---" * 8 + "|"], [], True
     with tempfile.TemporaryDirectory() as scratch:
-        data = args.e2e_data, args.xquad_data, args.fsdd_data, args.pairs_data
+        data = args.e2e_data, args.xquad_data, args.fsdd_data, args.pairs_data, args.vqa_data, args.latex_data
         bench = Bench(args.lora or build_lora(), Path(scratch), *data, args.peer_types, [])
         default = bench.default_precision()
         bench.precisions.extend([default, *(it for it in PRECISIONS if it != default and not args.default_only)])

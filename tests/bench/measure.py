@@ -14,6 +14,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VIT = "google/vit-base-patch16-224"
 ADAPTER = ["--rank", "16", "--alpha", "32", "--lr", "5e-4"]
 # What PEFT's side does without being told.

@@ -61,12 +61,41 @@ def image_batches(args: argparse.Namespace, classes: list[str]) -> Callable[[int
     return batch
 
 
+def question_batches(args: argparse.Namespace) -> Callable[[int], Batch]:
+    """Each answer is supervised up to the token that ends it."""
+    processors: Any = transformers.AutoProcessor
+    processor = processors.from_pretrained(args.model, size={"longest_edge": args.image_size})
+    records = [json.loads(line) for line in (args.data / "metadata.jsonl").read_text().splitlines()]
+
+    def batch(step: int) -> Batch:
+        chosen = [records[(step * args.batch_size + at) % len(records)] for at in range(args.batch_size)]
+        asked = [
+            [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": it["prompt"]}]}] for it in chosen
+        ]
+        answers = [f" {it['completion']}{processor.tokenizer.eos_token}" for it in chosen]
+        prompts = processor.apply_chat_template(asked, add_generation_prompt=True)
+        images = [[Image.open(args.data / it["file_name"]).convert("RGB")] for it in chosen]
+        texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        inputs = processor(text=texts, images=images, padding=True, padding_side="right", return_tensors="pt")
+        labels = torch.full_like(inputs.input_ids, -100)
+        for row, (end, answer) in enumerate(zip(inputs.attention_mask.sum(1), answers, strict=True)):
+            start = end - len(processor.tokenizer(answer).input_ids)
+            labels[row, start:end] = inputs.input_ids[row, start:end]
+        return {**inputs, "labels": labels}
+
+    return batch
+
+
 def train(args: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(0)
     targets = args.target if args.target == "all-linear" else args.target.split(",")
     config = LoraConfig(r=args.rank, lora_alpha=args.alpha, target_modules=targets)
     base: Any
-    if args.data.is_dir():
+    if args.image_size:
+        base = transformers.AutoModelForImageTextToText.from_pretrained(args.model, dtype=DTYPES[args.dtype])
+        config.target_modules = r".*text_model.*_proj"
+        batch = question_batches(args)
+    elif args.data.is_dir():
         classes = sorted(folder.name for folder in args.data.iterdir())
         base = transformers.AutoModelForImageClassification.from_pretrained(
             args.model, dtype=DTYPES[args.dtype], num_labels=len(classes), ignore_mismatched_sizes=True
@@ -116,7 +145,7 @@ def main() -> None:
     parser.add_argument("--checkpointing", action="store_true")
     for flag in ["--model", "--adapter", "--target", "--prompt"]:
         parser.add_argument(flag)
-    for flag in ["--rank", "--alpha", "--batch-size", "--steps", "--max-tokens"]:
+    for flag in ["--rank", "--alpha", "--batch-size", "--steps", "--max-tokens", "--image-size"]:
         parser.add_argument(flag, type=int)
     args = parser.parse_args()
     print(json.dumps(train(args) if args.command == "train" else generate(args)))

@@ -5,9 +5,11 @@ mod tiling;
 use candle_core::{Device, Module, Tensor};
 use candle_nn::{Linear, linear_no_bias};
 use lora_core::checkpoint::Checkpoint;
+use lora_core::export::{GgufLayer, GgufLayout};
 use lora_core::prelude::*;
 use lora_core::vision::{ImageLayout, Pixels, Preprocessor, Vision};
 use lora_core::{Architecture, Loader, Model, Result, architecture};
+use serde_json::{Value, json};
 
 use self::tiling::{IMAGE, Tiling};
 use crate::decoder::{finish_seeing, towers};
@@ -45,11 +47,14 @@ struct Eyes {
     #[lora(skip)]
     preprocessor: Preprocessor,
     #[lora(skip)]
+    config: siglip::Config,
+    #[lora(skip)]
     tiling: Tiling,
     /// A square of patches with this side becomes one token.
     scale_factor: usize,
     tokens_across: usize,
     token_id: u32,
+    width: usize,
 }
 
 #[replace_layer_fields]
@@ -69,6 +74,8 @@ impl Eyes {
             projection: linear_no_bias(config.hidden_size * scale_factor.pow(2), width, vb.pp(PROJECTION))?,
             tiling: Tiling::read(&preprocessor, config.image_size)?,
             preprocessor,
+            config,
+            width,
             scale_factor,
             tokens_across: patches / scale_factor,
             token_id: settings.0.setting("image_token_id")?.unwrap_or(128_257),
@@ -109,5 +116,18 @@ impl Vision for Eyes {
 
     fn connector(&self) -> &dyn LoraModel {
         &self.projection
+    }
+
+    fn processor_settings(&self, longest_edge: usize) -> Value {
+        json!({"do_resize": true, "size": {"longest_edge": longest_edge}})
+    }
+
+    fn projector(&self, longest_edge: Option<usize>) -> Result<Option<GgufLayout>> {
+        let edge = longest_edge.or(self.tiling.longest_edge).filter(|_| self.tiling.splits).unwrap_or(0);
+        let projector = GgufLayout::projector("idefics3")
+            .size("vision.projector.scale_factor", self.scale_factor)
+            .size("vision.preproc_image_size", edge.max(self.tiling.side))
+            .layer(PROJECTION, GgufLayer::new("mm.model.fc"));
+        self.config.for_llama_cpp(projector, &self.preprocessor, self.width).map(Some)
     }
 }

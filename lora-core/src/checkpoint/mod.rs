@@ -33,6 +33,7 @@ pub(crate) use self::names::{
 };
 pub use self::options::LoadOptions;
 pub use self::preprocessor::Preprocessor;
+pub(crate) use self::preprocessor::with_image_settings;
 pub(crate) use self::safetensors::{save_tensors, stream_tensors};
 pub(crate) use self::source::{Source, read_bytes, read_json, read_text};
 pub(crate) use self::stored::Purpose;

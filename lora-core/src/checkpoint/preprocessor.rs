@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use candle_core::{Device, Tensor};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::Checkpoint;
 use crate::error::{Error, Result};
 use crate::network::{Filter, Pixels};
 
-pub(crate) const PREPROCESSOR_FILE: &str = "preprocessor_config.json";
+const PREPROCESSOR_FILE: &str = "preprocessor_config.json";
 /// transformers 5 saves the same settings in this file, under [`IMAGE_SECTION`].
-pub(crate) const PROCESSOR_FILE: &str = "processor_config.json";
-pub(crate) const IMAGE_SECTION: &str = "image_processor";
+const PROCESSOR_FILE: &str = "processor_config.json";
+const IMAGE_SECTION: &str = "image_processor";
 
 /// A checkpoint's `preprocessor_config.json`, with the steps that all families have.
 #[derive(Debug, Clone)]
@@ -84,4 +84,17 @@ impl Preprocessor {
         }
         Ok(Tensor::from_vec(values, (3, image.height, image.width), device)?)
     }
+}
+
+/// The checkpoint's file `name` with these settings of the image processor, unless it has none or they are none.
+pub(crate) fn with_image_settings(
+    checkpoint: &Checkpoint,
+    name: &str,
+    settings: &Map<String, Value>,
+) -> Result<Option<Vec<u8>>> {
+    let is_wanted = [PREPROCESSOR_FILE, PROCESSOR_FILE].contains(&name) && !settings.is_empty();
+    let Some(mut whole) = is_wanted.then(|| checkpoint.json(name)).transpose()?.flatten() else { return Ok(None) };
+    let section = if name == PROCESSOR_FILE { whole.get_mut(IMAGE_SECTION) } else { Some(&mut whole) };
+    let changed = section.and_then(Value::as_object_mut).map(|section| section.extend(settings.clone()));
+    Ok(changed.map(|()| format!("{whole:#}\n").into()))
 }

@@ -93,9 +93,15 @@ pub(super) fn export(flags: &ExportFlags, output: &Output) -> Result<()> {
 }
 
 fn report(out: &Path, written: &Written, output: &Output) -> Result<()> {
-    let Written { dtype, instead_of, agreement, better, modelfile } = written;
+    let Written { dtype, instead_of, agreement, better, modelfile, projector, lacks_projector } = written;
     let reason = instead_of.map(|usual| format!(", since {usual} would lose part of it")).unwrap_or_default();
     output.note("Saved", format!("{} in {dtype}{reason}", out.display()));
+    projector.iter().for_each(|file| output.note("Saved", format!("{}, for llama.cpp's --mmproj", file.display())));
+    if *lacks_projector {
+        output.warning(
+            "its tower cannot be exported; the adapter leaves that unchanged, so give --mmproj the base's file",
+        );
+    }
     let kept = agreement.and_then(|agreement| agreement.kept());
     let checked = agreement.map(|agreement| {
         let kept = kept.map(|kept| format!(", and keeps {:.0}% of the adapter's effect", 100.0 * kept));
@@ -112,5 +118,6 @@ fn report(out: &Path, written: &Written, output: &Output) -> Result<()> {
     }
     modelfile.iter().for_each(|file| output.note("Try", format!("ollama create my-model -f {}", shell_word(file))));
     let agreement = agreement.map(|agreement| agreement.overlap());
-    output.json(json!({ "out": out.display().to_string(), "dtype": dtype, "agreement": agreement, "kept": kept }))
+    let projector = projector.as_ref().map(|file| file.display().to_string());
+    output.json(json!({ "out": out.display().to_string(), "dtype": dtype, "agreement": agreement, "kept": kept, "mmproj": projector }))
 }

@@ -74,6 +74,9 @@ pub(crate) struct Usage {
     /// The longest edge that images were resized to, if that was not the checkpoint's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) image_size: Option<usize>,
+    /// What tells transformers' processor that.
+    #[serde(skip_serializing_if = "serde_json::Map::is_empty")]
+    pub(crate) processor_settings: serde_json::Map<String, serde_json::Value>,
     /// The prompt of records that had only a text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) instruction: Option<String>,

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 
-use super::gguf::{GgufType, write_gguf, write_gguf_adapter};
+use super::gguf::{GgufType, Projector, write_gguf, write_gguf_adapter};
 use super::merged::{MergeFolder, usual_type};
 use super::rounding::Updates;
 use super::{Agreement, Reference};
@@ -41,6 +41,9 @@ pub(crate) struct Written {
     /// The smallest type that keeps the update, if the chosen one has lost it.
     pub(crate) better: Option<&'static str>,
     pub(crate) modelfile: Option<PathBuf>,
+    pub(crate) projector: Option<PathBuf>,
+    /// Whether the model sees, but what was written does not.
+    pub(crate) lacks_projector: bool,
 }
 
 /// What to export.
@@ -76,7 +79,15 @@ impl Original<'_> {
         let better = better_type(agreement.filter(|_| written != DType::F32), &updates, finer)?;
         folder.commit()?;
         let instead_of = is_widened.then(|| stored.as_str());
-        Ok(Written { dtype: written.as_str(), instead_of, agreement, better, modelfile: None })
+        Ok(Written {
+            dtype: written.as_str(),
+            instead_of,
+            agreement,
+            better,
+            modelfile: None,
+            projector: None,
+            lacks_projector: false,
+        })
     }
 
     /// Writes GGUF. With no `dtype` that is f16, or f32 if that loses the update.
@@ -93,8 +104,13 @@ impl Original<'_> {
         let for_ollama = export.ollama.then(|| outputs.file(&export.out.with_file_name("Modelfile"), export.overwrite));
         let for_ollama = for_ollama.transpose()?;
         let model = (self.load)()?;
+        let projector = if export.adapter_only { None } else { Projector::of(&model)? };
+        let lacks_projector = projector.is_none() && model.vision().is_some() && !export.adapter_only;
+        let claim_beside = |it| Ok::<_, Error>((it, outputs.file(&Projector::path(export.out), export.overwrite)?));
+        let (projector, for_images) = projector.map(claim_beside).transpose()?.unzip();
         if let Some(claim) = &for_ollama {
-            let written = Path::new(".").join(export.out.file_name().unwrap_or_default());
+            let beside = |path: &Path| Path::new(".").join(path.file_name().unwrap_or_default());
+            let written = Vec::from_iter([&file].into_iter().chain(&for_images).map(|claim| beside(claim.path())));
             let text = modelfile(&model.usage()?, &Tokenizer::required(checkpoint)?, &written)?;
             claim.stage(|staged| crate::atomic::write(staged, text))?;
         }
@@ -105,6 +121,9 @@ impl Original<'_> {
                 return Reference::of(&model, checkpoint)?.compare_gguf_adapter(&model, file.staged()).map(Some);
             }
             file.stage(|staged| write_gguf(&model, checkpoint, staged, dtype))?;
+            if let Some((projector, claim)) = projector.as_ref().zip(for_images.as_ref()) {
+                claim.stage(|staged| projector.write(&model, checkpoint, staged, dtype))?;
+            }
             match self.read_back(model, &file.staged()) {
                 Err(Error::UnsupportedModel(_)) => Ok(None),
                 compared => compared.map(Some),
@@ -126,9 +145,10 @@ impl Original<'_> {
             _ => &[],
         };
         let better = better_type(agreement.filter(|_| written != GgufType::F32), &updates, finer)?;
-        [&file].into_iter().chain(&for_ollama).try_for_each(|claim| claim.commit())?;
+        [&file].into_iter().chain(&for_images).chain(&for_ollama).try_for_each(|claim| claim.commit())?;
         let (instead_of, modelfile) = (is_widened.then_some("f16"), for_ollama.map(|claim| claim.path().to_owned()));
-        Ok(Written { dtype: written.name(), instead_of, agreement, better, modelfile })
+        let projector = for_images.map(|claim| claim.path().to_owned());
+        Ok(Written { dtype: written.name(), instead_of, agreement, better, modelfile, projector, lacks_projector })
     }
 
     /// Has `write` try the usual type if that `is_promising`, and f32 if that cannot hold the weights or loses the

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 
 use super::rounding::{Updates, check_fits};
 use crate::atomic;
-use crate::checkpoint::{Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TOKENIZER_FILES, stream_tensors};
+use crate::checkpoint::{
+    Checkpoint, MODEL_SETTINGS, SENTENCE_FILES, TOKENIZER_FILES, stream_tensors, with_image_settings,
+};
 use crate::error::{Error, Result};
 use crate::heads;
 use crate::layers::{Kind, Layer};
@@ -135,7 +137,11 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
     let config = merged_config(model, &checkpoint, float_type, !untied.is_empty());
     let further = heads::further_files(model, &checkpoint)?;
     let copies = TOKENIZER_FILES.into_iter().chain(MODEL_SETTINGS).chain(further.iter().map(String::as_str));
-    let copies: Vec<_> = copies.map(|name| Ok((name, checkpoint.bytes(name)?))).collect::<Result<_>>()?;
+    let of_processor = model.usage()?.processor_settings;
+    let copy = |name| {
+        with_image_settings(&checkpoint, name, &of_processor)?.map_or_else(|| checkpoint.bytes(name), |it| Ok(Some(it)))
+    };
+    let copies: Vec<_> = copies.map(|name| Ok((name, copy(name)?))).collect::<Result<_>>()?;
 
     #[cfg(feature = "text")]
     let generation = generation_config(model, &checkpoint)?;

@@ -24,7 +24,12 @@ pub(crate) fn exported_templates(
     let thinking = usage.thinking.map(|it| {
         format!("{{%- if enable_thinking is not defined %}}{{%- set enable_thinking = {it} %}}{{%- endif %}}")
     });
-    let defaults = String::from_iter(usage.system.as_deref().map(default_system).into_iter().chain(thinking));
+    let content = |system| match tokenizer.takes_only_parts() {
+        true => format!("[{{'type': 'text', 'text': {}}}]", literal(system)),
+        false => literal(system),
+    };
+    let defaults =
+        String::from_iter(usage.system.as_deref().map(content).map(default_system).into_iter().chain(thinking));
     Ok(match (usage.format, usual) {
         (Some(Format::Completion), _) => Some((plain(usage, tokenizer, reader)?, None)),
         (_, Some(usual)) if !defaults.is_empty() => {
@@ -36,11 +41,10 @@ pub(crate) fn exported_templates(
     })
 }
 
-fn default_system(system: &str) -> String {
+fn default_system(content: String) -> String {
     format!(
         "{{%- if not (messages and messages[0]['role'] {IS_SYSTEM}) %}}\
-         {{%- set messages = [{{'role': 'system', 'content': {}}}] + messages %}}{{%- endif %}}",
-        literal(system)
+         {{%- set messages = [{{'role': 'system', 'content': {content}}}] + messages %}}{{%- endif %}}"
     )
 }
 
@@ -61,7 +65,8 @@ fn plain(usage: &Usage, tokenizer: &Tokenizer, reader: Reader) -> Result<String>
     let separator = usage.separator.as_deref().unwrap_or_default();
     let [start, end, ending, prompt_end, separator, answer_start, round_break] =
         [&start, &end, &usage.ended(""), &usage.prompt_end, separator, &usage.answer_start, ROUND_BREAK].map(literal);
-    let default = usage.system.as_deref().filter(|_| usage.has_system).map(default_system).unwrap_or_default();
+    let default =
+        usage.system.as_deref().filter(|_| usage.has_system).map(literal).map(default_system).unwrap_or_default();
     let (system, earlier) = (
         if usage.has_system { format!("text + {round_break}") } else { "''".to_owned() },
         if usage.has_history { "out.turns + " } else { "" },

@@ -1,6 +1,6 @@
 //! The Modelfile by which Ollama asks a model the way that it was trained.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::plain::ROUND_BREAK;
 use crate::config::Usage;
@@ -11,9 +11,9 @@ use crate::tokenizer::{Chat, Tokenizer};
 /// Stand for the texts of a system prompt, a question, an answer and a second question.
 const MARKS: [&str; 4] = ["\u{fdd1}", "\u{fdd2}", "\u{fdd3}", "\u{fdd4}"];
 
-/// The text of a Modelfile for the GGUF file `from`: the format in Go's language and without tools, and the stop tokens.
-pub(crate) fn modelfile(usage: &Usage, tokenizer: &Tokenizer, from: &Path) -> Result<String> {
-    let mut lines = vec![format!("FROM {}", path_word(from)?)];
+/// The text of a Modelfile for the GGUF files `from`: the format in Go's language and without tools, and the stop tokens.
+pub(crate) fn modelfile(usage: &Usage, tokenizer: &Tokenizer, from: &[PathBuf]) -> Result<String> {
+    let mut lines = from.iter().map(|file| Ok(format!("FROM {}", path_word(file)?))).collect::<Result<Vec<_>>>()?;
     let is_chat = tokenizer.has_chat_template() && !usage.is_plain();
     let system = usage.system.as_deref().filter(|_| is_chat || usage.has_system);
     // A Modelfile has no way to escape a quote, but a template has.

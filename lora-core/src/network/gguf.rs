@@ -36,6 +36,8 @@ pub(crate) enum GgufSetting {
     Text(String),
     Sizes(Vec<usize>),
     Flags(Vec<bool>),
+    Flag(bool),
+    Numbers(Vec<f64>),
 }
 
 impl GgufLayout {
@@ -44,6 +46,12 @@ impl GgufLayout {
     pub fn new(architecture: &str) -> Self {
         let (settings, tensors, obstacle, layers, parameters) = Default::default();
         Self { architecture: architecture.to_owned(), settings, tensors, obstacle, layers, parameters }
+    }
+
+    /// For the file that llama.cpp takes as `--mmproj`, with its name for the `kind` of connector. A
+    /// [`Vision`](crate::vision::Vision::projector) gives it.
+    pub fn projector(kind: &str) -> Self {
+        Self::new("clip").flag("has_vision_encoder", true).text("projector_type", kind)
     }
 
     /// A setting that is a whole number.
@@ -64,6 +72,16 @@ impl GgufLayout {
     /// A setting that is a list of whole numbers.
     pub fn sizes(self, key: &str, sizes: impl IntoIterator<Item = usize>) -> Self {
         self.setting(key, GgufSetting::Sizes(sizes.into_iter().collect()))
+    }
+
+    /// A setting that is a list of f32.
+    pub fn numbers(self, key: &str, numbers: impl IntoIterator<Item = f64>) -> Self {
+        self.setting(key, GgufSetting::Numbers(numbers.into_iter().collect()))
+    }
+
+    /// A setting that is true or false.
+    pub fn flag(self, key: &str, flag: bool) -> Self {
+        self.setting(key, GgufSetting::Flag(flag))
     }
 
     /// A setting that is a list of truths.

@@ -90,6 +90,8 @@ impl Dataset {
             |&&(setting, value): &&(_, f64)| own.clone().any(|it| it.setting == setting && it.default != value);
         let is_pair = |index| examples.get(index).sequences.first().is_some_and(|first| !first.types.is_empty());
         let format = if has_text { encoder.usage() } else { earlier.format_alone() };
+        let image_size = options.image_size.filter(|_| has_images).or(earlier.image_size);
+        let of_processor = model.vision().zip(image_size).map(|(vision, edge)| vision.processor_settings(edge));
         let usage = Usage {
             prompt_field,
             prompt_template,
@@ -110,7 +112,10 @@ impl Dataset {
                 .collect(),
             language: facts.usage.language.clone(),
             instruction: given(INSTRUCTION, &options.instruction).or(earlier.instruction),
-            image_size: options.image_size.filter(|_| has_images).or(earlier.image_size),
+            image_size,
+            processor_settings: of_processor
+                .and_then(|it| it.as_object().cloned())
+                .unwrap_or(earlier.processor_settings),
             has_images: has_images || earlier.has_images,
             ..format
         };

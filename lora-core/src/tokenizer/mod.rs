@@ -238,6 +238,11 @@ impl Tokenizer {
         self.template.is_some()
     }
 
+    /// Whether its chat template needs a message's content as a list of parts, even for a text alone.
+    pub(crate) fn takes_only_parts(&self) -> bool {
+        self.template_for(&Chat::default()).is_ok_and(|found| found.is_some_and(|it| it.template.takes_only_parts))
+    }
+
     /// A chat as text, up to where the assistant's next answer begins. `None` without a template.
     pub(crate) fn render_prompt(&self, chat: &Chat) -> Result<Option<String>> {
         self.template_for(chat)?.map(|template| template.render_prompt(chat)).transpose()

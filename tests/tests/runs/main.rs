@@ -32,6 +32,7 @@ mod replacing;
 mod results;
 mod run_file;
 mod saving;
+mod seeing;
 mod serving;
 mod spec;
 mod state;

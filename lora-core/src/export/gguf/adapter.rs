@@ -44,12 +44,14 @@ pub(in crate::export) fn write_gguf_adapter(model: &Model, out: &Path, dtype: Gg
     };
     let (layout, layers, mut updates) = (layout_of(model)?, layers(model)?, Vec::new());
     for named in layers.iter().filter(|named| named.layer.is_changed()) {
-        let (places, path) = (places_of(layout, named)?, &named.path);
+        let (places, path) = (if named.in_tower { Vec::new() } else { places_of(layout, named)? }, &named.path);
         let is_tied = tied_pair(&layers).is_some_and(|pair| pair.iter().any(|tied| tied.path == *path));
         let obstacle = match () {
             () if !named.layer.is_only_low_rank() => Some("has DoRA, a trained bias, a saved weight or trained tokens"),
             () if is_tied => Some("is adapted, but is one of a tied embedding and head"),
-            () if !places[0].takes_adapter => Some("is adapted, but llama.cpp applies no adapter there"),
+            () if places.first().is_none_or(|place| !place.takes_adapter) => {
+                Some("is adapted, but llama.cpp applies no adapter there")
+            }
             () => None,
         };
         if let Some(obstacle) = obstacle {
@@ -116,7 +118,7 @@ pub(in crate::export) fn with_gguf_adapter(model: &Model, path: &Path) -> Result
     let alpha = file.gguf().and_then(|settings| settings.get(ALPHA)?.as_f64());
     let alpha = alpha.ok_or_else(|| Error::file(path, "is not an adapter in GGUF"))?;
     let adapter = Arc::new(Adapter::new(NAME, LoraConfig::new(1, alpha, None)));
-    for named in &mut snapshot.layers {
+    for named in snapshot.layers.iter_mut().filter(|named| !named.in_tower) {
         let (places, kind) = (places_of(layout, named)?, named.layer.kind());
         let name = |place: &GgufLayer, factor: &str| format!("{}.weight.lora_{factor}", place.name);
         if !file.tensors().contains_key(&name(&places[0], "a")) {

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod file;
+mod projector;
 mod storage;
 mod vocabulary;
 
@@ -12,6 +13,7 @@ use candle_core::{DType, Device, Tensor};
 pub use self::adapter::save_gguf_adapter;
 pub(super) use self::adapter::{with_gguf_adapter, write_gguf_adapter};
 use self::file::{GgufFile, Meta, Slices};
+pub(super) use self::projector::Projector;
 pub use self::storage::GgufType;
 use self::storage::Storage;
 use crate::checkpoint::Checkpoint;
@@ -25,13 +27,22 @@ use crate::tokenizer::Tokenizer;
 
 /// Writes a decoder with its tokenizer and chat template, and with its active adapters merged in.
 ///
+/// A model that sees has a second file for llama.cpp's `--mmproj`, whose name is that of `out` after `mmproj-`.
+///
 /// `model` is not changed. Tensors are merged and written a slice at a time, so this needs little memory beyond the model.
 ///
 /// # Errors
 /// A model, setting or tokenizer that llama.cpp would run differently is refused by name. So are weights that are not
 /// finite in `dtype`, and an `out` that is one of the checkpoint's files.
 pub fn save_gguf(model: &Model, checkpoint: &Checkpoint, out: impl AsRef<Path>, dtype: GgufType) -> Result<()> {
-    save(checkpoint, out.as_ref(), |staged| write_gguf(model, checkpoint, staged, dtype))
+    let (out, projector) = (out.as_ref(), Projector::of(model)?);
+    save(checkpoint, out, |staged| {
+        write_gguf(model, checkpoint, staged, dtype)?;
+        let beside = |it: &Projector| {
+            save(checkpoint, &Projector::path(out), |staged| it.write(model, checkpoint, staged, dtype))
+        };
+        projector.iter().try_for_each(beside)
+    })
 }
 
 fn save(checkpoint: &Checkpoint, out: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
@@ -48,7 +59,8 @@ pub(super) fn write_gguf(model: &Model, checkpoint: &Checkpoint, out: &Path, dty
     file.set("general.name", Meta::Text(checkpoint.name().rsplit(['/', '\\']).next().unwrap_or_default().into()));
     file.set("general.file_type", Meta::U32(dtype.file_type()));
     file.set("general.quantization_version", Meta::U32(2));
-    describe(&mut file, layout, model.vocab_size().unwrap_or_default())?;
+    file.set(format!("{}.vocab_size", layout.architecture), size(model.vocab_size().unwrap_or_default()));
+    describe(&mut file, layout)?;
     let tokenizer = Tokenizer::required(checkpoint)?;
     vocabulary::describe(&mut file, &tokenizer, model.vocab_size().unwrap_or_default())?;
     let exported = exported_templates(&model.usage()?, &tokenizer, Reader::LlamaCpp)?;
@@ -59,41 +71,54 @@ pub(super) fn write_gguf(model: &Model, checkpoint: &Checkpoint, out: &Path, dty
         template.into_iter().for_each(|template| file.set(key, Meta::Text(template.into())));
     }
 
-    for (place, tensor) in &model.facts().parameters {
-        let mut dims = tensor.dims().to_vec();
-        dims.retain(|&size| size > 1 || tensor.rank() == 1);
-        file.add(place.name.clone(), dims, Storage::F32, || Ok(place.stored(&ops::dense(tensor, DType::F32)?)?));
-    }
+    model.facts().parameters.iter().for_each(|(place, tensor)| add_parameter(&mut file, place.clone(), tensor.clone()));
 
     // Without a head of its own, llama.cpp uses the embedding.
     let shared = tied_pair(&layers).filter(|[head, table]| head.layer.stays_tied_to(&table.layer));
-    for named in layers.iter().filter(|named| !(named.head && shared.is_some())) {
-        let (layer, is_head) = (&named.layer, named.head || shared.is_some_and(|[_, table]| table.path == named.path));
-        for (piece, place) in places_of(layout, named)?.into_iter().enumerate() {
-            if layer.bias().is_some() || layer.factors().iter().any(|factors| factors.bias.is_some()) {
-                let (path, architecture) = (&named.path, &layout.architecture);
-                let lacking = || cannot(format!("{path} has a bias, which llama.cpp's {architecture} lacks"));
-                let bias = place.stored(&layer.merged_bias()?.filter(|_| place.takes_bias).ok_or_else(lacking)?)?;
-                file.add(format!("{}.bias", place.name), bias.dims().to_vec(), Storage::F32, move || Ok(bias));
-            }
-            let (mut dims, kind) = (layer.dims(), layer.kind());
-            if kind.is_experts() {
-                dims = vec![kind.experts(), dims[0] / kind.experts() / kind.pieces().len(), dims[1]];
-            }
-            let dtype = if place.is_read_directly { GgufType::F32 } else { dtype };
-            let storage = dtype.storage(&place.name, &dims, layout.block_count().unwrap_or(0), is_head);
-            file.add_slices(format!("{}.weight", place.name), dims, storage, move || -> Result<Slices<'_>> {
-                Ok(if kind.is_experts() {
-                    Box::new((0..kind.experts()).map(move |expert| Ok(layer.merged_piece(expert, piece)?)))
-                } else if place.reorders_rows() {
-                    Box::new(std::iter::once(Ok(place.stored(&layer.merged_f32()?.weight)?)))
-                } else {
-                    Box::new(layer.merged_slices()?.map(move |slice| Ok(place.stored(&slice?)?)))
-                })
-            });
-        }
+    for named in layers.iter().filter(|named| !(named.in_tower || (named.head && shared.is_some()))) {
+        let is_head = named.head || shared.is_some_and(|[_, table]| table.path == named.path);
+        add_layer(&mut file, layout, named, (dtype, is_head))?;
     }
     file.save(out)
+}
+
+fn add_parameter(file: &mut GgufFile<'_>, place: GgufLayer, tensor: Tensor) {
+    let mut dims = tensor.dims().to_vec();
+    dims.retain(|&size| size > 1 || tensor.rank() == 1);
+    file.add(place.name.clone(), dims, Storage::F32, move || Ok(place.stored(&ops::dense(&tensor, DType::F32)?)?));
+}
+
+fn add_layer<'a>(
+    file: &mut GgufFile<'a>,
+    layout: &GgufLayout,
+    named: &'a NamedLayer,
+    (dtype, is_head): (GgufType, bool),
+) -> Result<()> {
+    let layer = &named.layer;
+    for (piece, place) in places_of(layout, named)?.into_iter().enumerate() {
+        if layer.bias().is_some() || layer.factors().iter().any(|factors| factors.bias.is_some()) {
+            let (path, architecture) = (&named.path, &layout.architecture);
+            let lacking = || cannot(format!("{path} has a bias, which llama.cpp's {architecture} lacks"));
+            let bias = place.stored(&layer.merged_bias()?.filter(|_| place.takes_bias).ok_or_else(lacking)?)?;
+            file.add(format!("{}.bias", place.name), bias.dims().to_vec(), Storage::F32, move || Ok(bias));
+        }
+        let (mut dims, kind) = (layer.dims(), layer.kind());
+        if kind.is_experts() {
+            dims = vec![kind.experts(), dims[0] / kind.experts() / kind.pieces().len(), dims[1]];
+        }
+        let dtype = if place.is_read_directly { GgufType::F32 } else { dtype };
+        let storage = dtype.storage(&place.name, &dims, layout.block_count().unwrap_or(0), is_head);
+        file.add_slices(format!("{}.weight", place.name), dims, storage, move || -> Result<Slices<'_>> {
+            Ok(if kind.is_experts() {
+                Box::new((0..kind.experts()).map(move |expert| Ok(layer.merged_piece(expert, piece)?)))
+            } else if place.reorders_rows() {
+                Box::new(std::iter::once(Ok(place.stored(&layer.merged_f32()?.weight)?)))
+            } else {
+                Box::new(layer.merged_slices()?.map(move |slice| Ok(place.stored(&slice?)?)))
+            })
+        });
+    }
+    Ok(())
 }
 
 fn layout_of(model: &Model) -> Result<&GgufLayout> {
@@ -110,14 +135,20 @@ fn places_of(layout: &GgufLayout, named: &NamedLayer) -> Result<Vec<GgufLayer>> 
         .collect()
 }
 
+fn size(value: usize) -> Meta {
+    Meta::U32(value.try_into().unwrap_or(u32::MAX))
+}
+
 /// Writes the settings, and the tensors that are no layer's.
-fn describe<'a>(file: &mut GgufFile<'a>, layout: &'a GgufLayout, vocab_size: usize) -> Result<()> {
+fn describe<'a>(file: &mut GgufFile<'a>, layout: &'a GgufLayout) -> Result<()> {
     if let Some(obstacle) = &layout.obstacle {
         return Err(cannot(obstacle));
     }
-    for (key, value) in [("vocab_size".to_owned(), GgufSetting::Size(vocab_size))].iter().chain(&layout.settings) {
+    for (key, value) in &layout.settings {
         let value = match value {
-            &GgufSetting::Size(size) => Meta::U32(size.try_into().unwrap_or(u32::MAX)),
+            &GgufSetting::Size(value) => size(value),
+            &GgufSetting::Flag(flag) => Meta::Bool(flag),
+            GgufSetting::Numbers(numbers) => Meta::List(numbers.iter().map(|&it| Meta::F32(it as f32)).collect()),
             &GgufSetting::Number(number) => Meta::F32(number as f32),
             GgufSetting::Text(text) => Meta::Text(text.clone()),
             GgufSetting::Sizes(sizes) => {

@@ -5,12 +5,13 @@ mod pixels;
 mod spans;
 
 use candle_core::Tensor;
+use serde_json::Value;
 
 pub(crate) use self::cache::{FeatureCache, TileKey};
 pub use self::pixels::{Filter, Pixels};
 pub use self::spans::ImageSpan;
 pub(crate) use self::spans::ImageTokens;
-use super::Pass;
+use super::{GgufLayout, Pass};
 use crate::error::Result;
 use crate::model::LoraModel;
 
@@ -41,6 +42,16 @@ pub trait Vision: Send + Sync {
 
     /// The layers that [`connect`](Self::connect) runs.
     fn connector(&self) -> &dyn LoraModel;
+
+    /// The settings, as an object, under which transformers' processor resizes as `longest_edge` does here. A merged
+    /// model and an adapter's card get them.
+    fn processor_settings(&self, longest_edge: usize) -> Value;
+
+    /// What llama.cpp calls these layers and their settings, so that they can be exported.
+    fn projector(&self, longest_edge: Option<usize>) -> Result<Option<GgufLayout>> {
+        let _ = longest_edge;
+        Ok(None)
+    }
 }
 
 /// How one image stands in a prompt.

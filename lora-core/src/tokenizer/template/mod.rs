@@ -36,7 +36,7 @@ pub(super) struct Template {
     /// Only while the template is probed: the first rendering that ran past a limit.
     overrun: Option<OnceLock<Failure>>,
     /// Whether it loses a message's content that is a string.
-    takes_only_parts: bool,
+    pub(super) takes_only_parts: bool,
 }
 
 impl Template {
