@@ -27,6 +27,7 @@ pages! {
     data: "docs/data.md",
     declaring: "docs/declaring.md",
     expand: "docs/expand.md",
+    images: "docs/images.md",
     interop: "docs/interop.md",
     judging: "docs/judging.md",
     lora_files: "docs/lora-files.md",

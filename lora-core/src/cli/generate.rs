@@ -48,7 +48,7 @@ pub(super) struct Flags {
     /// The prompt of images that have none [default: the adapter's]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "prompt")]
     instruction: Option<String>,
-    /// Answer each record of these files or each line of a .txt file, or transcribe these clips or folders of them
+    /// Answer each record of these files or each line of a .txt file; or take these clips or images, or folders of them
     #[arg(long, value_name = "PATH", num_args = 1..)]
     data: Vec<PathBuf>,
     #[command(flatten)]

@@ -153,6 +153,11 @@ fn sum_up(job: &Job, report: &Report, output: &Output) -> Result<ExitCode> {
             let (command, input) = tasks::way_to_ask(&job.model, usage.has_pairs);
             let has_columns = [&usage.prompt_field, &usage.text_field].into_iter().flatten().any(|it| it.contains(','));
             let input = if has_columns || usage.prompt_template.is_some() { "--data FILE".to_owned() } else { input };
+            let input = match (usage.has_images && !input.starts_with("--data"), &usage.instruction) {
+                (true, Some(_)) => "--image FILE".to_owned(),
+                (true, None) => format!("--image FILE {input}"),
+                _ => input,
+            };
             output.note("Saved", out.display());
             output
                 .note("Try", format!("{} {command} --adapter {} {input}", shell_word(program_name()), shell_word(out)));

@@ -250,6 +250,17 @@ impl DataFiles {
         Ok(files)
     }
 
+    /// Its images in order, if it is only those and folders of them.
+    pub(crate) fn images_alone(&self) -> Result<Option<Vec<PathBuf>>> {
+        let mut all = Vec::from_iter(self.files().map(Path::to_owned));
+        let is_image = |path: &PathBuf| has_image_ending(&path.to_string_lossy());
+        for folder in self.folders() {
+            let is_data = |path: &PathBuf| is_image(path) || data_ending(&path.to_string_lossy()).is_some();
+            all.extend(files_below(&folder)?.into_iter().filter(is_data));
+        }
+        Ok((!all.is_empty() && all.iter().all(is_image)).then_some(all))
+    }
+
     /// The files that were named one by one.
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
         self.items.iter().filter_map(|item| if let Item::File(entry) = item { Some(&*entry.path) } else { None })

@@ -1,6 +1,6 @@
 //! A checked data set, and the parts that it splits into.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ use crate::hash::Fnv;
 use crate::network::{Loss, Metrics, Model, Scores, Task};
 use crate::records::Fields;
 use crate::records::values::IGNORED;
-use crate::setting::{CLASS_WEIGHTS, EVAL_SPLIT, OBJECTIVE, Setting};
+use crate::setting::{CLASS_WEIGHTS, EVAL_SPLIT, OBJECTIVE, SAVE_EVAL_SPLIT, Setting};
 use crate::terminal::printable;
 use crate::tokenizer::Tokenizer;
 
@@ -95,6 +95,16 @@ impl Dataset {
     /// How many tokens of the batch at `indices` go through `model` at once. A prefix that they share may count once.
     pub(crate) fn tokens_at_once(&self, model: &Model, indices: &[usize]) -> usize {
         self.examples.tokens_at_once(&Vec::from_iter(indices.iter().map(|&index| self.members[index])), model)
+    }
+
+    /// The pixels of the largest tile of the batch at `indices`, and of all its distinct images.
+    pub(crate) fn pixels(&self, indices: &[usize]) -> [usize; 2] {
+        let images = indices.iter().flat_map(|&index| self.at(index).images());
+        let layouts = BTreeMap::from_iter(images.map(|placed| (placed.image.digest, &placed.image.layout)));
+        layouts.values().fold([0; 2], |[tile, all], layout| {
+            let whole = layout.size.0 * layout.size.1;
+            [tile.max(whole / layout.tiles), all + whole]
+        })
     }
 
     /// Counts of the records, tokens and supervised tokens, and of what was cut or skipped.
@@ -227,6 +237,10 @@ impl Dataset {
             Fields::from_iter([("input_ids".to_owned(), ids[..].into()), ("labels".to_owned(), labels.collect())])
         };
         if (1..self.examples.count()).any(is_chunk) {
+            if self.each().any(|example| example.images().next().is_some()) {
+                let why = "cannot save images beside texts that are split into chunks; hold out a file of its own";
+                return Err(Error::setting(SAVE_EVAL_SPLIT, why));
+            }
             return Ok(self.each().flat_map(|example| &example.sequences).map(tokens).collect());
         }
         let (kept, own) = (self.facts.records.iter().flatten(), BTreeSet::from_iter(self.each().map(|it| it.record)));

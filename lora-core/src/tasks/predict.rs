@@ -21,11 +21,17 @@ impl DataFiles {
         language_model::questions::read(self, options)
     }
 
-    /// The same for any model that writes text. For one of speech, each clip is a question.
+    /// The same for any model that writes text. For one of speech each clip is a question, as is each image
+    /// that no record names for one that sees.
     pub fn questions_for(&self, model: &Model, options: &DataOptions) -> Result<Inputs<Question>> {
         match model.task() {
             #[cfg(feature = "audio")]
             Task::SpeechToText(_) => super::speech::questions(self, options),
+            _ if model.vision().is_some()
+                && let Some(images) = self.images_alone()? =>
+            {
+                Ok(language_model::questions::about(&images, options))
+            }
             _ => TaskEntry::of(model).and_then(|_| self.questions(&options.for_model(model))),
         }
     }

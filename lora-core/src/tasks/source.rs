@@ -94,6 +94,11 @@ impl<'a> Source<'a> {
         Ok(value)
     }
 
+    /// Has the summary of the data name the limit that [`Encoder::max_len_or`] gives for `usual`.
+    pub fn limit_len(&mut self, usual: usize) {
+        self.facts.max_len = self.encoder.max_len_or(usual);
+    }
+
     /// Reads and checks every row of every file. It is an error if no example is left.
     pub fn examples<R: Reader>(&mut self, reader: &R) -> Result<Vec<Example<R::Target>>> {
         let (entries, options, mut all) = (self.files.entries(&mut self.warnings)?, self.encoder.options, Vec::new());

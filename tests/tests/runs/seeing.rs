@@ -124,7 +124,7 @@ fn the_server_tells_images_apart_and_opens_no_path() {
     for url in [WIDE, &path, &format!("file://{path}"), "https://example.invalid/a.png"] {
         let (status, refusal) = ask("base", url);
         assert_eq!(status, 400);
-        assert_mentions(refusal.to_string(), &["no data: URL"]);
+        assert_mentions(&refusal.to_string(), &["no data: URL"]);
     }
     assert_eq!(ask("base", "data:image/png;base64,AAAA").0, 400);
 }
@@ -148,15 +148,15 @@ fn a_bad_image_is_an_error_at_its_record() {
         (json!({"scan": WIDE, "prompt": "a", "completion": "b"}), "the model would not see"),
         (json!({"image": WIDE, "input_ids": [5, 6, 7]}), "the model would not see"),
     ] {
-        assert_mentions(refusal(&work, record), &["some.jsonl:2", cause]);
+        assert_mentions(&refusal(&work, record), &["some.jsonl:2", cause]);
     }
     for flags in ["--format plain", "--separator x"] {
         assert_mentions(
-            work.run(&format!("train {MODEL} --data records --dry-run {flags}")).stderr,
+            &work.run(&format!("train {MODEL} --data records --dry-run {flags}")).stderr,
             &["an image needs a chat"],
         );
     }
-    assert_mentions(work.run(&format!("generate --model @llama --image {WIDE}")).stderr, &["reads only text"]);
+    assert_mentions(&work.run(&format!("generate --model @llama --image {WIDE}")).stderr, &["reads only text"]);
 }
 
 #[test]
@@ -167,8 +167,8 @@ fn the_preview_has_each_image_and_the_limit_cuts_none_in_half() {
     work.write_records("some.jsonl", [json!({"messages": [asked("<image>".into()), answer, asked(image), answer]})]);
     let preview = |flags: &str| work.json(&format!("train {MODEL} --data some.jsonl --dry-run {flags}"));
     let whole = preview("");
-    assert_mentions(whole["preview"].to_string(), &["[50x31.png: 50 x 31, shown at 48 x 32 in 7 tiles, 28 tokens]"]);
-    assert_mentions(preview("--image-size 16")["preview"].to_string(), &["shown at 16 x 16 in 1 tile, 4 tokens"]);
+    assert_mentions(&whole["preview"].to_string(), &["[50x31.png: 50 x 31, shown at 48 x 32 in 7 tiles, 28 tokens]"]);
+    assert_mentions(&preview("--image-size 16")["preview"].to_string(), &["shown at 16 x 16 in 1 tile, 4 tokens"]);
     let tokens = whole["tokens"].as_u64().unwrap();
     let [near_end, near_start] = [22, 42].map(|less| preview(&format!("--max-len {}", tokens - less)));
     assert_eq!((&near_end["tokens"], &near_end["cut"]), (&near_start["tokens"], &json!(1)));
@@ -193,6 +193,9 @@ fn a_target_reaches_the_tower_only_by_a_name_of_its_own() {
         assert_eq!(["text_model", "vision_model", "connector"].map(count), expected, "{targets}");
         work.succeeds("eval --adapter out --data records");
     }
+    work.write_records("late.jsonl", [json!({"prompt": "the cat?", "completion": "sat"}), question(WIDE)]);
+    let flags = "--no-shuffle --batch-size 1 --steps 2 --target all-linear,connector --out late";
+    work.succeeds(&format!("train {MODEL} --data late.jsonl {flags}"));
 }
 
 #[test]
@@ -207,6 +210,11 @@ fn an_adapter_remembers_how_its_images_were_shown() {
     for (model, (image, text)) in ["--adapter out", "--model merged"].into_iter().zip(captions) {
         assert_eq!(work.json(&format!("generate {model} --image {image}"))["text"].as_str().unwrap().trim(), text);
     }
+    let answers = work.json(&format!("generate --adapter out --data {WIDE} {TWIN}"));
+    assert_eq!(
+        answers,
+        json!(captions.map(|(image, text)| json!({"file_name": image, "generated": format!(" {text}")})))
+    );
     fs::write(work.path("turns"), format!("what?\n/clear\n/image {TWIN}\nwhat?\n")).unwrap();
     let mut chat = work.program(LORA, &format!("chat --adapter out --image {WIDE}"));
     let said = Outcome::of(chat.stdin(fs::File::open(work.path("turns")).unwrap())).stdout;

@@ -57,6 +57,7 @@ impl TrainingTask for QuestionAnswering {
         let encoder = source.encoder();
         let (layout, stride, longest) =
             (Layout::new(encoder.options()), encoder.setting(STRIDE)?, encoder.setting(LONGEST)?);
+        source.limit_len(windows::USUAL_LENGTH);
         let examples = source.examples(&Questions { layout, stride: stride as usize })?;
         let may_lack = examples.iter().any(|example| example.target.question.answers.is_empty());
         let null_threshold = source.derive(NULL_THRESHOLD, if may_lack { 0.0 } else { f64::INFINITY })?;

@@ -6,7 +6,7 @@ use lora_core::Result;
 use lora_core::declare::{Encoder, Sequence};
 
 /// What models of this task are trained on.
-const USUAL_LENGTH: usize = 384;
+pub(super) const USUAL_LENGTH: usize = 384;
 
 /// The part of a context that the model reads at once, after the question.
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use serde_json::Value;
 
 use crate::images::ImageFile;
-use crate::records::meaning::{self, is_empty};
+use crate::records::meaning::{self, Meaning, is_empty};
 use crate::records::values::{self, Refusal, describe, same_name};
 use crate::records::{Fields, ImagesFrom, Record};
 use crate::terminal::{counted, quoted};
@@ -120,6 +120,7 @@ pub(in crate::tasks) fn with_whole_paths(mut fields: Fields, from: ImagesFrom<'_
 pub(super) fn may_hold_image((name, value): (&String, &Value)) -> bool {
     match value {
         _ if is_image_field(name) || is_image_part(value) => !is_empty(value),
+        _ if Meaning::of(name, value) == Some(Meaning::Media("images")) => true,
         Value::Array(items) => items.iter().any(|item| may_hold_image((name, item))),
         Value::Object(fields) => fields.iter().any(may_hold_image),
         // A table's cell may hold messages.

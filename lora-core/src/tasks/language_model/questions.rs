@@ -1,5 +1,7 @@
 //! A language model's records, split into what is asked and what should be answered.
 
+use std::path::PathBuf;
+
 use serde_json::Value;
 
 use super::images::{has_images, is_image_field};
@@ -8,11 +10,11 @@ use super::records::{Transcripts, instruction_request, is_chat};
 use crate::error::Result;
 use crate::format::{ToolCall, Transcript};
 use crate::records::values::{self, Refusal};
-use crate::records::{Columns, DataFiles, Record};
+use crate::records::{Columns, DataFiles, Fields, Record};
 use crate::setting::PROMPT_FIELD;
 use crate::tasks::inputs::{Inputs, Question};
 use crate::tasks::options::DataOptions;
-use crate::tasks::prompt::Content;
+use crate::tasks::prompt::{Content, Prompt};
 use crate::tokenizer::{Chat, Message};
 
 struct Reader<'a> {
@@ -25,6 +27,18 @@ pub(in crate::tasks) fn read(files: &DataFiles, options: &DataOptions) -> Result
         let question = reader.question(record);
         record.refuse_unused_media().and(question)
     })
+}
+
+/// Each image with the instruction, as a record of its `file_name`.
+pub(in crate::tasks) fn about(images: &[PathBuf], options: &DataOptions) -> Inputs<Question> {
+    let mut questions = Inputs::empty();
+    for path in images {
+        let (prompt, name) =
+            (Prompt::from(options.instruction.as_deref().unwrap_or_default()).image(path), path.display().to_string());
+        let record = Fields::from_iter([("file_name".to_owned(), name.as_str().into())]);
+        questions.push(Question { prompt, reference: None, reasoning: None, is_pair: false }, record, name);
+    }
+    questions
 }
 
 impl Reader<'_> {

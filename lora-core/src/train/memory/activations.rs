@@ -31,6 +31,8 @@ pub(super) struct Batch {
     /// The pairs of a key and one of a chunk of queries, in all heads.
     pub(super) scores: f64,
     pub(super) targets: f64,
+    /// Those of its largest tile, and of all its images.
+    pub(super) patches: [f64; 2],
 }
 
 /// The linear layers of one block of the model, in sums.

@@ -66,11 +66,21 @@ impl Estimate {
             examples.map(|it| BYTES_PER_TOKEN * it.tokens() as f64 + BYTES_PER_EXAMPLE * it.examples() as f64).sum();
 
         let is_fused = ops::Backend::on(model.device(), model.dtype()) == ops::Backend::Cpu;
-        let (outline, batches) = (
-            Outline::new(&layers, model.facts().experts_per_token, is_fused, model.dtype().size_in_bytes()),
+        let (of_tower, of_text): (Vec<_>, Vec<_>) = layers.iter().cloned().partition(|named| named.in_tower);
+        let [tower, outline] = [&of_tower, &of_text].map(|layers| {
+            Outline::new(layers, model.facts().experts_per_token, is_fused, model.dtype().size_in_bytes())
+        });
+        let (batches, is_adapted) = (
             large_batches(trainer, model, checkpoint, dataset)?,
+            model.vision().is_some_and(|it| model::frozen_identity(&[it.tower()]).is_none()),
         );
-        let most = |checkpointing| batches.iter().map(|batch| outline.bytes(batch, checkpointing)).fold(0.0, f64::max);
+        // A frozen tower holds one tile at a time, and has let go of that before the decoder runs.
+        let in_all = |batch: &Batch, checkpointing| {
+            let of_tiles = |positions| tower.bytes(&Batch { positions, ..Batch::default() }, true);
+            let of_text = outline.bytes(batch, checkpointing);
+            if is_adapted { of_text + of_tiles(batch.patches[1]) } else { of_text.max(of_tiles(batch.patches[0])) }
+        };
+        let most = |checkpointing| batches.iter().map(|batch| in_all(batch, checkpointing)).fold(0.0, f64::max);
         Ok(Self {
             weights,
             adapter: (4 * copies * trainable) as f64,
@@ -129,11 +139,13 @@ fn large_batches(trainer: &Trainer, model: &Model, checkpoint: &Checkpoint, data
     }
     let per_token = positions_per_token(model, checkpoint);
     let heads = ["num_attention_heads", "n_head"].iter().find_map(|key| checkpoint.setting::<f64>(key).ok()?);
+    let patch = checkpoint.setting::<f64>("vision_config.patch_size").ok().flatten().unwrap_or(16.0).powi(2);
     let sized = |(_, batch): (usize, Vec<usize>)| {
         let longest = batch.iter().map(|&index| dataset.tokens(index)).max().unwrap_or(0) as f64 * per_token;
         Batch {
             positions: dataset.tokens_at_once(model, &batch) as f64 * per_token,
             scores: heads.unwrap_or(0.0) * longest * longest.min(ops::QUERIES_AT_ONCE as f64),
+            patches: dataset.pixels(&batch).map(|pixels| pixels as f64 / patch),
             targets: batch.iter().map(|&index| dataset.supervised(index) as f64).sum(),
         }
     };

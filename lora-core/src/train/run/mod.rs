@@ -26,7 +26,7 @@ use super::trainer::Trainer;
 use crate::adapter::weights_file;
 use crate::config::Usage;
 use crate::error::Result;
-use crate::model::{DEFAULT_ADAPTER, LoraModel, LoraOps, Snapshot, base_checksum, inexact_precision};
+use crate::model::{Conventions, DEFAULT_ADAPTER, LoraModel, LoraOps, Snapshot, base_checksum, inexact_precision};
 use crate::ops::{self, Buffer};
 use crate::outputs::run_files;
 
@@ -242,7 +242,9 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         }
         let is_first = self.parameters.iter().all(|parameter| parameter.updates == 0);
         if is_first && totals.count > 0.0 && !trainer.allow_missing_gradients {
-            gradients.require_all(&self.parameters, &self.model.conventions().unused)?;
+            // The first batch may have no image.
+            let Conventions { unused, towers, .. } = self.model.conventions();
+            gradients.require_all(&self.parameters, &[unused, towers].concat())?;
         }
         let mut elapsed = start.elapsed();
         if totals.count > 0.0 && !std::mem::replace(&mut self.has_checked_gradient, true) {
