@@ -105,21 +105,43 @@ pub(crate) fn stream_tensors(
         write(&text)?;
         for index in order {
             let (name, dtype, shape) = layout[index];
-            let mut count = 0;
+            let misfit = |dims: &[usize]| Error::file(path, format!("tensor {name:?} is {dims:?}, not {shape:?}"));
+            // A scalar counts as one row.
+            let (rows_of, mut rows) = (|dims: &[usize]| dims.first().copied().unwrap_or(1), 0);
             produce(index, &mut |slice| {
-                count += slice.elem_count();
-                if slice.dims().last().filter(|_| shape.len() > 1) != shape.last().filter(|_| shape.len() > 1) {
-                    return Err(Error::file(
-                        path,
-                        format!("tensor {name:?} has rows of {:?}, not of {shape:?}", slice.dims()),
-                    ));
+                if slice.dims().get(1..) != shape.get(1..) {
+                    return Err(misfit(slice.dims()));
                 }
+                rows += rows_of(slice.dims());
                 write(&View::data(&slice.detach().to_device(&candle_core::Device::Cpu)?.to_dtype(dtype)?))
             })?;
-            if count != shape.iter().product::<usize>() {
-                return Err(Error::file(path, format!("tensor {name:?} has {count} values, not {shape:?}")));
+            if rows != rows_of(shape) {
+                return Err(misfit(&[&[rows], shape.get(1..).unwrap_or_default()].concat()));
             }
         }
         Ok(())
     })
+}
+
+#[cfg(test)]
+#[test]
+fn slices_must_make_up_the_announced_shape() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let stream = |shape: &[usize], slices: &[&[usize]]| {
+        stream_tensors(&folder.path().join("model.safetensors"), &[("w", DType::F32, shape)], &[], |_, write| {
+            slices.iter().try_for_each(|&dims| write(&Tensor::zeros(dims, DType::F32, &candle_core::Device::Cpu)?))
+        })
+    };
+    stream(&[3, 2, 4], &[&[1, 2, 4], &[2, 2, 4]])?;
+    stream(&[], &[&[]])?;
+    let refuses = |shape: &[usize], dims: &[usize]| {
+        let message = stream(shape, &[dims]).unwrap_err().to_string();
+        assert!(message.contains(&format!("is {dims:?}, not {shape:?}")), "{message}");
+    };
+    refuses(&[3, 2, 4], &[2, 3, 4]);
+    refuses(&[3, 2, 4], &[6, 4]);
+    refuses(&[3, 2, 4], &[2, 2, 4]);
+    refuses(&[6], &[2, 3]);
+    refuses(&[], &[1]);
+    Ok(())
 }

@@ -244,8 +244,14 @@ enum Origin<'a> {
     Checkpoint,
     Weight(&'a Layer),
     Transposed(&'a Layer),
+    /// `[experts, outputs, inputs]`.
+    Stacked(&'a Layer),
     Bias(&'a Layer),
-    Piece { layer: &'a Layer, expert: usize, piece: usize },
+    Piece {
+        layer: &'a Layer,
+        expert: usize,
+        piece: usize,
+    },
 }
 
 impl Origin<'_> {
@@ -255,6 +261,7 @@ impl Origin<'_> {
             Self::Checkpoint => checkpoint.tensor_slices(name, take),
             Self::Weight(layer) => layer.merged_slices()?.try_for_each(|slice| take(&slice?)),
             Self::Transposed(layer) => take(&layer.merged_f32()?.weight.t()?.contiguous()?),
+            Self::Stacked(layer) => layer.merged_slices()?.try_for_each(|expert| take(&expert?.unsqueeze(0)?)),
             Self::Piece { layer, expert, piece } => take(&layer.merged_piece(*expert, *piece)?),
             Self::Bias(layer) => {
                 take(&layer.merged_bias()?.ok_or_else(|| checkpoint.tensor_error(name, "is missing"))?)
@@ -333,7 +340,7 @@ fn plan_experts<'a>(checkpoint: &Checkpoint, named: &'a NamedLayer, dtype: DType
     });
     let planned =
         |(name, origin): (String, _)| Some((Planned { origin, dtype, shape: checkpoint.shape(&name)?.to_vec() }, name));
-    let all = pieces.chain([(named.path.clone(), Origin::Weight(layer))]);
+    let all = pieces.chain([(named.path.clone(), Origin::Stacked(layer))]);
     all.filter_map(planned).map(|(plan, name)| (name, plan)).collect()
 }
 
