@@ -21,20 +21,12 @@ pub(super) struct Updates(Vec<(Tensor, Tensor)>);
 
 impl Updates {
     pub(super) fn of(model: &Model) -> Result<Self> {
-        let (snapshot, mut samples) = (Snapshot::of(model)?, Vec::new());
+        let snapshot = Snapshot::of(model)?;
         let layers = snapshot.layers.iter().map(|named| &named.layer);
         let adapted =
             Vec::from_iter(layers.filter(|layer| layer.kind() == Kind::Linear && !layer.factors().is_empty()));
-        for layer in adapted.iter().step_by(adapted.len() / SAMPLED_LAYERS + 1) {
-            let base = layer.unmerged_weight()?;
-            let rows = |weight: Tensor| {
-                ops::copy_of(&weight.narrow(0, 0, SAMPLED_ROWS.min(weight.dim(0)?).min(base.dim(0)?))?)
-            };
-            let Some(merged) = layer.merged_slices()?.next().transpose()?.map(rows).transpose()? else { continue };
-            let update = (&merged - ops::dense(&base.narrow(0, 0, merged.dim(0)?)?, DType::F32)?)?;
-            samples.push((merged, update));
-        }
-        Ok(Self(samples))
+        let sampled = adapted.iter().step_by(adapted.len() / SAMPLED_LAYERS + 1);
+        sampled.map(|layer| layer.merged_sample(SAMPLED_ROWS)).collect::<Result<_>>().map(Self)
     }
 
     /// Whether merged weights keep the updates when rounded to `format`, or where there is none that fits, to `dtype`.
@@ -51,13 +43,16 @@ impl Updates {
     }
 }
 
-pub(super) fn squares(tensor: &Tensor) -> Result<f64> {
+/// The elements of `tensor` in f32, a bounded number at a time.
+fn stretches(tensor: &Tensor) -> Result<impl Iterator<Item = Result<Vec<f32>>>> {
     let (values, count) = (tensor.flatten_all()?, tensor.elem_count());
-    (0..count).step_by(VALUES_AT_ONCE).try_fold(0.0, |sum, start| {
-        let values =
-            values.narrow(0, start, VALUES_AT_ONCE.min(count - start))?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
-        Ok(sum + values.into_iter().map(|value| f64::from(value).powi(2)).sum::<f64>())
-    })
+    Ok((0..count).step_by(VALUES_AT_ONCE).map(move |start| {
+        Ok(values.narrow(0, start, VALUES_AT_ONCE.min(count - start))?.to_dtype(DType::F32)?.to_vec1()?)
+    }))
+}
+
+pub(super) fn squares(tensor: &Tensor) -> Result<f64> {
+    stretches(tensor)?.map(|values| Ok(values?.into_iter().map(|value| f64::from(value).powi(2)).sum::<f64>())).sum()
 }
 
 /// Refuses a tensor that is not finite, or would not be as `dtype`.
@@ -67,10 +62,11 @@ pub(super) fn check_fits(name: &str, tensor: &Tensor, dtype: DType) -> Result<()
         DType::BF16 => half::bf16::MAX.to_f32(),
         _ => f32::MAX,
     };
-    let (values, count) = (tensor.flatten_all()?, if tensor.dtype().is_float() { tensor.elem_count() } else { 0 });
-    for start in (0..count).step_by(VALUES_AT_ONCE) {
-        let values = values.narrow(0, start, VALUES_AT_ONCE.min(count - start))?.to_dtype(DType::F32)?.to_vec1()?;
-        let why = match values.into_iter().find(|value: &f32| value.is_nan() || value.abs() > limit) {
+    if !tensor.dtype().is_float() {
+        return Ok(());
+    }
+    for values in stretches(tensor)? {
+        let why = match values?.into_iter().find(|value| value.is_nan() || value.abs() > limit) {
             None => continue,
             Some(value) if value.is_finite() => {
                 format!("has the value {value:e}, which is not finite in {}; pass {DTYPE} f32", dtype.as_str())

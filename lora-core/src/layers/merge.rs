@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Tensor};
 
+use super::part::{Dora, Update};
 use super::{Kind, Layer, Slot, Weights};
 use crate::error::{Error, Result};
 use crate::ops;
@@ -13,7 +14,6 @@ struct Merging<'a> {
     layer: &'a Layer,
     weight: Tensor,
     updates: Vec<Scaled>,
-    bias: Option<Tensor>,
 }
 
 /// The step from `W` to `kept · W + b a`.
@@ -52,14 +52,11 @@ impl Merging<'_> {
 impl Layer {
     /// The weight and bias of the plain layer that computes what this one does with its active adapters, in f32.
     pub(crate) fn merged_f32(&self) -> Result<Weights> {
-        if self.kind.is_experts() {
-            return Ok(Weights {
-                weight: Tensor::cat(&self.merged_slices()?.collect::<Result<Vec<_>>>()?, 0)?,
-                bias: None,
-            });
-        }
-        let merging = self.merging()?;
-        Ok(Weights { weight: merging.rows(0..self.dims()[0])?, bias: merging.bias })
+        let weight = match self.kind.is_experts() {
+            true => Tensor::cat(&self.merged_slices()?.collect::<Result<Vec<_>>>()?, 0)?,
+            false => self.merging()?.rows(0..self.dims()[0])?,
+        };
+        Ok(Weights { weight, bias: self.merged_bias()? })
     }
 
     /// That weight, some rows at a time, so that memory does not follow its size.
@@ -75,28 +72,47 @@ impl Layer {
         Ok(Box::new(slices.into_iter().map(move |rows| merging.rows(rows))))
     }
 
+    /// Up to so many of a linear layer's first merged `rows`, and the change that the adapters make to them.
+    pub(crate) fn merged_sample(&self, rows: usize) -> Result<(Tensor, Tensor)> {
+        let merging = self.merging()?;
+        let merged = merging.rows(0..rows.min(merging.weight.dim(0)?))?;
+        self.change_to(&merged).map(|change| (merged, change))
+    }
+
     pub(crate) fn merged_bias(&self) -> Result<Option<Tensor>> {
-        if self.kind.is_experts() { Ok(None) } else { Ok(self.merging()?.bias) }
+        let mut added = None::<Tensor>;
+        for (update, share) in self.active_updates() {
+            if let Some((bias, dora)) = added.as_mut().zip(update.dora.as_ref()) {
+                *bias = (&*bias * kept_by(&self.frozen_factor(update, dora)?, share)?)?;
+            }
+            added = sum(added, update.bias.as_ref().map(|bias| &bias.frozen * (share * update.scale)).transpose()?)?;
+        }
+        // A copy, so that further training does not reach the result.
+        sum(self.bias_before_merge().map(|bias| ops::copy_of(&bias.to_dtype(DType::F32)?)).transpose()?, added)
     }
 
     fn merging(&self) -> Result<Merging<'_>> {
-        let (mut updates, mut added_bias) = (Vec::new(), None::<Tensor>);
-        for (update, share) in self.active.iter().filter_map(|(part, share)| Some((part.update.as_ref()?, *share))) {
+        let mut updates = Vec::new();
+        for (update, share) in self.active_updates() {
             self.check_ungrouped()?;
             let (mut kept, mut b) = (None, (update.b.frozen.flatten_from(1)? * (share * update.scale))?);
             if let Some(dora) = &update.dora {
-                let factor = (dora.magnitude.frozen.flatten_all()? / update.row_norms(dora, self)?)?;
-                let kept = kept.insert(factor.affine(share, 1.0 - share)?);
-                added_bias = added_bias.map(|bias| bias * &*kept).transpose()?;
-                b = b.broadcast_mul(&factor.unsqueeze(1)?)?;
+                let factor = self.frozen_factor(update, dora)?;
+                (kept, b) = (Some(kept_by(&factor, share)?), b.broadcast_mul(&factor.unsqueeze(1)?)?);
             }
             updates.push(Scaled { kept, b, a: update.a.frozen.flatten_from(1)? });
-            let own_bias = update.bias.as_ref().map(|bias| &bias.frozen * (share * update.scale)).transpose()?;
-            added_bias = sum(added_bias, own_bias)?;
         }
-        // A copy, so that further training does not reach the result.
-        let bias = self.bias_before_merge().map(|bias| ops::copy_of(&bias.to_dtype(DType::F32)?)).transpose()?;
-        Ok(Merging { layer: self, weight: self.unmerged_weight()?, updates, bias: sum(bias, added_bias)? })
+        Ok(Merging { layer: self, weight: self.unmerged_weight()?, updates })
+    }
+
+    /// Each with its adapter's share.
+    fn active_updates(&self) -> impl Iterator<Item = (&Update, f64)> {
+        self.active.iter().filter_map(|(part, share)| Some((part.update.as_ref()?, *share)))
+    }
+
+    /// DoRA's magnitude over its norm, outside the graph.
+    fn frozen_factor(&self, update: &Update, dora: &Dora) -> Result<Tensor> {
+        Ok((dora.magnitude.frozen.flatten_all()? / update.row_norms(dora, self)?)?)
     }
 
     fn check_ungrouped(&self) -> Result<()> {
@@ -111,7 +127,12 @@ impl Layer {
 
     /// The low-rank updates as one change to the weight in effect.
     pub(crate) fn delta_weight(&self) -> Result<Tensor> {
-        Ok((self.merged_f32()?.weight - ops::dense(&self.unmerged_weight()?, DType::F32)?)?)
+        self.change_to(&self.merged_f32()?.weight)
+    }
+
+    /// What takes the first rows of the weight in effect to `merged`.
+    fn change_to(&self, merged: &Tensor) -> Result<Tensor> {
+        Ok((merged - ops::dense(&self.unmerged_weight()?.narrow(0, 0, merged.dim(0)?)?, DType::F32)?)?)
     }
 
     pub(crate) fn is_merged(&self) -> bool {
@@ -145,6 +166,11 @@ impl Layer {
     pub(crate) fn unmerge(&mut self) {
         self.merged = None;
     }
+}
+
+/// What DoRA's `factor` leaves of the layer before it, at its adapter's `share`.
+fn kept_by(factor: &Tensor, share: f64) -> Result<Tensor> {
+    Ok(factor.affine(share, 1.0 - share)?)
 }
 
 fn sum(left: Option<Tensor>, right: Option<Tensor>) -> Result<Option<Tensor>> {
