@@ -1,10 +1,14 @@
 //! Gradient checkpointing that works under candle's ordinary `backward`.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Error, Result, Tensor, Var, bail};
 
 use super::graph::{Frozen, Node, Output, grad_enabled, with_frozen};
+use super::tape::{Fused, lock};
+
+/// Where a gradient waits.
+type Slot = Mutex<Option<Tensor>>;
 
 /// `forward(x)`, keeping none of its activations: the backward pass runs it again.
 ///
@@ -26,32 +30,42 @@ pub(crate) fn recompute(
     // A custom operation has at most three inputs, so the parameters hang on a chain of scalars. The backward
     // pass reaches the chain after the block, and each link hands over the gradient that the block left for it.
     let zero = Tensor::zeros((), DType::F32, x.device())?;
-    let slots: Arc<[Mutex<Option<Tensor>>]> = params.iter().map(|_| Mutex::default()).collect();
+    let slots: Arc<[Slot]> = params.iter().map(|_| Mutex::default()).collect();
     let mut chain = zero.clone();
     for (index, param) in params.iter().enumerate() {
         let slots = slots.clone();
         let link = Node::new("checkpoint-parameter", Output::copy_of(&zero)?, move |[_, _], grad| {
-            Ok([Some(grad.clone()), slots[index].lock().unwrap_or_else(PoisonError::into_inner).take()])
+            Ok([Some(grad.clone()), lock(&slots[index]).take()])
         });
         chain = chain.apply_op2(param, link)?;
     }
 
-    let (params, expected) = (params.to_vec(), sample(&output)?);
-    let block = Node::new("checkpoint", Output::copy_of(&output)?, move |[x, _], grad| {
-        let input = if x.track_op() { Var::from_tensor(&x.detach())?.into_inner() } else { x.clone() };
-        let grad = grad.clone();
-        let seed = Node::new("checkpoint-seed", Output::copy_of(&zero)?, move |[_], _| Ok([Some(grad.clone())]));
+    let (params, kept, expected) = (params.to_vec(), x.detach(), sample(&output)?);
+    Fused::of_tensor("checkpoint", [x, &chain], output).record(move |[x, _], grad| {
+        let found = Arc::<Slot>::default();
+        let input = if x.is_tracked() { leaf(&kept, found.clone())? } else { kept.clone() };
         let replayed = with_frozen(Frozen::None, || forward(&input))?;
         check_replay(&replayed, &expected)?;
-        let mut grads = replayed.apply_op1(seed)?.backward()?;
+        let grad = grad.clone();
+        let seed = Fused::of_tensor("checkpoint-seed", [&replayed], zero.clone());
+        let seed = seed.record(move |[_], _| Ok([Some(grad.clone())]))?;
+        drop((input, replayed));
+        let mut grads = seed.backward()?;
         for (slot, param) in slots.iter().zip(&params) {
-            *slot.lock().unwrap_or_else(PoisonError::into_inner) = grads.remove(param).map(|grad| grad.detach());
+            *lock(slot) = grads.remove(param).map(|grad| grad.detach());
         }
         let lost = || Error::msg("no gradient reaches the input of a checkpointed block; run check_gradients on it");
-        let input_grad = x.track_op().then(|| grads.remove(&input).ok_or_else(lost)).transpose()?;
-        Ok([input_grad.map(|grad| grad.detach()), Some(zero.clone())])
-    });
-    x.apply_op2(&chain, block)
+        Ok([x.is_tracked().then(|| lock(&found).take().ok_or_else(lost)).transpose()?, Some(zero.clone())])
+    })
+}
+
+/// A tracked `value` whose gradient is left in `slot`. That of a variable would be added to zeros first.
+fn leaf(value: &Tensor, slot: Arc<Slot>) -> Result<Tensor> {
+    let anchor = Var::zeros((), DType::F32, value.device())?;
+    Fused::of_tensor("checkpoint-input", [&anchor], value.clone()).record(move |[_], grad| {
+        *lock(&slot) = Some(grad.detach());
+        Ok([None])
+    })
 }
 
 /// Up to about a thousand elements from all over `output`.

@@ -21,7 +21,7 @@ use super::graph::{Apply, Gradients, Node, Output};
 /// The link of each live result.
 static LINKS: LazyLock<Mutex<HashMap<TensorId, Weak<Link>>>> = LazyLock::new(Mutex::default);
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -203,6 +203,10 @@ where
         }
         let output = match self.value {
             Value::Floats(values, shape) => (values, shape).into(),
+            Value::Tensor(result) if Backend::of(&[&result]) == Backend::Cpu => {
+                let [copy] = pool::map_elements([Floats::of(&result)?.as_slice()], |_, value| value);
+                (copy, result.shape()).into()
+            }
             Value::Tensor(result) => Output::copy_of(&result)?,
         };
         let (links, nothing) = (self.inputs.map(Link::of), Tensor::zeros((), DType::F32, self.inputs[0].device())?);
