@@ -4,6 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::backend::Backend;
 use super::cpu::{Floats, pool};
+use super::ending;
 use super::tape::Fused;
 
 /// `left + right`, for tensors of one shape. candle's `+` gives the same, but keeps both until the backward pass.
@@ -15,5 +16,7 @@ pub fn add(left: &Tensor, right: &Tensor) -> Result<Tensor> {
     } else {
         Fused::of_tensor("add", [left, right], (left.detach() + right.detach())?)
     };
-    op.record(|inputs, grad| Ok(inputs.each_ref().map(|input| input.is_tracked().then(|| grad.clone()))))
+    let sum = op.record(|inputs, grad| Ok(inputs.each_ref().map(|input| input.is_tracked().then(|| grad.clone()))))?;
+    ending::note_sum([left, right], &sum);
+    Ok(sum)
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use candle_core::{Result, Shape, Tensor, bail};
 
 use super::backend::Backend;
-use super::cpu::{Block, Floats, Left, Right, Start, WeightView, math, multiply, product, sum_outer_products};
+use super::cpu::{Block, Floats, Left, Right, Start, WeightView, math, multiply, pool, product, sum_outer_products};
 use super::dropout::{Dropout, plain_dropout};
 use super::graph::Gradients;
-use super::lean;
 use super::norm::wide_dtype;
 use super::precision::Precision;
 use super::tape::{Fused, Input, Kept, keep};
 use super::weight::{Weight, dense};
+use super::{ending, lean};
 
 /// The update `scale · B A` of a linear layer.
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +53,9 @@ pub(crate) fn linear_in(precision: Precision, x: &Tensor, weight: &Tensor, bias:
     if Backend::beside(weight, &[x, if weight.track_op() { weight } else { x }]) != Backend::Cpu {
         return add_trained(lean::linear(x, (weight, bias.filter(|bias| !bias.track_op())), shape.dims())?, bias);
     }
-    let output = {
+    let output = if is_skipped(x, weight, bias) {
+        pool::zeros(shape.elem_count())
+    } else {
         let (x, weight, bias) = (Floats::of(x)?, WeightView::of(weight), frozen(bias)?);
         let matrix = weight.matrix()?.in_integers(precision.is_integer());
         product(&[(Left::new(x.as_slice(), inputs), matrix.t())], bias.as_ref().map(Floats::as_slice))
@@ -68,6 +70,7 @@ pub(crate) fn linear_in(precision: Precision, x: &Tensor, weight: &Tensor, bias:
         let input = Floats::of(&input)?;
         Ok([x_grad, weight.gradient(|| outer_products(grad, outputs, input.as_slice(), inputs))?])
     })?;
+    ending::note_product(x, weight, &output);
     add_trained(output, bias)
 }
 
@@ -123,6 +126,7 @@ fn fused_lora_linear(
         return add_trained(lean::lora_linear(x, base, ([a, b], scale, dropout), shape.dims())?, bias);
     }
 
+    let is_skipped = is_skipped(x, weight, bias);
     let (output, hidden) = {
         let (x, a, b) = (Floats::of(x)?, Floats::of(a)?, Floats::of(b)?);
         let (weight, bias) = (WeightView::of(weight), frozen(bias)?);
@@ -132,16 +136,24 @@ fn fused_lora_linear(
         math::scale(&mut hidden, scale as f32);
         let base = (Left::new(x.as_slice(), inputs), weight.matrix()?.in_integers(precision.is_integer()).t());
         let update = (Left::new(&hidden, rank), Right::new(b.as_slice(), rank).t());
-        (product(&[base, update], bias.as_ref().map(Floats::as_slice)), hidden)
+        let bias = bias.as_ref().map(Floats::as_slice);
+        (if is_skipped { pool::zeros(shape.elem_count()) } else { product(&[base, update], bias) }, hidden)
     };
     let factors = [a.detach(), b.detach()];
-    let (input, weight, scale) = (keep(x), weight.clone(), scale as f32);
-    let saved = Saved { input, weight, precision, factors, hidden, scale, dropout };
+    let (input, scale) = (keep(x), scale as f32);
+    let saved = Saved { input, weight: weight.clone(), precision, factors, hidden, scale, dropout };
     let mut op = Fused::new("lora-linear", [x, a, b], output, shape).rounded(precision.is_integer());
     if let Some(remake) = remake {
         op = op.remade_by(move || remake());
     }
-    add_trained(op.record(move |inputs, grad| saved.backward(inputs, grad))?, bias)
+    let output = op.record(move |inputs, grad| saved.backward(inputs, grad))?;
+    ending::note_product(x, weight, &output);
+    add_trained(output, bias)
+}
+
+/// A bias that trains is added apart, so the result would not be zero.
+fn is_skipped(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> bool {
+    !bias.is_some_and(Tensor::track_op) && ending::is_skipped(x, weight)
 }
 
 /// What the backward pass of [`lora_linear`] needs.

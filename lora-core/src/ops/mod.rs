@@ -30,6 +30,7 @@ mod cpu;
 mod delta;
 mod dora;
 mod dropout;
+mod ending;
 mod experts;
 mod flash;
 mod formats;

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use candle_core::{DType, Error, Result, Tensor, Var, bail};
+use candle_core::{DType, Error, Result, Tensor, TensorId, Var, bail};
 
+use super::ending::{self, Ending};
 use super::graph::{Frozen, Node, Output, grad_enabled, with_frozen};
 use super::tape::{Fused, lock};
 
@@ -22,7 +23,8 @@ pub(crate) fn recompute(
     if !grad_enabled() || (params.is_empty() && !x.track_op()) {
         return forward(x);
     }
-    let output = with_frozen(Frozen::Only(params.iter().map(Tensor::id).collect()), || forward(&x.detach()))?;
+    let frozen = Frozen::Only(params.iter().map(Tensor::id).collect());
+    let (output, ending) = with_frozen(frozen, || ending::watch(&x.detach(), &forward))?;
     if output.track_op() {
         return forward(x);
     }
@@ -40,12 +42,11 @@ pub(crate) fn recompute(
         chain = chain.apply_op2(param, link)?;
     }
 
-    let (params, kept, expected) = (params.to_vec(), x.detach(), sample(&output)?);
+    let (params, kept, expected) = (params.to_vec(), x.detach(), Expected::of(&output, ending)?);
     Fused::of_tensor("checkpoint", [x, &chain], output).record(move |[x, _], grad| {
         let found = Arc::<Slot>::default();
         let input = if x.is_tracked() { leaf(&kept, found.clone())? } else { kept.clone() };
-        let replayed = with_frozen(Frozen::None, || forward(&input))?;
-        check_replay(&replayed, &expected)?;
+        let replayed = with_frozen(Frozen::None, || expected.replay(|| forward(&input)))?;
         let grad = grad.clone();
         let seed = Fused::of_tensor("checkpoint-seed", [&replayed], zero.clone());
         let seed = seed.record(move |[_], _| Ok([Some(grad.clone())]))?;
@@ -68,6 +69,40 @@ fn leaf(value: &Tensor, slot: Arc<Slot>) -> Result<Tensor> {
     })
 }
 
+/// Samples of a first run. The gradients of a second that differs from it would be those of another function.
+struct Expected {
+    output: Vec<f32>,
+    /// The weight, input and residual of its ending.
+    ending: Option<(TensorId, [Vec<f32>; 2])>,
+}
+
+impl Expected {
+    fn of(output: &Tensor, ending: Option<Ending>) -> Result<Self> {
+        let samples = |it: Ending| Ok::<_, Error>((it.weight, [sample(&it.input)?, sample(&it.residual)?]));
+        Ok(Self { output: sample(output)?, ending: ending.map(samples).transpose()? })
+    }
+
+    /// The graph of the second run. Its result may lack the last product.
+    fn replay(&self, forward: impl Fn() -> Result<Tensor>) -> Result<Tensor> {
+        let (mut replayed, skipped) = ending::skipping(self.ending.as_ref().map(|it| it.0), &forward)?;
+        if let Some((skipped, (_, [input, residual]))) = skipped.zip(self.ending.as_ref()) {
+            if agrees(&skipped, input)? && agrees(&replayed, residual)? {
+                return Ok(replayed);
+            }
+            // A layer may do more with its product once that is tracked.
+            drop(replayed);
+            (replayed, _) = ending::skipping(None, &forward)?;
+        }
+        if !agrees(&replayed, &self.output)? {
+            bail!(
+                "a checkpointed block gave another result when it ran again; turn off candle's own dropout and any \
+                 cache in it, or use lora_core::ops::dropout with a fixed key"
+            );
+        }
+        Ok(replayed)
+    }
+}
+
 /// Up to about a thousand elements from all over `output`.
 fn sample(output: &Tensor) -> Result<Vec<f32>> {
     let len = output.elem_count();
@@ -75,14 +110,54 @@ fn sample(output: &Tensor) -> Result<Vec<f32>> {
     output.detach().flatten_all()?.contiguous()?.index_select(&places, 0)?.to_dtype(DType::F32)?.to_vec1()
 }
 
-/// The gradients of a second run that differs from the first would be those of another function.
-fn check_replay(replayed: &Tensor, expected: &[f32]) -> Result<()> {
-    let tolerance = 1e-3 * expected.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
-    if sample(replayed)?.iter().zip(expected).any(|(again, first)| (again - first).abs() > tolerance) {
-        bail!(
-            "a checkpointed block gave another result when it ran again; turn off candle's own dropout and any cache \
-             in it, or use lora_core::ops::dropout with a fixed key"
-        );
+fn agrees(again: &Tensor, first: &[f32]) -> Result<bool> {
+    let tolerance = 1e-3 * first.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+    Ok(!sample(again)?.iter().zip(first).any(|(again, first)| (again - first).abs() > tolerance))
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Device;
+
+    use super::*;
+    use crate::ops::{add, linear, rms_norm};
+
+    type Block = fn(&Tensor, &Tensor) -> Result<Tensor>;
+
+    #[test]
+    fn the_last_product_is_skipped_only_where_no_gradient_needs_it() -> Result<()> {
+        let wavy = |rows| Tensor::arange(0f32, 4.0 * rows as f32, &Device::Cpu)?.sin()?.reshape((rows, 4));
+        let blocks: [(Block, bool); 6] = [
+            (|x, w| add(x, &linear(&x.sin()?, w, None)?), true),
+            (|x, w| add(x, &x.cos()?).and_then(|x| add(&linear(&x.sin()?, w, None)?, &x)), true),
+            (|x, w| add(x, &rms_norm(&linear(x, w, None)?, &w.get(0)?, 1e-5)?), false),
+            (|x, w| add(x, &linear(x, w, None)?)?.sqr(), false),
+            (|x, w| linear(x, w, None).and_then(|y| add(&add(x, &y.sqr()?)?, &y)), false),
+            (|x, w| add(x, &linear(&linear(x, w, None)?.sin()?, w, None)?), false),
+        ];
+        for (block, is_skipped) in blocks {
+            let (x, weight, runs) = (Var::from_tensor(&wavy(3)?)?, wavy(4)?, Arc::new(Mutex::new(Vec::new())));
+            let (plain, seen) = (block(&x, &weight)?, runs.clone());
+            let saving = recompute(&x, &[], move |x| {
+                let y = block(x, &weight)?;
+                lock(&seen).push(y.to_vec2::<f32>()?);
+                Ok(y)
+            })?;
+            let [plain, saving] = [plain, saving].map(|y| y.sqr().unwrap().sum_all().unwrap().backward().unwrap());
+            let gap = (plain.get(&x).unwrap() - saving.get(&x).unwrap())?.abs()?.max_all()?.to_scalar::<f32>()?;
+            let runs = lock(&runs);
+            assert!(gap < 1e-4, "{gap}");
+            assert_eq!((runs.len(), runs[0] != runs[1]), (2, is_skipped));
+        }
+        Ok(())
     }
-    Ok(())
+
+    #[test]
+    fn a_skipped_product_does_not_hide_a_block_that_cannot_be_replayed() -> Result<()> {
+        let weight = Tensor::ones((8, 8), DType::F32, &Device::Cpu)?;
+        let x = Var::ones((16, 8), DType::F32, &Device::Cpu)?;
+        let y = recompute(&x, &[], move |x| add(x, &linear(&candle_nn::ops::dropout(x, 0.5)?, &weight, None)?))?;
+        assert!(y.sum_all()?.backward().unwrap_err().to_string().contains("another result"));
+        Ok(())
+    }
 }
