@@ -82,7 +82,7 @@ pub(in crate::ops) fn sum(values: &[f32]) -> f32 {
 
 /// `f32::max` in one instruction, which passes over a `value` that is NaN.
 #[inline(always)]
-pub(in crate::ops) fn higher(most: f32, value: f32) -> f32 {
+fn higher(most: f32, value: f32) -> f32 {
     if value > most { value } else { most }
 }
 

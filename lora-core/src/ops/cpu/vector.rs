@@ -32,6 +32,11 @@ pub(in crate::ops) trait Vector:
     fn enter<R>(self, kernel: impl FnOnce(Self) -> R) -> R;
 
     #[inline(always)]
+    fn load_four(self, [a, b, c, d]: [&Line; 4]) -> [Self; 4] {
+        [self.load(a), self.load(b), self.load(c), self.load(d)]
+    }
+
+    #[inline(always)]
     fn abs(self) -> Self {
         self.and_bits(u32::MAX >> 1)
     }

@@ -5,7 +5,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use super::keys::{KeyTile, Keys};
 use super::queries::{Sight, Stack, round_columns, tiles_in};
-use super::{TILE_KEYS, load_four, padded_dim, powers, set_row};
+use super::{TILE_KEYS, padded_dim, powers, set_row};
 use crate::ops::attention::shares::{Head, Split, by_head};
 use crate::ops::attention::{Angles, Attention, Packing};
 use crate::ops::cpu::{LANES, Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, RoundedRows, Rounding, Vector, math};
@@ -147,7 +147,7 @@ fn add_weighted_keys(
             #[inline(always)]
             |quad| {
                 let [a, b, c, d] = &quads[quad];
-                load_four(zeros, [&a[line], &b[line], &c[line], &d[line]])
+                zeros.load_four([&a[line], &b[line], &c[line], &d[line]])
             },
         );
     }
@@ -220,7 +220,7 @@ impl Operands {
                     #[inline(always)]
                     |quad| {
                         let lines = &lines[4 * quad * stride + index..];
-                        load_four(zeros, [&lines[0], &lines[stride], &lines[2 * stride], &lines[3 * stride]])
+                        zeros.load_four([&lines[0], &lines[stride], &lines[2 * stride], &lines[3 * stride]])
                     },
                 );
                 is_fit.then_some(())?;

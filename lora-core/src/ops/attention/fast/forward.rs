@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::keys::Keys;
 use super::queries::{Sight, Stack, round_columns, tiles_in};
-use super::{TILE_KEYS, load_four, padded_dim, powers, set_row};
+use super::{TILE_KEYS, padded_dim, powers, set_row};
 use crate::ops::attention::forward::{Strip, by_group, strips};
 use crate::ops::attention::{Angles, Attention, Packing};
 use crate::ops::cpu::{Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, Vector, math, multiply_patch, pool};
@@ -119,7 +119,7 @@ impl<V: Vector> Running<V> {
     fn extend(&mut self, zeros: V, scores: &[[Line; 2]], panel: usize, weights: &mut RoundedPanel) -> V {
         let (quads, mut highest) = (scores.as_chunks::<4>().0, zeros.splat(LEAST_SHIFT));
         for [a, b, c, d] in quads {
-            let [a, b, c, d] = load_four(zeros, [&a[panel], &b[panel], &c[panel], &d[panel]]);
+            let [a, b, c, d] = zeros.load_four([&a[panel], &b[panel], &c[panel], &d[panel]]);
             highest = highest.max(a.max(b).max(c.max(d)));
         }
         let (own, mut totals) = (highest - zeros.splat(LEVEL_BITS), zeros);
@@ -129,7 +129,7 @@ impl<V: Vector> Running<V> {
             #[inline(always)]
             |quad| {
                 let [a, b, c, d] = &quads[quad];
-                let [a, b, c, d] = load_four(zeros, [&a[panel], &b[panel], &c[panel], &d[panel]]);
+                let [a, b, c, d] = zeros.load_four([&a[panel], &b[panel], &c[panel], &d[panel]]);
                 let lines @ [a, b, c, d] = [powers(a - own), powers(b - own), powers(c - own), powers(d - own)];
                 totals = totals + ((a + b) + (c + d));
                 lines

@@ -11,7 +11,7 @@ mod queries;
 pub(super) use self::backward::gradients;
 pub(super) use self::forward::attend_batch;
 use super::{Attention, Packing};
-use crate::ops::cpu::{Line, PATCH_COLUMNS, Rounding, Vector};
+use crate::ops::cpu::{PATCH_COLUMNS, Rounding, Vector};
 
 const TILE_KEYS: usize = Rounding::MOST_WEIGHTS;
 /// With fewer scores than this for each key and query, rounding those takes as long as it saves.
@@ -64,9 +64,4 @@ fn set_row(zeros: impl Vector, row: &mut [f32], values: &[f32], factor: f32) {
         rest.iter_mut().zip(from_rest).for_each(|(value, from)| *value = from * factor);
         padding.fill(0.0);
     }
-}
-
-#[inline(always)]
-fn load_four<V: Vector>(zeros: V, [a, b, c, d]: [&Line; 4]) -> [V; 4] {
-    [zeros.load(a), zeros.load(b), zeros.load(c), zeros.load(d)]
 }

@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::keys::KeyTile;
-use super::{TILE_KEYS, load_four, padded_dim, set_row};
+use super::{TILE_KEYS, padded_dim, set_row};
 use crate::ops::attention::{Angles, Attention};
 use crate::ops::cpu::{
     LANES, Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, Rounding, Vector, multiply_patch, prefetch, transpose_lines,
@@ -96,7 +96,7 @@ pub(super) fn round_columns(
             Rounding::EVEN.with_negligible_tail(),
             [wide, LANES],
             #[inline(always)]
-            |quad| load_four(zeros, quads[quad].each_ref()),
+            |quad| zeros.load_four(quads[quad].each_ref()),
         );
     }
     is_fit

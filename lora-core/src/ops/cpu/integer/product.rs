@@ -218,7 +218,7 @@ fn round_panel(
         #[inline(always)]
         |quad| {
             let [a, b, c, d] = &lines.as_chunks().0[quad];
-            [zeros.load(&a.0), zeros.load(&b.0), zeros.load(&c.0), zeros.load(&d.0)]
+            zeros.load_four([&a.0, &b.0, &c.0, &d.0])
         },
     )
 }

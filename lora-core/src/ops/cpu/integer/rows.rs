@@ -7,7 +7,7 @@ use crate::ops::cpu::matrix::Left;
 #[cfg(target_arch = "x86_64")]
 use crate::ops::cpu::simd::Isa;
 use crate::ops::cpu::simd::{LANES, Line, prefetch_line};
-use crate::ops::cpu::{Vector, math, pool, with_vectors};
+use crate::ops::cpu::{Vector, pool, with_vectors};
 
 const TILES_IN_A_TASK: usize = 8;
 
@@ -66,8 +66,8 @@ impl RoundedRows {
         let tiles = self.scales.iter_mut().zip(self.quads.chunks_exact_mut(self.quads_each));
         for ((scales, quads), [a, b, c, d]) in tiles.zip(rows.as_chunks::<TILE_ROWS>().0) {
             for (line, quads) in quads.as_chunks_mut().0.iter_mut().enumerate().take(LINES) {
-                let (a, b, c, d) = (gain.load(&a[line]), gain.load(&b[line]), gain.load(&c[line]), gain.load(&d[line]));
-                *quads = row_quads([a * gain, b * gain, c * gain, d * gain]);
+                let [a, b, c, d] = zeros.load_four([&a[line], &b[line], &c[line], &d[line]]);
+                set_quads(quads, [a * gain, b * gain, c * gain, d * gain]);
             }
             (scales.scales, scales.terms) = ([peak / f32::from(MOST_LEVEL); TILE_ROWS], KERNEL.row_terms(quads));
         }
@@ -75,7 +75,7 @@ impl RoundedRows {
 
     /// The most that a level stands for.
     pub(in crate::ops) fn largest_scale(&self) -> f32 {
-        self.scales.iter().flat_map(|tile| tile.scales).fold(0.0, math::higher)
+        self.scales.iter().flat_map(|tile| tile.scales).fold(0.0, f32::max)
     }
 
     #[inline(always)]
@@ -132,11 +132,13 @@ fn round_tile<V: Vector>(
                 lines[r] = lines[r] * zeros.splat(gains[r]);
                 fine[r] = lines[r].abs().if_below(zeros.splat(FINE_LEVEL), fine[r], fine[r] + zeros.splat(1.0));
             }
-            let (rounded, quads) = (row_quads(lines), &mut quads[4 * index..]);
-            match quads.first_chunk_mut() {
-                Some(four) => *four = rounded,
-                None => quads.iter_mut().zip(rounded).for_each(|(quad, rounded)| *quad = rounded),
+            let quads = &mut quads[4 * index..];
+            if let Some(four) = quads.first_chunk_mut() {
+                return set_quads(four, lines);
             }
+            let mut four = [RowQuad::default(); 4];
+            set_quads(&mut four, lines);
+            quads.copy_from_slice(&four[..quads.len()]);
         },
     );
     let mut scales = RowScales { terms: KERNEL.row_terms(quads), ..RowScales::default() };
@@ -152,26 +154,25 @@ fn each_line<V: Vector>(zeros: V, rows: [&[f32]; TILE_ROWS], mut take: impl FnMu
     let ([a, b, c, d], whole) = (rows, rows[0].len() / LANES);
     let (ab, cd) = (a.as_chunks().0.iter().zip(b.as_chunks().0), c.as_chunks().0.iter().zip(d.as_chunks().0));
     for (index, ((a, b), (c, d))) in ab.zip(cd).enumerate() {
-        take(index, [zeros.load(a), zeros.load(b), zeros.load(c), zeros.load(d)]);
+        take(index, zeros.load_four([a, b, c, d]));
     }
     if whole * LANES < a.len() {
-        let [a, b, c, d] =
-            &rows.map(|row| std::array::from_fn(|lane| row.get(whole * LANES + lane).copied().unwrap_or(0.0)));
-        take(whole, [zeros.load(a), zeros.load(b), zeros.load(c), zeros.load(d)]);
+        let last = rows.map(|row| std::array::from_fn(|lane| row.get(whole * LANES + lane).copied().unwrap_or(0.0)));
+        take(whole, zeros.load_four(last.each_ref()));
     }
 }
 
-/// The nearest levels of a line from each row of a tile.
+/// Sets `quads` to the nearest levels of a line from each row of a tile.
 #[inline(always)]
-fn row_quads<V: Vector>([a, b, c, d]: [V; TILE_ROWS]) -> [RowQuad; 4] {
+fn set_quads<V: Vector>(quads: &mut [RowQuad; 4], [a, b, c, d]: [V; TILE_ROWS]) {
     let (rows, level) = ([a.line(), b.line(), c.line(), d.line()], |scaled: f32| (scaled + ROUNDER).to_bits() as i16);
     match V::ISA {
         // SAFETY: a vector exists, so the processor has its instructions.
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 => unsafe { super::x86::row_quads512(rows) },
+        Isa::Avx512 => unsafe { super::x86::set_quads512(quads, rows) },
         // SAFETY: as above.
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 => unsafe { super::x86::row_quads256(rows) },
-        _ => std::array::from_fn(|quad| RowQuad(rows.map(|row| row.as_chunks().0[quad].map(level)))),
+        Isa::Avx2 => unsafe { super::x86::set_quads256(quads, rows) },
+        _ => *quads = std::array::from_fn(|quad| RowQuad(rows.map(|row| row.as_chunks().0[quad].map(level)))),
     }
 }

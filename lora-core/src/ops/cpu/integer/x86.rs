@@ -291,27 +291,28 @@ pub(super) fn column_terms512(panel: &[ColumnQuad]) -> Words {
     words(sums)
 }
 
-/// The nearest levels of a line from each row of a tile.
+/// Sets `quads` to the nearest levels of a line from each row of a tile.
 #[target_feature(enable = "avx512f,avx512bw")]
 #[inline]
-pub(super) fn row_quads512(rows: [Line; TILE_ROWS]) -> [RowQuad; 4] {
+pub(super) fn set_quads512(quads: &mut [RowQuad; 4], rows: [Line; TILE_ROWS]) {
     let level = |row: usize| _mm512_cvtps_epi32(_mm512_castsi512_ps(register(cast(rows[row]))));
     let (upper, lower) = (_mm512_packs_epi32(level(0), level(1)), _mm512_packs_epi32(level(2), level(3)));
-    let first = _mm512_permutex2var_epi64(upper, _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), lower);
-    let second = _mm512_permutex2var_epi64(upper, _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15), lower);
-    let [a, b, c, d] = cast([words(first), words(second)]);
-    [RowQuad(a), RowQuad(b), RowQuad(c), RowQuad(d)]
+    let orders = [_mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15)];
+    // Stored a quad at a time, they would hold up the loads of whole registers that follow.
+    for (two, order) in quads.as_chunks_mut::<2>().0.iter_mut().zip(orders) {
+        // SAFETY: two quads are as large as a register.
+        unsafe { _mm512_storeu_si512(two.as_mut_ptr().cast(), _mm512_permutex2var_epi64(upper, order, lower)) };
+    }
 }
 
 #[target_feature(enable = "avx2")]
 #[inline]
-pub(super) fn row_quads256(rows: [Line; TILE_ROWS]) -> [RowQuad; 4] {
-    let (rows, mut quads): ([[__m256; 2]; TILE_ROWS], _) = (cast(rows), [RowQuad::default(); 4]);
+pub(super) fn set_quads256(quads: &mut [RowQuad; 4], rows: [Line; TILE_ROWS]) {
+    let rows: [[__m256; 2]; TILE_ROWS] = cast(rows);
     for half in 0..2 {
         let level = |row: usize| _mm256_cvtps_epi32(rows[row][half]);
         let (upper, lower) = (_mm256_packs_epi32(level(0), level(1)), _mm256_packs_epi32(level(2), level(3)));
         quads[2 * half].0 = cast(_mm256_permute2x128_si256::<0x20>(upper, lower));
         quads[2 * half + 1].0 = cast(_mm256_permute2x128_si256::<0x31>(upper, lower));
     }
-    quads
 }
