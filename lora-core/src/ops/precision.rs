@@ -5,9 +5,9 @@ use std::fmt;
 
 use super::cpu;
 
-/// How a layer multiplies by its frozen weight, forward and backward, and how attention multiplies. Adapters and their gradients are f32 with either.
+/// How a layer multiplies by its frozen weight, and how attention multiplies, forward and backward.
 ///
-/// It applies to f32 arithmetic on the CPU, with weights of any type.
+/// It applies to f32 arithmetic on the CPU, with weights of any type. Adapters and their gradients are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {

@@ -19,8 +19,7 @@ settings! {
         /// The type of the base's arithmetic; adapters stay f32. Default: f32.
         dtype() "TYPE": DType = DType::F32, [];
         // The trainer records that of the model.
-        /// Multiply by frozen weights, and attend, in 16-bit integers (fast) or in f32 (exact). Default: exact; in training, fast where it
-        /// is faster.
+        /// Multiply in 16-bit integers (fast) or in f32 (exact). Default: exact; in training, the faster of the two.
         precision() "PRECISION": Option<Precision> = None, [MayChange, Follows(&["device", "dtype"])];
         /// cpu, cuda, cuda:N or metal. Default: cpu.
         device() "DEVICE": Option<DeviceName> = None, [MayChange];
