@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use half::bf16;
+
 use super::matrix::{Elements, Right, widen_bf16};
-use super::simd::{ISA, LANES, Line, prefetch, vectorized};
+use super::simd::{ISA, LANES, Line, prefetch, prefetch_line, vectorized};
 use super::square::transpose;
 
 /// How far ahead runs are fetched. Their parts are too short and too far apart for the processor to see them coming.
@@ -152,12 +154,60 @@ impl Packed {
     ) {
         for (panel, first) in columns.clone().step_by(LANES).enumerate() {
             let lines = &mut self.lines[panel * self.stride + at..][..depth.len()];
+            if let Elements::BF16(data) = source.elements {
+                transpose_bf16(runs_from(data, source.width, first..columns.end, &depth), source.width, lines);
+                continue;
+            }
             let mut runs: [&[f32]; LANES] = [&[]; LANES];
             for ((run, values), buffer) in (first..).zip(&mut runs).zip(widened.chunks_exact_mut(depth.len())) {
                 *values = source.widen(run.min(columns.end - 1), &depth, buffer);
             }
             transpose_runs(runs, lines, |line: &Line| *line);
         }
+    }
+}
+
+/// Where in a word the earlier and the later of two neighbours in memory lie.
+pub(super) const SHIFTS: [u32; 2] = if cfg!(target_endian = "big") { [16, 0] } else { [0, 16] };
+
+/// A `part` of each of the first sixteen `runs`. The last one stands in for those that are missing.
+#[inline(always)]
+pub(super) fn runs_from<'a, T>(
+    data: &'a [T],
+    width: usize,
+    runs: Range<usize>,
+    part: &Range<usize>,
+) -> [&'a [T]; LANES] {
+    let mut parts: [&[T]; LANES] = [&[]; LANES];
+    for (run, values) in (runs.start..).zip(&mut parts) {
+        *values = &data[run.min(runs.end - 1) * width..][part.clone()];
+    }
+    parts
+}
+
+/// Widens sixteen runs down `lines`, and fetches the next sixteen. Neighbours share a word, which halves the shuffles.
+#[inline(always)]
+fn transpose_bf16(runs: [&[bf16]; LANES], width: usize, lines: &mut [Aligned]) {
+    let (isa, (squares, rest)) = (*ISA, lines.as_chunks_mut::<{ 2 * LANES }>());
+    for (index, square) in squares.iter_mut().enumerate() {
+        transpose(
+            isa,
+            #[inline(always)]
+            |run| {
+                let values: &[bf16; 2 * LANES] = &runs[run].as_chunks().0[index];
+                prefetch_line::<_, true>(values.as_ptr().wrapping_add(LANES * width));
+                bytemuck::cast(*values)
+            },
+            #[inline(always)]
+            |at, words| {
+                for (line, shift) in square[2 * at..][..2].iter_mut().zip(SHIFTS) {
+                    line.0 = std::array::from_fn(|lane| f32::from_bits(words[lane].to_bits() >> shift << 16));
+                }
+            },
+        );
+    }
+    for (row, line) in (squares.len() * 2 * LANES..).zip(rest) {
+        line.0 = runs.map(|run| widen_bf16(run[row]));
     }
 }
 

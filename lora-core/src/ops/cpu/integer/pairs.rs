@@ -7,7 +7,7 @@ use half::bf16;
 
 use crate::ops::cpu::Vector;
 use crate::ops::cpu::matrix::{Elements, Right};
-use crate::ops::cpu::pack::{Aligned, Packed, transpose_runs};
+use crate::ops::cpu::pack::{Aligned, Packed, SHIFTS, runs_from, transpose_runs};
 use crate::ops::cpu::simd::{LANES, prefetch, prefetch_line, vectorized};
 
 /// At most this many panels are packed at once.
@@ -75,18 +75,12 @@ impl<'a> Pairs<'a> {
     fn pack_columns(self, packed: &mut Packed, depth: &Range<usize>, columns: &Range<usize>) {
         let (lines, stride) = packed.lines_mut();
         for (panel, first) in columns.clone().step_by(LANES).enumerate() {
-            let mut runs: [&[bf16]; LANES] = [&[]; LANES];
-            for (run, values) in (first..).zip(&mut runs) {
-                *values = &self.data[run.min(columns.end - 1) * self.width..][depth.clone()];
-            }
+            let runs = runs_from(self.data, self.width, first..columns.end, depth);
             let lines = &mut lines[panel * stride..][..depth.len().div_ceil(2)];
             transpose_runs(runs, lines, |values: &[bf16; 2 * LANES]| bytemuck::cast(*values));
         }
     }
 }
-
-/// Where in a word the earlier and the later of two neighbours in memory lie.
-const SHIFTS: [u32; 2] = if cfg!(target_endian = "big") { [16, 0] } else { [0, 16] };
 
 #[inline(always)]
 fn join(line: &mut Aligned, earlier: &[bf16; LANES], later: &[bf16; LANES]) {
