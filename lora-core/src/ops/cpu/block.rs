@@ -61,7 +61,6 @@ impl<'a> Block<'a> {
         unsafe { self.start.add(row * self.stride + column).write(value) };
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub(super) fn write_line<const N: usize>(&mut self, row: usize, column: usize, values: [f32; N]) {
         assert!(row < self.rows && column + N <= self.columns);

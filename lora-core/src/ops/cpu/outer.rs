@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use super::allocator::buffer;
 use super::block::Block;
 use super::parts::split;
 #[cfg(target_arch = "x86_64")]
@@ -30,12 +31,10 @@ pub(in crate::ops) fn sum_outer_products(
     if !rank.is_multiple_of(8) || rank > 2 * LANES || !width.is_multiple_of(LANES) {
         return None;
     }
-    let mut output = vec![0.0; rank * width];
-    let mut rest = if is_transposed {
-        Block::new(&mut output, width, rank, rank)
-    } else {
-        Block::new(&mut output, rank, width, width)
-    };
+    let (mut output, (rows, columns)) =
+        (buffer(rank * width), if is_transposed { (width, rank) } else { (rank, width) });
+    // SAFETY: the tasks only write.
+    let mut rest = unsafe { Block::uninitialized(&mut output, rows, columns) };
     let parts = (width / LANES).div_ceil(MOST_LINES).next_multiple_of(workers::threads());
     let tasks = split(width, parts, LANES).map(|columns| {
         (if is_transposed { rest.take_rows(columns.len()) } else { rest.take_columns(columns.len()) }, columns)
@@ -46,16 +45,17 @@ pub(in crate::ops) fn sum_outer_products(
             let sums = sums.as_chunks_mut().0;
             with_vectors!(|zeros| add_in_best_shape(zeros, narrow, (wide, &columns), sums));
             for (first, sums) in (0..).step_by(LANES).zip(sums.chunks_exact(rank)) {
-                if is_transposed {
-                    (0..LANES).for_each(|lane| {
-                        out.row(first + lane).iter_mut().zip(sums).for_each(|(out, it)| *out = it[lane])
-                    });
-                } else {
-                    (0..rank).for_each(|row| out.row(row)[first..first + LANES].copy_from_slice(&sums[row]));
+                for (index, line) in sums.iter().enumerate() {
+                    match is_transposed {
+                        true => (0..LANES).for_each(|lane| out.write(first + lane, index, line[lane])),
+                        false => out.write_line(index, first, *line),
+                    }
                 }
             }
         });
     });
+    // SAFETY: the tasks cover the output, and each has written all of its part.
+    unsafe { output.set_len(rank * width) };
     Some(output)
 }
 
@@ -93,6 +93,7 @@ fn add<V: Vector, const SUMS: usize>(
                         wide.as_ptr().wrapping_add(row * width + column),
                     );
                     prefetch_line::<_, true>(line.wrapping_add(BLOCK_ROWS * width));
+                    prefetch_line::<_, false>(line.wrapping_add(2 * LANES));
                     // SAFETY: both operands have the row, and the assertion keeps each read inside it.
                     let (factors, line) = unsafe { (&*factors.cast::<[f32; SUMS]>(), zeros.load(&*line.cast())) };
                     for s in 0..SUMS {
