@@ -10,10 +10,13 @@ use std::sync::{Mutex, PoisonError};
 use half::f16;
 
 use super::allocator::buffer;
-use super::{Fma, LANES, halves, math, vectorized, vectorized_with, workers};
+use super::{Fma, LANES, halves, math, prefetch, vectorized, vectorized_with, workers};
 
 /// Elements in one piece of elementwise work: enough to hide the hand-over, few enough to stay in cache.
 pub(in crate::ops) const CHUNK: usize = 8 * 1024;
+
+/// Halves are widened so many at a time, so that the next ones come from memory while these are worked on.
+const WIDENED: usize = 256;
 
 /// Runs `work` on each task, in any order. A loop inside `work` stays on its thread.
 pub(in crate::ops) fn for_each<T>(tasks: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
@@ -156,23 +159,29 @@ pub(in crate::ops) fn map_elements<'a, const N: usize, const M: usize>(
         Values::Singles(values) => values.len(),
         Values::Halves(values) => values.len(),
     };
+    let step = if inputs.iter().any(|input| matches!(input, Values::Halves(_))) { WIDENED } else { len.min(4 * CHUNK) };
     // SAFETY: `map_into` writes the whole of each output.
     unsafe {
-        build_uninitialized(len, 4 * CHUNK, |range, outputs| {
-            with_scratch([range.len(); N], |mut widened| {
-                for (widened, input) in widened.iter_mut().zip(inputs) {
-                    if let Values::Halves(halves) = input {
-                        halves::widen(&halves[range.clone()], widened);
+        build_uninitialized(len, 4 * CHUNK, |range, mut outputs| {
+            with_scratch([step; N], |mut widened| {
+                for start in range.clone().step_by(step) {
+                    let range = start..range.end.min(start + step);
+                    for (widened, input) in widened.iter_mut().zip(inputs) {
+                        if let Values::Halves(halves) = input {
+                            prefetch(halves.as_ptr().wrapping_add(start + 2 * WIDENED), WIDENED);
+                            halves::widen(&halves[range.clone()], &mut widened[..range.len()]);
+                        }
                     }
+                    let inputs = std::array::from_fn(|index| match inputs[index] {
+                        Values::Singles(values) => &values[range.clone()],
+                        Values::Halves(_) => &widened[index][..range.len()],
+                    });
+                    let outputs = outputs.each_mut().map(|rest| rest.split_off_mut(..range.len()).unwrap_or_default());
+                    vectorized_with(
+                        #[inline(always)]
+                        |fma| map_into(fma, inputs, outputs, &map),
+                    );
                 }
-                let inputs = std::array::from_fn(|index| match inputs[index] {
-                    Values::Singles(values) => &values[range.clone()],
-                    Values::Halves(_) => &*widened[index],
-                });
-                vectorized_with(
-                    #[inline(always)]
-                    |fma| map_into(fma, inputs, outputs, &map),
-                );
             });
         })
     }
