@@ -54,8 +54,13 @@ pub(super) fn by_head<Keys: Sync, E: Send>(
         let places = group.clone().flat_map(|sequence| {
             split.tasks(heads, queries.own_rows(sequence).len()).map(move |task| (sequence, task))
         });
-        let tasks = Vec::from_iter(places.zip(&mut outcomes).map(|task| (task, blocks.each_mut().map(Iterator::next))));
-        // Late queries see the most keys, so they start first and the threads finish together.
+        let mut tasks =
+            Vec::from_iter(places.zip(&mut outcomes).map(|task| (task, blocks.each_mut().map(Iterator::next))));
+        // The tasks with the most scores start first, so that the threads finish together.
+        tasks.sort_by_key(|(((sequence, (_, tokens)), _), _)| {
+            let positions = keys.own_positions(*sequence);
+            tokens.len() * attention.visible(positions.start + tokens.start + tokens.len() / 2, positions.end).len()
+        });
         pool::for_each(tasks.into_iter().rev(), |(((sequence, (head, tokens)), outcome), own)| {
             let (row, start) =
                 (queries.own_rows(sequence).start + tokens.start, keys.own_positions(sequence).start + tokens.start);
