@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ops::Range;
 
-use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_queries, masked, prefetch_head};
+use super::pages::{PAGE_KEYS, Pages, TILE_QUERIES, TILE_STRIDE, fill_tile, load_queries, masked, prefetch_heads};
 use super::shares::{Head, Split, by_head};
 use super::{Angles, Attention, Packing};
 use crate::ops::cpu::{Block, Fma, Left, Packed, Panels, Start, math, pool, sweep, vectorized_with};
@@ -56,8 +56,8 @@ impl Head<'_> {
         for first in (0..self.queries.len()).step_by(TILE_QUERIES) {
             let rows = TILE_QUERIES.min(self.queries.len() - first);
             let positions = self.queries.start + first..self.queries.start + first + rows;
-            prefetch_head(attention, &self.grad[first * width..], rows);
-            prefetch_head(attention, &self.output[first * width..], rows);
+            prefetch_heads(attention, &self.grad[first * width..], [rows, 1]);
+            prefetch_heads(attention, &self.output[first * width..], [rows, 1]);
             load_queries(attention, self.angles, &self.q[first * width..], &positions, queries);
             for (row, expected) in expected[..rows].iter_mut().enumerate() {
                 let grad = &self.grad[(first + row) * width..][..dim];

@@ -151,11 +151,11 @@ pub(super) fn fill_tile(tile: &mut [f32], rows: usize, keys: &Range<usize>, left
     sweep(&mut tile, Start::Zero, &[left], columns.from(0, keys.start % PAGE_KEYS));
 }
 
-/// Starts fetching one head of the first `rows` rows. They are too far apart for the processor to foresee.
+/// Starts fetching so many `heads` of the first `rows` rows. They are too far apart for the processor to foresee.
 #[inline(always)]
-pub(super) fn prefetch_head(attention: &Attention, tensor: &[f32], rows: usize) {
+pub(super) fn prefetch_heads(attention: &Attention, tensor: &[f32], [rows, heads]: [usize; 2]) {
     for row in tensor.chunks(attention.heads * attention.dim).take(rows) {
-        prefetch(row.as_ptr(), attention.dim);
+        prefetch(row.as_ptr(), heads * attention.dim);
     }
 }
 
@@ -179,7 +179,7 @@ pub(super) fn load_queries(
     out: &mut [f32],
 ) {
     let dim = attention.dim;
-    prefetch_head(attention, q, positions.len());
+    prefetch_heads(attention, q, [positions.len(), 1]);
     for ((position, query), row) in
         positions.clone().zip(out.chunks_exact_mut(dim)).zip(q.chunks(attention.heads * dim))
     {

@@ -9,7 +9,7 @@ use super::{TILE_KEYS, padded_dim, powers, set_row};
 use crate::ops::attention::shares::{Head, Split, by_head};
 use crate::ops::attention::{Angles, Attention, Packing};
 use crate::ops::cpu::{LANES, Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, RoundedRows, Rounding, Vector, math};
-use crate::ops::cpu::{multiply_patch, pool, transpose_lines, with_vectors};
+use crate::ops::cpu::{multiply_patch, pool, prefetch, transpose_lines, with_vectors};
 
 /// So many queries pass by the keys together.
 const BLOCK_QUERIES: usize = Rounding::MOST_WEIGHTS;
@@ -73,6 +73,10 @@ fn share(
         for (tile, first) in tiles_in(&keys.tiles, &span) {
             let score_grads = &mut score_grads[..tile.len];
             for (score_grads, key) in score_grads.as_chunks_mut().0.iter_mut().zip((0..).step_by(PATCH_ROWS)) {
+                // A long sequence's sums do not stay in the second-level cache.
+                for sums in [&k_grad, &v_grad].into_iter().filter(|sums| !sums.is_empty()) {
+                    prefetch(sums[(first + key) * wide..].as_ptr(), PATCH_ROWS * wide);
+                }
                 let peaks = operands.weigh(zeros, &patches, (tile, first, key), [weights, score_grads]);
                 let products =
                     [(&mut v_grad, &*weights, &operands.grad_rows), (&mut k_grad, &*score_grads, &operands.query_rows)];

@@ -1,6 +1,8 @@
 //! Keys and values, rounded once for all the queries that see them.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{TILE_KEYS, padded_dim, set_row};
 use crate::ops::attention::{Angles, Attention, Packing};
@@ -11,7 +13,7 @@ use crate::ops::cpu::{
 /// One key head of one sequence.
 pub(super) struct Keys {
     pub(super) len: usize,
-    pub(super) tiles: Vec<KeyTile>,
+    pub(super) tiles: Vec<Arc<KeyTile>>,
     /// The most that a level of a key stands for.
     pub(super) largest_scale: f32,
 }
@@ -26,6 +28,7 @@ pub(super) struct KeyTile {
     pub(super) values: RoundedRows,
     /// `[dim, keys]`: the values in the forward pass, the rotated keys in the backward one.
     pub(super) weighted: RoundedRows,
+    largest_scale: f32,
 }
 
 impl Keys {
@@ -36,25 +39,33 @@ impl Keys {
         (packing, group): (&Packing, &Range<usize>),
         for_backward: bool,
     ) -> Vec<Option<Self>> {
-        pool::map(group.len() * attention.kv_heads, |index| {
-            let (sequence, head) = (group.start + index / attention.kv_heads, index % attention.kv_heads);
-            let starts = packing.runs(sequence).flatten().map(|row| (row * attention.kv_heads + head) * attention.dim);
-            let (starts, mut tiles) = (Vec::from_iter(starts), Vec::new());
-            for (starts, position) in starts.chunks(TILE_KEYS).zip((0..).step_by(TILE_KEYS)) {
-                tiles.push(pool::with_scratch([TILE_KEYS * padded_dim(attention); 3], |scratch| {
-                    with_vectors!(|zeros| KeyTile::new(
-                        zeros,
-                        (attention, angles),
-                        tensors,
-                        (starts, position),
-                        for_backward,
-                        scratch
-                    ))
-                })?);
-            }
-            let largest_scale = tiles.iter().map(|tile| tile.keys.largest_scale()).fold(0.0, f32::max);
-            Some(Self { len: starts.len(), tiles, largest_scale })
-        })
+        // Sequences that share a prefix share its whole tiles. A tile's last row tells which rows come before it.
+        let (mut distinct, mut by_last_row, heads) = (Vec::new(), HashMap::new(), attention.kv_heads);
+        let sequences = Vec::from_iter(group.clone().map(|sequence| {
+            let rows = Vec::from_iter(packing.runs(sequence).flatten());
+            let tiles = rows.chunks(TILE_KEYS).zip((0..).step_by(TILE_KEYS)).map(|(rows, position)| {
+                *by_last_row.entry(rows[rows.len() - 1]).or_insert_with(|| {
+                    distinct.push((rows.to_vec(), position));
+                    distinct.len() - 1
+                })
+            });
+            (rows.len(), Vec::from_iter(tiles))
+        }));
+        let rounded = pool::map(distinct.len() * heads, |index| {
+            let (rows, position) = &distinct[index / heads];
+            let starts = Vec::from_iter(rows.iter().map(|row| (row * heads + index % heads) * attention.dim));
+            let tile = pool::with_scratch([TILE_KEYS * padded_dim(attention); 3], |scratch| {
+                let (setting, place) = ((attention, angles), (&starts[..], *position));
+                with_vectors!(|zeros| KeyTile::new(zeros, setting, tensors, place, for_backward, scratch))
+            });
+            tile.map(Arc::new)
+        });
+        let of_head = |(len, tiles): &(usize, Vec<usize>), head: usize| {
+            let tiles = tiles.iter().map(|tile| rounded[tile * heads + head].clone()).collect::<Option<Vec<_>>>()?;
+            let largest_scale = tiles.iter().map(|tile| tile.largest_scale).fold(0.0, f32::max);
+            Some(Self { len: *len, tiles, largest_scale })
+        };
+        sequences.iter().flat_map(|sequence| (0..heads).map(move |head| of_head(sequence, head))).collect()
     }
 }
 
@@ -89,6 +100,6 @@ impl KeyTile {
         let is_fit = tile.keys.round(across, &Left::new(&keys[..len * wide], wide))
             && tile.weighted.round(Rounding::BESIDE_WEIGHTS, &Left::strided(transposed, wide, len, height))
             && (!for_backward || tile.values.round(across, &Left::new(&values[..len * wide], wide)));
-        is_fit.then_some(tile)
+        is_fit.then(|| Self { largest_scale: tile.keys.largest_scale(), ..tile })
     }
 }

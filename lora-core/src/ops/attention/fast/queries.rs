@@ -2,12 +2,14 @@
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::keys::KeyTile;
 use super::{TILE_KEYS, padded_dim, set_row};
+use crate::ops::attention::pages::prefetch_heads;
 use crate::ops::attention::{Angles, Attention};
 use crate::ops::cpu::{
-    LANES, Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, Rounding, Vector, multiply_patch, prefetch, transpose_lines,
+    LANES, Line, PATCH_COLUMNS, PATCH_ROWS, RoundedPanel, Rounding, Vector, multiply_patch, transpose_lines,
 };
 
 /// Some of the queries that read one key head, counted through a token's heads and then through the tokens.
@@ -49,12 +51,13 @@ impl<'a> Stack<'a> {
         self.start + self.place(index).0
     }
 
-    /// Starts fetching these rows of `tensor`. They are too far apart for the processor to foresee.
+    /// Starts fetching these rows of `tensor`.
     #[inline(always)]
     pub(super) fn prefetch(&self, tensor: &[f32]) {
-        for index in 0..self.rows.len() {
-            prefetch(tensor.as_ptr().wrapping_add(self.offset(index) * self.attention.dim), self.attention.dim);
-        }
+        let &Attention { heads, dim, .. } = self.attention;
+        let (first, last) = (self.place(0).0, self.place(self.rows.len() - 1).0);
+        let size = [last + 1 - first, self.attention.sharing_heads()];
+        prefetch_heads(self.attention, &tensor[first * heads * dim..], size);
     }
 
     /// Fills `staged` with these rows of `tensor`, times `factor`, and then with zeros.
@@ -164,9 +167,9 @@ impl Sight {
 /// The tiles that hold any of `span`, each with the position of its first key.
 #[inline(always)]
 pub(super) fn tiles_in<'a>(
-    tiles: &'a [KeyTile],
+    tiles: &'a [Arc<KeyTile>],
     span: &Range<usize>,
 ) -> impl Iterator<Item = (&'a KeyTile, usize)> + use<'a> {
     let (start, end) = (span.start / TILE_KEYS, span.end.div_ceil(TILE_KEYS));
-    tiles[start..end].iter().zip((start * TILE_KEYS..).step_by(TILE_KEYS))
+    tiles[start..end].iter().map(Arc::as_ref).zip((start * TILE_KEYS..).step_by(TILE_KEYS))
 }
