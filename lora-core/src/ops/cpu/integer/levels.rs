@@ -13,7 +13,20 @@ pub(super) type Words = [i32; LANES];
 #[repr(C, align(32))]
 pub(super) struct RowQuad(pub(super) [[i16; 4]; TILE_ROWS]);
 
-/// The same steps for each column of a panel, as two lines of pairs. The earlier step is the low half of a pair.
+/// The quads that a line from each row of a tile makes, which fill two cache lines.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(super) struct RowLine(pub(super) [RowQuad; 4]);
+
+impl RowLine {
+    #[inline(always)]
+    pub(super) fn quads(row_lines: &[Self]) -> &[RowQuad] {
+        // SAFETY: each is four quads, with no padding.
+        unsafe { std::slice::from_raw_parts(row_lines.as_ptr().cast(), 4 * row_lines.len()) }
+    }
+}
+
+/// Four steps of the depth for each column of a panel, as two lines of pairs. The earlier step is the low half of a pair.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
 pub(super) struct ColumnQuad(pub(super) [Words; 2]);

@@ -17,7 +17,7 @@ use crate::ops::cpu::pack::{Aligned, Packed};
 use crate::ops::cpu::parts::{in_parts, split, strips, upcoming};
 #[cfg(target_arch = "x86_64")]
 use crate::ops::cpu::simd::Isa;
-use crate::ops::cpu::simd::{Address, ISA, LANES, Line, prefetch};
+use crate::ops::cpu::simd::{Address, ISA, LANES, Line, prefetch_line};
 use crate::ops::cpu::tile::{self, Start, sweep};
 use crate::ops::cpu::{Vector, with_vectors};
 
@@ -39,8 +39,7 @@ pub(in crate::ops::cpu) fn multiply(
     for block in split(left.rows, left.rows.div_ceil(BLOCK_ROWS), TILE_ROWS) {
         let left = left.part(&block, depth);
         rounded.round_on(threads, &left);
-        let unfit_rows =
-            Vec::from_iter((0..left.rows).filter(|row| rounded.scales[row / TILE_ROWS].is_unfit[row % TILE_ROWS]));
+        let unfit_rows = Vec::from_iter(rounded.unfit_rows().take_while(|&row| row < left.rows));
         in_parts(threads, &mut rest.take_rows(block.len()), start, &strips, |out, start, rows, columns| {
             let (tiles, all) = (rows.start / TILE_ROWS..rows.end.div_ceil(TILE_ROWS), block.start + rows.start);
             let strip = Strip {
@@ -129,12 +128,17 @@ impl Strip<'_> {
     fn run_in_best_shape<V: Vector>(&self, zeros: V, group: Group<'_>) {
         match V::ISA {
             #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 if group.own.len() == GROUP_PANELS * LANES => {
+                self.run::<V, 2, GROUP_PANELS>(zeros, group, GROUP_PANELS)
+            }
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => self.run::<V, 2, 2>(zeros, group, GROUP_PANELS),
             _ => self.run::<V, 1, 1>(zeros, group, 1),
         }
     }
 
-    /// The rows pass by so many panels `at_once`.
+    /// The rows pass by so many panels `at_once`. The kernel takes as many panels as tiles, and `PANELS` is once or
+    /// twice that.
     #[inline(always)]
     fn run<V: Vector, const TILES: usize, const PANELS: usize>(&self, zeros: V, group: Group<'_>, at_once: usize) {
         let Group { mut out, start, scratch: Scratch { packed, shallow, panels, ahead }, own } = group;
@@ -240,9 +244,6 @@ impl<const PANELS: usize> Pass<'_, PANELS> {
     #[inline(always)]
     fn write<V: Vector, const TILES: usize>(&self, zeros: V, out: &mut Block<'_>, first: usize, ahead: &[Address]) {
         let (rounded, tile) = (self.strip.rounded, self.strip.tiles.start + first);
-        for row in first * TILE_ROWS..(first + TILES) * TILE_ROWS {
-            prefetch(out.as_mut_ptr().wrapping_add(row * out.stride() + self.first), PANELS * LANES);
-        }
         let (mut tiles, mut panels) = ([rounded.tile(tile); TILES], [self.panels[0].levels(); PANELS]);
         // Where the strip ends early, the first tile is repeated.
         let count = TILES.min(self.strip.tiles.len() - first);
@@ -252,14 +253,21 @@ impl<const PANELS: usize> Pass<'_, PANELS> {
         for p in 1..PANELS {
             panels[p] = self.panels[p].levels();
         }
-        let Sums(sums) = &KERNEL.sums(&tiles, &panels, ahead);
+        // The kernel sweeps all else out of the first-level cache, so two runs of it share what follows.
+        let (panels, ahead) = (panels.as_chunks::<TILES>().0, ahead.split_at(ahead.len() * TILES / PANELS));
+        let (row, rows) = (first * TILE_ROWS, TILE_ROWS * TILES * TILES / PANELS);
+        self.prefetch(out, row..row + rows);
+        let left = &KERNEL.sums(&tiles, &panels[0], ahead.0);
+        self.prefetch(out, row + rows..row + TILES * TILE_ROWS);
+        let right = if PANELS > TILES { &KERNEL.sums(&tiles, &panels[1], ahead.1) } else { left };
         for t in 0..count {
             let (row, scales) = ((first + t) * TILE_ROWS, rounded.scales[tile + t].scales);
             let mut values = [[zeros; PANELS]; TILE_ROWS];
             for r in 0..TILE_ROWS {
                 for p in 0..PANELS {
-                    values[r][p] =
-                        zeros.convert(&sums[t][r][p]) * zeros.load(&self.panels[p].scales) * zeros.splat(scales[r]);
+                    let Sums(sums) = if p < TILES { left } else { right };
+                    let sums = zeros.convert(&sums[t][r][p % TILES]);
+                    values[r][p] = sums * zeros.load(&self.panels[p].scales) * zeros.splat(scales[r]);
                 }
             }
             if let Some((left, _)) = &self.strip.shallow {
@@ -269,9 +277,22 @@ impl<const PANELS: usize> Pass<'_, PANELS> {
         }
     }
 
+    /// Starts fetching some `rows` of the output, which need not be there.
+    #[inline(always)]
+    fn prefetch(&self, out: &mut Block<'_>, rows: Range<usize>) {
+        for row in rows {
+            let start = out.as_mut_ptr().wrapping_add(row * out.stride() + self.first);
+            for p in 0..PANELS {
+                prefetch_line::<_, false>(start.wrapping_add(p * LANES));
+            }
+            prefetch_line::<_, false>(start.wrapping_add(PANELS * LANES - 1));
+        }
+    }
+
     /// Adds the product of `left`'s rows from `first` on with the shallow term's panels.
     #[inline(always)]
     fn add_shallow<V: Vector>(&self, zeros: V, values: &mut [[V; PANELS]; TILE_ROWS], left: &Left<'_>, first: usize) {
+        const UNROLL: usize = 4;
         let (mut rows, mut lines) = ([&left.data[..0]; TILE_ROWS], [&[][..]; PANELS]);
         for r in 0..TILE_ROWS {
             rows[r] = &left.data[(first + r).min(left.rows - 1) * left.row_stride..][..left.depth];
@@ -281,13 +302,34 @@ impl<const PANELS: usize> Pass<'_, PANELS> {
         }
         // Otherwise the compiler works each address out again at every step.
         let (rows, lines) = std::hint::black_box((rows, lines));
-        for at in 0..left.depth {
-            for r in 0..TILE_ROWS {
-                for p in 0..PANELS {
-                    // SAFETY: each row and panel is as long as the depth.
-                    let (left, right) = unsafe { (rows[r].get_unchecked(at), lines[p].get_unchecked(at)) };
-                    values[r][p] = zeros.splat(*left).mul_add(zeros.load(&right.0), values[r][p]);
+        // SAFETY: each row and panel is as long as the depth.
+        unsafe {
+            for group in 0..left.depth / UNROLL {
+                for offset in 0..UNROLL {
+                    Self::add_step(zeros, values, (&rows, &lines), group * UNROLL + offset);
                 }
+            }
+            for at in left.depth - left.depth % UNROLL..left.depth {
+                Self::add_step(zeros, values, (&rows, &lines), at);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Each row and panel must reach `at`.
+    #[inline(always)]
+    unsafe fn add_step<V: Vector>(
+        zeros: V,
+        values: &mut [[V; PANELS]; TILE_ROWS],
+        (rows, lines): (&[&[f32]; TILE_ROWS], &[&[Aligned]; PANELS]),
+        at: usize,
+    ) {
+        for r in 0..TILE_ROWS {
+            for p in 0..PANELS {
+                // SAFETY: the caller has checked the position.
+                let (left, right) = unsafe { (rows[r].get_unchecked(at), lines[p].get_unchecked(at)) };
+                values[r][p] = zeros.splat(*left).mul_add(zeros.load(&right.0), values[r][p]);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The left operand of an integer product.
 
 use super::kernel::KERNEL;
-use super::levels::{MOST_LEVEL, RowQuad, TILE_ROWS, Tile};
+use super::levels::{MOST_LEVEL, RowLine, RowQuad, TILE_ROWS, Tile};
 use super::round::{FINE_LEVEL, ROUNDER, Rounding, gain_of_weights};
 use crate::ops::cpu::matrix::Left;
 #[cfg(target_arch = "x86_64")]
@@ -16,13 +16,14 @@ const TILES_IN_A_TASK: usize = 8;
 pub(super) struct RowScales {
     pub(super) scales: [f32; TILE_ROWS],
     terms: [i32; TILE_ROWS],
-    pub(super) is_unfit: [bool; TILE_ROWS],
+    is_unfit: [bool; TILE_ROWS],
 }
 
 /// The levels of a matrix's rows, in tiles.
 #[derive(Default)]
 pub(in crate::ops) struct RoundedRows {
-    quads: Vec<RowQuad>,
+    /// A tile's quads are padded to whole lines.
+    row_lines: Vec<RowLine>,
     pub(super) scales: Vec<RowScales>,
     quads_each: usize,
 }
@@ -33,25 +34,36 @@ impl RoundedRows {
     pub(in crate::ops) fn reshape(&mut self, rows: usize, depth: usize) {
         self.quads_each = depth.div_ceil(4);
         self.scales.resize(rows.div_ceil(TILE_ROWS), RowScales::default());
-        self.quads.resize(self.quads.len().max(self.scales.len() * self.quads_each), RowQuad::default());
+        self.row_lines.resize(self.row_lines.len().max(self.scales.len() * self.lines_each()), RowLine::default());
+    }
+
+    #[inline(always)]
+    fn lines_each(&self) -> usize {
+        self.quads_each.div_ceil(4)
     }
 
     pub(super) fn round_on(&mut self, threads: usize, left: &Left<'_>) {
         self.reshape(left.rows, left.depth);
         let rounding = if left.has_negligible_tail { Rounding::EVEN.with_negligible_tail() } else { Rounding::EVEN };
-        let (rows_each, quads_each) = (TILES_IN_A_TASK * TILE_ROWS, TILES_IN_A_TASK * self.quads_each);
-        let tasks = self.scales.chunks_mut(TILES_IN_A_TASK).zip(self.quads.chunks_mut(quads_each));
-        pool::for_each_on(threads, tasks.zip((0..).step_by(rows_each)), |((scales, quads), first)| {
+        let (rows_each, lines_each) = (TILES_IN_A_TASK * TILE_ROWS, TILES_IN_A_TASK * self.lines_each());
+        let tasks = self.scales.chunks_mut(TILES_IN_A_TASK).zip(self.row_lines.chunks_mut(lines_each));
+        pool::for_each_on(threads, tasks.zip((0..).step_by(rows_each)), |((scales, row_lines), first)| {
             let rows = left.part(&(first..left.rows.min(first + rows_each)), &(0..left.depth));
-            round_tiles(rounding, &rows, quads, scales);
+            round_tiles(rounding, &rows, row_lines, scales);
         });
     }
 
     /// Returns whether all rows are fit.
     pub(in crate::ops) fn round(&mut self, rounding: Rounding, left: &Left<'_>) -> bool {
         self.reshape(left.rows, left.depth);
-        round_tiles(rounding, left, &mut self.quads, &mut self.scales);
-        self.scales.iter().all(|tile| tile.is_unfit == [false; TILE_ROWS])
+        round_tiles(rounding, left, &mut self.row_lines, &mut self.scales);
+        self.unfit_rows().next().is_none()
+    }
+
+    /// In order, with those that only fill the last tile.
+    pub(super) fn unfit_rows(&self) -> impl Iterator<Item = usize> {
+        let tiles = self.scales.iter().enumerate().filter(|(_, tile)| tile.is_unfit != [false; TILE_ROWS]);
+        tiles.flat_map(|(index, tile)| (0..TILE_ROWS).filter(|&r| tile.is_unfit[r]).map(move |r| index * TILE_ROWS + r))
     }
 
     /// Sets the first rows to [weights](Rounding::BESIDE_WEIGHTS) whose largest magnitude is `peak`, all with one scale.
@@ -62,14 +74,15 @@ impl RoundedRows {
         rows: &[[Line; LINES]],
         peak: f32,
     ) {
-        let gain = zeros.splat(gain_of_weights(peak));
-        let tiles = self.scales.iter_mut().zip(self.quads.chunks_exact_mut(self.quads_each));
-        for ((scales, quads), [a, b, c, d]) in tiles.zip(rows.as_chunks::<TILE_ROWS>().0) {
-            for (line, quads) in quads.as_chunks_mut().0.iter_mut().enumerate().take(LINES) {
+        let (gain, each) = (zeros.splat(gain_of_weights(peak)), self.lines_each());
+        let tiles = self.scales.iter_mut().zip(self.row_lines.chunks_exact_mut(each));
+        for ((scales, row_lines), [a, b, c, d]) in tiles.zip(rows.as_chunks::<TILE_ROWS>().0) {
+            for (line, row_line) in row_lines.iter_mut().enumerate().take(LINES) {
                 let [a, b, c, d] = zeros.load_four([&a[line], &b[line], &c[line], &d[line]]);
-                set_quads(quads, [a * gain, b * gain, c * gain, d * gain]);
+                set_quads(&mut row_line.0, [a * gain, b * gain, c * gain, d * gain]);
             }
-            (scales.scales, scales.terms) = ([peak / f32::from(MOST_LEVEL); TILE_ROWS], KERNEL.row_terms(quads));
+            scales.scales = [peak / f32::from(MOST_LEVEL); TILE_ROWS];
+            scales.terms = KERNEL.row_terms(&RowLine::quads(row_lines)[..self.quads_each]);
         }
     }
 
@@ -80,21 +93,24 @@ impl RoundedRows {
 
     #[inline(always)]
     pub(super) fn tile(&self, index: usize) -> Tile<'_> {
-        Tile { quads: &self.quads[index * self.quads_each..][..self.quads_each], terms: &self.scales[index].terms }
+        let quads = &RowLine::quads(&self.row_lines)[index * 4 * self.lines_each()..][..self.quads_each];
+        Tile { quads, terms: &self.scales[index].terms }
     }
 }
 
 #[inline(never)]
-fn round_tiles(rounding: Rounding, left: &Left<'_>, quads: &mut [RowQuad], scales: &mut [RowScales]) {
+fn round_tiles(rounding: Rounding, left: &Left<'_>, row_lines: &mut [RowLine], scales: &mut [RowScales]) {
     assert_eq!(left.depth_stride, 1);
     with_vectors!(|zeros| {
-        for (tile, (scales, quads)) in scales.iter_mut().zip(quads.chunks_mut(left.depth.div_ceil(4))).enumerate() {
+        for (tile, (scales, row_lines)) in
+            scales.iter_mut().zip(row_lines.chunks_mut(left.depth.div_ceil(LANES))).enumerate()
+        {
             // The last row fills a tile that is not full.
             let mut rows = [&left.data[..0]; TILE_ROWS];
             for (row, values) in (tile * TILE_ROWS..).zip(&mut rows) {
                 *values = &left.data[row.min(left.rows - 1) * left.row_stride..][..left.depth];
             }
-            *scales = round_tile(zeros, rounding, (std::hint::black_box(rows), left.row_stride), quads);
+            *scales = round_tile(zeros, rounding, (std::hint::black_box(rows), left.row_stride), row_lines);
         }
     });
 }
@@ -104,7 +120,7 @@ fn round_tile<V: Vector>(
     zeros: V,
     rounding: Rounding,
     (rows, stride): ([&[f32]; TILE_ROWS], usize),
-    quads: &mut [RowQuad],
+    row_lines: &mut [RowLine],
 ) -> RowScales {
     let (depth, mut peaks, mut squares) = (rows[0].len(), [zeros; TILE_ROWS], [zeros; TILE_ROWS]);
     each_line(
@@ -132,16 +148,11 @@ fn round_tile<V: Vector>(
                 lines[r] = lines[r] * zeros.splat(gains[r]);
                 fine[r] = lines[r].abs().if_below(zeros.splat(FINE_LEVEL), fine[r], fine[r] + zeros.splat(1.0));
             }
-            let quads = &mut quads[4 * index..];
-            if let Some(four) = quads.first_chunk_mut() {
-                return set_quads(four, lines);
-            }
-            let mut four = [RowQuad::default(); 4];
-            set_quads(&mut four, lines);
-            quads.copy_from_slice(&four[..quads.len()]);
+            set_quads(&mut row_lines[index].0, lines);
         },
     );
-    let mut scales = RowScales { terms: KERNEL.row_terms(quads), ..RowScales::default() };
+    let mut scales =
+        RowScales { terms: KERNEL.row_terms(&RowLine::quads(row_lines)[..depth.div_ceil(4)]), ..RowScales::default() };
     for r in 0..TILE_ROWS {
         (scales.scales[r], scales.is_unfit[r]) = rounding.scale(gains[r], sizes[r], fine[r].sum(), depth);
     }
