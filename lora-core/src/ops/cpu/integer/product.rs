@@ -23,8 +23,10 @@ use crate::ops::cpu::{Vector, with_vectors};
 
 /// A rounded panel is at most this deep, and stays near the core while all rows pass by it.
 pub(in crate::ops::cpu) const BLOCK_DEPTH: usize = 1024;
-/// Rows are rounded this many at a time, which keeps them in the last-level cache.
+/// At most so many rows are rounded at a time, which keeps them in the last-level cache.
 const BLOCK_ROWS: usize = 2048;
+/// The widest kernel outruns that cache. It gains more from rows in the second-level one than packing again costs.
+const WIDEST_BLOCK_ROWS: usize = 768;
 
 /// Sets `out` to `start`, plus one block of a term's depth in integers, plus the whole of a `shallow` term in f32.
 pub(in crate::ops::cpu) fn multiply(
@@ -36,7 +38,8 @@ pub(in crate::ops::cpu) fn multiply(
 ) {
     thread_local!(static ROUNDED: Cell<RoundedRows> = Cell::default());
     let (mut rounded, mut rest, strips) = (ROUNDED.take(), out.reborrow(), strips(right.columns(), threads));
-    for block in split(left.rows, left.rows.div_ceil(BLOCK_ROWS), TILE_ROWS) {
+    let most_rows = if ISA.is_widest() { WIDEST_BLOCK_ROWS } else { BLOCK_ROWS };
+    for block in split(left.rows, left.rows.div_ceil(most_rows), TILE_ROWS) {
         let left = left.part(&block, depth);
         rounded.round_on(threads, &left);
         let unfit_rows = Vec::from_iter(rounded.unfit_rows().take_while(|&row| row < left.rows));
