@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::generate::{FIELD, answer_all};
+use super::generate::{BASE_FIELD, FIELD, answer_all};
 use super::output::Output;
 use super::results::{self, one_line};
 use crate::config::Usage;
@@ -16,7 +16,7 @@ use crate::tasks::Content;
 use crate::terminal::counted;
 
 /// Of the answers of the model, and of those of its base.
-const FIELDS: [&str; 2] = [FIELD, "base_generated"];
+const FIELDS: [&str; 2] = [FIELD, BASE_FIELD];
 const SHOWN_ANSWERS: usize = 3;
 const SHOWN_FIELDS: usize = 12;
 const SHOWN_CHARACTERS: usize = 300;

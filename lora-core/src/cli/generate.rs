@@ -22,6 +22,7 @@ use crate::results::ResultsFile;
 
 /// The field that a record gains.
 pub(super) const FIELD: &str = "generated";
+pub(super) const BASE_FIELD: &str = "base_generated";
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
@@ -169,6 +170,7 @@ pub(super) fn answer_all(
     let answers =
         generator.answer_questions(model, questions, asking, file, results::progress("Answering", count, output))?;
     let cut = (0..count).map(|index| answers.get(index).map(|answer: Answered| usize::from(answer.is_cut)));
-    cut_answers(cut.sum::<Result<_>>()?, count).iter().for_each(|warning| output.warning(warning));
+    let whose = if file.1 == BASE_FIELD { "without the adapter, " } else { "" };
+    cut_answers(cut.sum::<Result<_>>()?, count).iter().for_each(|cut| output.warning(format!("{whose}{cut}")));
     Ok(answers)
 }

@@ -37,6 +37,11 @@ pub enum Transcript {
 }
 
 impl Transcript {
+    /// What the user says, of an instruction and the texts that go with it.
+    pub(crate) fn request(parts: impl Iterator<Item = String>) -> String {
+        Vec::from_iter(parts).join(ROUND_BREAK)
+    }
+
     /// All that comes before the last answer, and that answer, as plain text.
     pub fn prompt_and_answer(&self) -> (String, String) {
         match self {

@@ -157,7 +157,8 @@ impl<'a> Record<'a> {
         }
         let usual = USUAL_NAMES.into_iter().find(|(own, _)| *own == setting).map_or("", |(_, names)| names);
         let is_used = |key: &str| in_use.into_iter().chain(start.split(' ')).any(|used| same_name(key, used));
-        let fitting = Vec::from_iter(self.fields.keys().filter(|key| !is_used(key) && is_among(key, usual)));
+        let free = self.unused().into_iter().map(|(key, _)| key).filter(|key| !is_used(key));
+        let fitting = Vec::from_iter(free.filter(|key| is_among(key, usual)));
         let fix = match fitting[..] {
             [only] => format!("pass {start}{setting} {}", shell_word(only)),
             _ => format!("add it, or if it has another name, pass {start}{setting} NAME"),

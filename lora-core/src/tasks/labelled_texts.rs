@@ -46,10 +46,17 @@ impl<T: Clone + Send + Sync> Reader for Labelled<'_, T> {
         &self,
         (content, target): &Self::Typed,
         encoder: &Encoder<'_>,
-        _: &mut Vec<String>,
+        doubts: &mut Vec<String>,
     ) -> Result<Vec<Example<T>>> {
         let sequence = match content {
-            Content::Texts(input) => encode(input, encoder)?,
+            Content::Texts(input) => {
+                let (sequence, unknown) = (encode(input, encoder)?, encoder.tokenizer()?.special_id("unk_token"));
+                if 2 * sequence.ids.iter().filter(|&&id| Some(id) == unknown).count() > sequence.ids.len() {
+                    doubts
+                        .push("this model has no tokens for most of the text; choose one for its language".to_owned());
+                }
+                sequence
+            }
             Content::Tokens(ids, _) if ids.is_empty() => return Err(Error::invalid("\"input_ids\" is empty")),
             Content::Tokens(ids, types) => {
                 let is_pair = types.iter().any(|&it| it != 0);

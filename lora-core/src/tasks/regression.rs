@@ -20,6 +20,9 @@ use crate::terminal::quoted;
 
 /// The square of a larger error would pass what f32 holds.
 const LARGEST: f64 = 1e18;
+/// What spreadsheets call the row that sums a column.
+const TOTALS: [&str; 11] =
+    ["total", "totals", "sum", "summe", "gesamt", "ergebnis", "totale", "totaal", "итого", "合计", "合計"];
 
 #[derive(Debug)]
 struct Regression;
@@ -33,10 +36,16 @@ impl TrainingTask for Regression {
 
     fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<f32>>)> {
         let options = source.encoder.options;
-        Census::of_labels(source.files, &Names::new(options), options)?
-            .check_decimal_marks()
-            .map_err(Error::invalid)?;
-        Ok((Self, labelled_texts::examples(source, |record, text| number(record, options, text))?))
+        let census = Census::of_labels(source.files, &Names::new(options), options)?;
+        census.check_decimal_marks().map_err(Error::invalid)?;
+        let total = census.total();
+        let target = |record: &Record<'_>, text: &str| match number(record, options, text)? {
+            number if names_a_total(record, text) && total.is_some_and(|it| is_near(number.into(), it)) => {
+                Err("this row is the total of the others, and no record; remove it".to_owned())
+            }
+            number => Ok(number),
+        };
+        Ok((Self, labelled_texts::examples(source, target)?))
     }
 
     fn loss(&self, batch: &Batch<'_, f32>) -> Result<Loss> {
@@ -93,6 +102,17 @@ fn number(record: &Record<'_>, options: &DataOptions, input: &str) -> Result<f32
             values::describe(value)
         )),
     }
+}
+
+fn names_a_total(record: &Record<'_>, input: &str) -> bool {
+    let text = record.peek(input).and_then(|text| text.as_str()).unwrap_or_default().to_lowercase();
+    let words = Vec::from_iter(text.split(|letter: char| !letter.is_alphabetic()).filter(|word| !word.is_empty()));
+    words.len() <= 2 && words.iter().any(|word| TOTALS.contains(word))
+}
+
+/// A spreadsheet sums the numbers before it rounds them for show.
+fn is_near(number: f64, total: f64) -> bool {
+    (number - total).abs() <= 0.01 * total.abs()
 }
 
 fn correlation(sides: &[Vec<f64>; 2]) -> f64 {

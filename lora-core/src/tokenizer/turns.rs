@@ -11,6 +11,7 @@ use super::syntax::AnswerSyntax;
 use super::template::IMAGE;
 use super::template_form::{Entries, Entry, MARK, REASONING_FIELDS, said};
 use crate::error::{Error, Result};
+use crate::records::how_to_ignore;
 use crate::setting::CHAT_TEMPLATE;
 use crate::terminal::quoted;
 
@@ -70,7 +71,12 @@ impl ChatTemplate {
         let mut doubts = Vec::new();
         let chat = self.adapted(chat, &mut doubts)?;
         for name in chat.variables.keys().filter(|name| !self.template.mentions(name)) {
-            doubts.push(format!("the chat template makes no use of {}; {}", quoted(name), fix()));
+            let unused = format!("the chat template makes no use of {}; {}", quoted(name), fix());
+            // Without these, an answer would be taught as if it could be known from the messages alone.
+            if ["tools", "documents"].contains(&name.as_str()) {
+                return Err(Error::invalid(format!("{unused}. {}", how_to_ignore(&[name]))));
+            }
+            doubts.push(unused);
         }
         let values = chat.messages.iter().map(|message| message.fields.clone()).collect();
         Ok(Turns { template: self, chat, values, done: 0, doubts })
@@ -202,7 +208,7 @@ impl Turns<'_> {
             (true, _) if !message.is_supervised => {}
             (true, _) => self.doubts.push("the chat template changes the text of an answer".to_owned()),
             (false, "system" | "developer") => {
-                self.doubts.push(format!("the chat template leaves out the system prompt; {}", fix()))
+                return Err(self.error(index, format!("leaves out the system prompt; remove that, or {}", fix())));
             }
             (false, _) if !message.calls().is_empty() => {
                 return Err(

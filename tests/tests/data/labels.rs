@@ -42,12 +42,28 @@ fn an_odd_label_is_an_error_at_its_row() {
         (',', &["5%", "7%", "9%"], &["a.csv:2:", "needs a number"]),
         (',', &["1.5", "2.5", "1,234.5"], &["a.csv:4:", "needs a number"]),
         (',', &["1,2", "3", "2,3"], &["a.csv:2:", "`task` regress or `task` multi-label"]),
+        (',', &["1;2", "1", "2", "3"], &["a.csv:2:", "`task` multi-label or `task` classify"]),
+        (',', &["news", "Art,News", "art"], &["a.csv:3:", "`task` multi-label or `task` classify"]),
+        (',', &["art|music", "news|tv"], &["a.csv:2:", "`task` multi-label or `task` classify"]),
         (';', &["1,5", "2,5", "1.234"], &["a.csv:4:", "thousands"]),
         (',', &["[0,1,0]", "[1,1,0]", "[0,2,0]"], &["a.csv:4:", "a 0 or a 1"]),
     ] {
         assert_mentions(targets(delimiter, labels).unwrap_err(), parts);
     }
     assert_eq!(targets(',', &["1.0", "2.0", "3.5", "5.0"]).unwrap().0, TaskName::Regress);
+}
+
+#[test]
+fn a_row_of_totals_is_no_record() {
+    let table = |last: &str| read("a.csv", &format!("text,label\na,1.5\nb,2.25\n{last}\n"), &DataOptions::default());
+    assert_mentions(table("Grand total:,3.75").unwrap_err(), &["a.csv:4:", "total of the others"]);
+    assert_eq!(["total,1.25", "c,3.75"].map(|last| table(last).unwrap().1.len()), [3, 3]);
+}
+
+#[test]
+fn a_text_with_no_tokens_is_reported() {
+    let (_, dataset) = read("a.csv", "text,label\nмир и мир и мир,x\na,y\n", &DataOptions::default()).unwrap();
+    assert_warns(&dataset, &[&["a.csv:2:", "no tokens for most of the text"]]);
 }
 
 #[test]

@@ -274,16 +274,14 @@ fn equal_rewards_change_nothing_and_get_a_warning() {
 fn what_a_record_loses_is_said() {
     let work = Workspace::new();
     let chat = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "So?"}]);
-    for (record, flags, warning) in [
-        (json!({"prompt": "Add ", "input": "2+2"}), "--reward json", "\"input\" reaches the rewards but not the model"),
-        (json!({"messages": chat, "label": false}), "", "after the last answer"),
-    ] {
-        work.write_records("one.jsonl", [record]);
-        assert_mentions(
-            &work.succeeds(&format!("train --model @llama --data one.jsonl {flags} --dry-run")).stderr,
-            &[warning],
-        );
-    }
+    let train = "train --model @llama --data one.jsonl --dry-run";
+    work.write_records("one.jsonl", [json!({"messages": chat, "label": false})]);
+    assert_mentions(&work.succeeds(train).stderr, &["after the last answer"]);
+    work.write_records("one.jsonl", [json!({"prompt": "Add ", "input": "2+2"})]);
+    let refusal = work.run(&format!("{train} --reward json")).stderr;
+    assert_mentions(&refusal, &["\"input\" would reach the rewards but not the model"]);
+    let shown = |fields: &str| work.succeeds(&format!("{train} --reward json --prompt-field {fields}")).stdout;
+    assert_eq!([shown("prompt,input").contains("2+2"), shown("prompt").contains("2+2")], [true, false]);
 }
 
 #[test]

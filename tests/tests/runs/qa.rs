@@ -94,4 +94,7 @@ fn what_cannot_be_a_span_is_refused() {
     for model in ["llama", "t5", "vit"] {
         assert_mentions(&refusal(model, json!("moon")), &["--task qa"]);
     }
+    fs::write(work.path("qa.csv"), "question,answer\nWho?,Ann\n").unwrap();
+    let lacking = work.run("train --model @bert --task qa --data qa.csv --dry-run");
+    assert_mentions(&lacking.stderr, &["no \"context\" field", "--pair-field NAME"]);
 }

@@ -37,7 +37,13 @@ impl<'a> Layout<'a> {
         has("paragraphs") || (has(self.question) && has(self.context) && (has("answers") || has("answer")))
     }
 
+    fn answers_of(&self, record: &Record<'_>) -> &'a str {
+        self.answers.unwrap_or(if record.has("answer") && !record.has("answers") { "answer" } else { "answers" })
+    }
+
     pub(super) fn texts(&self, record: &Record<'_>) -> Result<[String; 2], Refusal> {
+        // Or a refusal would advise the answer as its own context.
+        record.take(self.answers_of(record));
         Ok([record.text(self.question, TEXT_FIELD)?, record.text(self.context, PAIR_FIELD)?])
     }
 
@@ -46,9 +52,7 @@ impl<'a> Layout<'a> {
         let [.., is_impossible] = NOTES.map(|name| record.take(name));
         let is_true =
             |mark: &Value| *mark == true || mark.as_str().is_some_and(|it| it.trim().eq_ignore_ascii_case("true"));
-        let name =
-            self.answers.unwrap_or(if record.has("answer") && !record.has("answers") { "answer" } else { "answers" });
-        record.take(name);
+        let name = self.answers_of(record);
         let answers = match is_impossible.is_some_and(is_true) {
             true => Vec::new(),
             false => answers_in(&unpacked(record.field(name, LABEL_FIELD)?), record.take("answer_start")).ok_or_else(

@@ -15,6 +15,8 @@ use crate::terminal::quoted;
 
 /// With no more labels than this, one of them is no exception to the others.
 const FEW: usize = 3;
+/// Unlike a comma, these are seldom a part of a name or a number.
+const PLAIN_JOINERS: [char; 2] = [';', '|'];
 
 struct Seen {
     count: usize,
@@ -135,6 +137,7 @@ impl Census {
     }
 
     fn task_of_numbers(&self, numeric: usize, own: Option<TaskName>) -> Result<TaskName, String> {
+        self.refuse_joined(|label| label.contains(PLAIN_JOINERS))?;
         let is_list = |label: &str| label.contains(',') && label.split(',').all(|id| id.trim().parse::<u32>().is_ok());
         let has_decimal_commas = (self.expects_decimal_commas || meaning::names_a_score(&self.field))
             && !values::same_name(&self.field, "labels")
@@ -164,15 +167,23 @@ impl Census {
         }
     }
 
+    fn refuse_joined(&self, is_joined: impl Fn(&str) -> bool) -> Result<(), String> {
+        self.first(is_joined).map_or(Ok(()), |label| {
+            Err(format!("{label} may be several labels or one class; pass {TASK} multi-label or {TASK} classify"))
+        })
+    }
+
     fn task_of_words(&self) -> Result<TaskName, String> {
         // A class may have a comma in its name, but hardly one whose parts are in other classes too.
-        let (mut seen, parts) = (HashSet::new(), self.labels.keys().flat_map(|label| label.split(JOINERS)));
-        let again = parts.map(str::trim).find(|part| !seen.insert(*part));
-        if let Some(label) = again.and_then(|again| self.first(|it| it.contains(JOINERS) && it.contains(again))) {
-            return Err(format!(
-                "{label} may be several labels or one class; pass {TASK} multi-label or {TASK} classify"
-            ));
-        }
+        let parts = |label: &str| Vec::from_iter(label.split(JOINERS).map(|part| folded(part.trim())));
+        let classes = BTreeSet::from_iter(self.labels.keys().map(|label| parts(label)));
+        let mut seen = HashSet::new();
+        let repeated = HashSet::<_>::from_iter(classes.iter().flatten().filter(|part| !seen.insert(*part)));
+        let is_plural = values::same_name(&self.field, "labels");
+        self.refuse_joined(|label| {
+            label.contains(PLAIN_JOINERS)
+                || (label.contains(',') && (is_plural || parts(label).iter().any(|part| repeated.contains(part))))
+        })?;
         // "none" is as often a class.
         match self.first(|label| may_be_missing(label) && !is_missing(label) && !label.eq_ignore_ascii_case("none")) {
             Some(label) => Err(format!(
@@ -180,6 +191,14 @@ impl Census {
             )),
             None => Ok(TaskName::Classify),
         }
+    }
+
+    /// The label of a row that sums up all the others, if there may be one.
+    pub(in crate::tasks) fn total(&self) -> Option<f64> {
+        let weighed = |(label, seen): (&String, &Seen)| {
+            Some(numbers::decimal(label, self.expects_decimal_commas)? * seen.count as f64)
+        };
+        (self.count(|_| true) > 2).then(|| self.labels.iter().filter_map(weighed).sum::<f64>() / 2.0)
     }
 
     /// Refuses numbers in which a point may part thousands, since others have a decimal comma.

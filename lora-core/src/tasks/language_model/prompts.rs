@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::questions;
 use super::reader::Verdict;
+use super::records::TEXT_CONTEXT;
 use crate::error::{Error, Result};
 use crate::format::{Asked, Gaps, Transcript};
 use crate::records::{Fields, values};
@@ -55,12 +56,11 @@ pub(super) fn read(source: &mut Source<'_>) -> Result<Vec<Example<Verdict>>> {
         let is_apart = values::filled(&record, "prompt").is_some()
             && options.prompt_field.is_none()
             && options.prompt_template.is_none();
-        for name in ["input", "context"].into_iter().filter(|name| is_apart && values::filled(&record, name).is_some())
-        {
-            let warning = format!(
-                "the field \"{name}\" reaches the rewards but not the model; {PROMPT_FIELD} prompt,{name} shows it"
-            );
-            source.warnings.count(|| place.clone(), &warning);
+        if let Some(name) = TEXT_CONTEXT.into_iter().find(|name| is_apart && values::filled(&record, name).is_some()) {
+            let fix = format!("pass {PROMPT_FIELD} prompt,{name} to show it, or {PROMPT_FIELD} prompt to leave it so");
+            return Err(Error::invalid(format!(
+                "{place}: \"{name}\" would reach the rewards but not the model; {fix}"
+            )));
         }
         let example =
             Example::new([Sequence::new(ids.clone(), 0).with_images(&images)], Verdict::Unanswered(prompts.len()));

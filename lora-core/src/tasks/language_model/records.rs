@@ -36,7 +36,8 @@ impl Transcript {
 /// Each has a 0 for a token that is not to be learnt.
 const MASKS: [&str; 3] = ["completion_mask", "assistant_masks", "loss_mask"];
 /// Without these, an answer would be taught as if it could be known from its prompt alone.
-const CONTEXT: [&str; 5] = ["input", "context", "history", "tools", "documents"];
+pub(super) const TEXT_CONTEXT: [&str; 3] = ["input", "context", "passage"];
+const LISTED_CONTEXT: [&str; 3] = ["history", "tools", "documents"];
 /// The fields of record kinds that no flag renames.
 const FIXED_NAMES: [&str; 16] = [
     "input_ids",
@@ -109,8 +110,11 @@ impl<'a> Transcripts<'a> {
         let is_lost = |name: &&str| {
             record.is_unused(name) && self.options.prompt_field.is_none() && self.options.prompt_template.is_none()
         };
-        CONTEXT.into_iter().find(is_lost).map_or(Ok(()), |name| {
-            let fix = "call the prompt \"instruction\" and the answer \"output\", which reads them all";
+        TEXT_CONTEXT.into_iter().chain(LISTED_CONTEXT).find(is_lost).map_or(Ok(()), |name| {
+            let fix = match name {
+                "passage" => "call it \"context\", the prompt \"instruction\" and the answer \"output\"",
+                _ => "call the prompt \"instruction\" and the answer \"output\", which reads them all",
+            };
             let (field, choice) = (quoted(name), how_to_ignore(&[name]));
             Err(format!("the model would not see the field {field} beside this kind of record; {fix}. {choice}"))
         })
@@ -295,7 +299,7 @@ pub(super) fn is_chat(value: &Value) -> bool {
 /// What the user says in an Alpaca or a Dolly record, in training and when it is asked.
 pub(super) fn instruction_request(record: &Record<'_>, instruction: String) -> Result<String, Refusal> {
     let parts = [Some(instruction), record.take_text("input")?, record.take_text("context")?];
-    Ok(parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
+    Ok(Transcript::request(parts.into_iter().flatten()))
 }
 
 impl Columns for Transcripts<'_> {
