@@ -18,7 +18,7 @@ use super::graph::{Frozen, with_frozen};
 use super::linear::{LowRank, linear, linear_in, lora_linear};
 use super::precision::Precision;
 use super::weight::{dense, quantize};
-use super::{activation, add, conv, loss, norm, plain, rope, softmax};
+use super::{activation, add, clamp, conv, loss, norm, plain, rope, softmax};
 use crate::setting::{DEVICE, DTYPE};
 
 /// How far one operation is from its reference implementation.
@@ -279,6 +279,7 @@ fn cases() -> Vec<Case> {
                 .map(|()| var.as_detached_tensor())
         }),
     ]);
+    cases.push(twins!("clamp", rows, clamp::clamp, plain::clamp, |x| (&x[0], -0.25, 0.5)));
     for curve in [Activation::Silu, Activation::Gelu, Activation::NewGelu, Activation::Relu] {
         cases.push(twins!(&format!("activation, {curve:?}"), rows, activation::activate, plain::activate, |x| (
             &x[0], curve

@@ -40,6 +40,14 @@ proptest! {
         }
     }
 
+    #[test]
+    fn clamp_matches_its_twin_and_candle(x in matrix()) {
+        for [low, high] in [[-0.25, 0.5], [f32::NEG_INFINITY, f32::INFINITY]] {
+            assert_close(&ops::clamp(&x, low, high)?, &x.clamp(low, high)?, 0.0);
+            assert_twins(std::slice::from_ref(&x), &|t| ops::clamp(&t[0], low, high), &|t| plain::clamp(&t[0], low, high));
+        }
+    }
+
     /// Between fused ops, values are computed again rather than kept, and gradients bypass candle.
     #[test]
     fn a_chain_of_kernels_matches_the_chain_of_twins(x in matrix()) {
