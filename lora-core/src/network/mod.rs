@@ -4,6 +4,7 @@ mod conformance;
 mod confusion;
 mod gguf;
 mod history;
+mod image_pass;
 mod loss;
 mod model;
 mod pass;

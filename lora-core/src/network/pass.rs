@@ -22,13 +22,15 @@ pub struct Pass {
     /// Without it the input is one sequence.
     packing: Option<Packing>,
     /// One for each sequence when decoding, and else none.
-    histories: Vec<History>,
+    pub(super) histories: Vec<History>,
     checkpointing: bool,
     /// The rows that the head will read, unless it reads them all.
     scored: Option<Tensor>,
     token_types: Option<Tensor>,
     bias: Option<PositionBias>,
     rope: Option<Rope>,
+    /// Of the angles that the model itself turns by.
+    pub(super) cos_and_sin: Option<[Tensor; 2]>,
     /// The length of the longest sequence, where the input is not all of it.
     longest: Option<usize>,
     /// An encoder's output, and where each sequence's part of it lies.
@@ -158,7 +160,7 @@ impl Pass {
     }
 
     /// `attention` with what this pass adds to it.
-    fn prepared<'a>(&self, attention: &'a Attention, bias: Option<&PositionBias>) -> Cow<'a, Attention> {
+    pub(super) fn prepared<'a>(&self, attention: &'a Attention, bias: Option<&PositionBias>) -> Cow<'a, Attention> {
         let (mask, mut attention) = (self.mask(attention.dropout), Cow::Borrowed(attention));
         if self.precision != Precision::Exact {
             attention.to_mut().precision = self.precision;
