@@ -16,6 +16,7 @@ struct Seeing<D, V> {
 }
 
 /// As [`finish_decoder`]. `vision` is called if the model may be shown images, and gives `None` for a checkpoint that takes none.
+/// If it fails, the model still reads text, and its error is told when an image comes.
 pub(crate) fn finish_seeing<D, V>(
     loader: &mut Loader,
     hidden_size: usize,
@@ -27,7 +28,8 @@ where
     V: Vision + LoraModel + Clone + 'static,
 {
     let is_wanted = loader.wants_text()? && loader.wants_vision();
-    match is_wanted.then(|| vision(loader)).transpose()?.flatten() {
+    let loaded = is_wanted.then(|| vision(loader)).transpose();
+    match loaded.map_err(|why| loader.without_vision(why)).ok().flatten().flatten() {
         Some(vision) => loader.causal_lm(Seeing { decoder: build(None)?, vision }),
         None => finish_decoder(loader, hidden_size, build),
     }

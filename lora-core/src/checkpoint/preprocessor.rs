@@ -50,6 +50,16 @@ impl Preprocessor {
         self.optional(key)?.ok_or_else(|| self.error(key, "is missing"))
     }
 
+    /// Refuses a step that is switched to anything but `supported`.
+    pub fn only(&self, key: &str, supported: bool) -> Result<()> {
+        match self.optional::<bool>(key)? {
+            Some(stated) if stated != supported => {
+                Err(self.error(key, format!("{stated} is not supported; set it to {supported}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// An error that names the file and the setting `key`.
     pub fn error(&self, key: &str, message: impl std::fmt::Display) -> Error {
         Error::file(&self.path, format!("{key:?}: {message}"))

@@ -35,10 +35,12 @@ pub(crate) struct PlacedImage {
 
 pub(super) fn vision_of(model: &Model) -> Result<&dyn Vision> {
     model.vision().ok_or_else(|| {
-        Error::invalid(match model.facts().conventions.towers.is_empty() {
-            true => "this model reads only text; choose a model that takes images",
-            false => "this model's vision tower is not loaded; it needs a preprocessor_config.json beside the weights",
-        })
+        let why = model.facts().why_no_vision.as_deref();
+        let why = why.unwrap_or("it needs a preprocessor_config.json beside the weights");
+        match model.facts().conventions.towers.is_empty() {
+            true => Error::invalid("this model reads only text; choose a model that takes images"),
+            false => Error::invalid(format!("this model's vision tower is not loaded; {why}")),
+        }
     })
 }
 

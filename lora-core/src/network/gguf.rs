@@ -24,6 +24,7 @@ pub struct GgufLayout {
     pub(crate) architecture: String,
     pub(crate) settings: Vec<(String, GgufSetting)>,
     pub(crate) tensors: Vec<(String, Vec<f32>)>,
+    pub(crate) held: Vec<(String, Tensor)>,
     pub(crate) obstacle: Option<String>,
     layers: Vec<(String, GgufLayer)>,
     parameters: Vec<(String, GgufLayer)>,
@@ -44,8 +45,8 @@ impl GgufLayout {
     /// `architecture` is llama.cpp's name for the design. It is put before each setting's key. The size of the
     /// vocabulary and the tokenizer are written without being asked for.
     pub fn new(architecture: &str) -> Self {
-        let (settings, tensors, obstacle, layers, parameters) = Default::default();
-        Self { architecture: architecture.to_owned(), settings, tensors, obstacle, layers, parameters }
+        let (settings, tensors, held, obstacle, layers, parameters) = Default::default();
+        Self { architecture: architecture.to_owned(), settings, tensors, held, obstacle, layers, parameters }
     }
 
     /// For the file that llama.cpp takes as `--mmproj`, with its name for the `kind` of connector. A
@@ -92,6 +93,12 @@ impl GgufLayout {
     /// A vector that llama.cpp needs and that is no layer's, under its full name.
     pub fn tensor(mut self, name: &str, values: Vec<f32>) -> Self {
         self.tensors.push((name.to_owned(), values));
+        self
+    }
+
+    /// A tensor that the model holds outside any layer, under its full name. It is written in f32.
+    pub fn held(mut self, name: &str, tensor: Tensor) -> Self {
+        self.held.push((name.to_owned(), tensor));
         self
     }
 
@@ -176,6 +183,7 @@ pub struct GgufLayer {
     pub(crate) takes_bias: bool,
     pub(crate) is_read_directly: bool,
     pub(crate) takes_adapter: bool,
+    pub(crate) dims: Option<Vec<usize>>,
     interleaved_heads: Option<usize>,
     /// For rows and for columns.
     groups: [Option<Groups>; 2],
@@ -206,6 +214,7 @@ impl GgufLayer {
             takes_bias: false,
             is_read_directly: false,
             takes_adapter: true,
+            dims: None,
             interleaved_heads: None,
             groups: [None; 2],
             values: Values::Same,
@@ -243,6 +252,11 @@ impl GgufLayer {
     /// The same for the columns.
     pub fn tiled_columns(self, groups: usize, members: usize, size: usize) -> Self {
         Self { groups: [self.groups[0], Some(Groups { groups, members, size })], ..self }
+    }
+
+    /// llama.cpp has the weight in this shape, as where it takes a linear layer for a convolution. It is only written so.
+    pub fn shaped(self, dims: impl Into<Vec<usize>>) -> Self {
+        Self { dims: Some(dims.into()), ..self }
     }
 
     /// llama.cpp stores each value plus one.

@@ -43,6 +43,8 @@ pub(crate) struct Facts {
     /// Whether the linear weight of this name is stored as `[in, out]`.
     pub(crate) transposed: fn(&str) -> bool,
     pub(crate) image_features: Mutex<FeatureCache>,
+    /// What kept the checkpoint's vision tower from loading.
+    pub(crate) why_no_vision: Option<String>,
 }
 
 impl Model {

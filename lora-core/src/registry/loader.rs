@@ -38,6 +38,7 @@ pub struct Loader {
     pub(crate) reads: Reads,
     has_dropout: AtomicBool,
     keeps_stored_names: bool,
+    why_no_vision: Option<String>,
 }
 
 impl Loader {
@@ -57,6 +58,7 @@ impl Loader {
             reads,
             has_dropout,
             keeps_stored_names,
+            why_no_vision: None,
         }
     }
 
@@ -89,6 +91,13 @@ impl Loader {
         self.reads.recording(&whole.rename_f(move |name| format!("{prefix}.{name}")))
     }
 
+    /// Like [`var_builder`](Self::var_builder), for a module that is stored as `stored` and that transformers now holds
+    /// as `path`. The builder starts there. For merging, the stored names must be [aliases](Conventions::alias).
+    pub fn var_builder_moved(&self, stored: &'static str, path: &'static str) -> VarBuilder<'static> {
+        let whole = self.checkpoint.var_builder(&self.options, self.transposed.unwrap_or(|_| false));
+        self.reads.recording(&whole.rename_f(move |name| name.replacen(path, stored, 1))).pp(path)
+    }
+
     /// Like [`var_builder`](Self::var_builder), for weights that stay frozen outside any layer, and so get no warning.
     pub fn frozen_var_builder(&self) -> VarBuilder<'static> {
         self.checkpoint.var_builder(&self.options, |_| false)
@@ -105,6 +114,11 @@ impl Loader {
     /// Whether the model may be shown images. If not, it need not hold its tower.
     pub fn wants_vision(&self) -> bool {
         !self.options.is_text_only
+    }
+
+    /// Says why the model holds no tower although the checkpoint has one. That becomes the error when an image comes.
+    pub fn without_vision(&mut self, why: impl std::fmt::Display) {
+        self.why_no_vision = Some(why.to_string());
     }
 
     /// Has a merged model keep the checkpoint's own names of tensors, and not take those of
@@ -188,6 +202,7 @@ impl Loader {
             experts_per_token: self.checkpoint.setting("num_experts_per_tok").ok().flatten().unwrap_or(1),
             transposed: self.transposed.unwrap_or(|_| false),
             image_features: Default::default(),
+            why_no_vision: self.why_no_vision.clone(),
         };
         Ok(Model::new(network, facts))
     }

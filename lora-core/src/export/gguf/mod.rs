@@ -102,7 +102,7 @@ fn add_layer<'a>(
             let bias = place.stored(&layer.merged_bias()?.filter(|_| place.takes_bias).ok_or_else(lacking)?)?;
             file.add(format!("{}.bias", place.name), bias.dims().to_vec(), Storage::F32, move || Ok(bias));
         }
-        let (mut dims, kind) = (layer.dims(), layer.kind());
+        let (mut dims, kind) = (place.dims.clone().unwrap_or_else(|| layer.dims()), layer.kind());
         if kind.is_experts() {
             dims = vec![kind.experts(), dims[0] / kind.experts() / kind.pieces().len(), dims[1]];
         }
@@ -160,6 +160,9 @@ fn describe<'a>(file: &mut GgufFile<'a>, layout: &'a GgufLayout) -> Result<()> {
     }
     for (name, values) in &layout.tensors {
         file.add(name.clone(), vec![values.len()], Storage::F32, || Ok(Tensor::new(&values[..], &Device::Cpu)?));
+    }
+    for (name, tensor) in &layout.held {
+        file.add(name.clone(), tensor.dims().to_vec(), Storage::F32, || Ok(tensor.clone()));
     }
     Ok(())
 }
