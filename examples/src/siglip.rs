@@ -9,6 +9,7 @@ use lora_core::ops::{self, Attention, Packing};
 use lora_core::prelude::*;
 use lora_core::vision::Preprocessor;
 
+use crate::decoder::TowerSizes;
 use crate::settings::Settings;
 
 /// With llama.cpp's names.
@@ -73,20 +74,10 @@ impl Config {
         preprocessor: &Preprocessor,
         width: usize,
     ) -> lora_core::Result<GgufLayout> {
-        let [means, deviations] = preprocessor.statistics()?;
-        let layout = projector
-            .require(self.activation == Activation::NewGelu, "llama.cpp lacks its tower's hidden_act")
-            .flag("use_gelu", true)
-            .size("vision.image_size", self.image_size)
-            .size("vision.patch_size", self.patch_size)
-            .size("vision.embedding_length", self.hidden_size)
-            .size("vision.feed_forward_length", self.intermediate_size)
-            .size("vision.projection_dim", width)
-            .size("vision.block_count", self.depth)
-            .size("vision.attention.head_count", self.heads)
-            .number("vision.attention.layer_norm_epsilon", self.eps)
-            .numbers("vision.image_mean", means)
-            .numbers("vision.image_std", deviations);
+        let &Self { image_size, patch_size, hidden_size, intermediate_size, depth, heads, eps, activation, .. } = self;
+        let sizes =
+            TowerSizes { image_size, patch_size, hidden_size, intermediate_size, depth, heads, eps, activation };
+        let layout = sizes.added_to(projector, preprocessor, width)?;
         let outer = [
             ("embeddings.patch_embedding", "v.patch_embd"),
             ("embeddings.position_embedding", "v.position_embd"),

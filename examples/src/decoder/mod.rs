@@ -4,6 +4,7 @@ mod config;
 pub(crate) mod gguf;
 mod mixture;
 mod mlp;
+mod projector;
 mod rope;
 mod seeing;
 pub(crate) mod towers;
@@ -13,6 +14,7 @@ use candle_core::{Module, Result, Tensor};
 pub(crate) use self::config::{Config, Usual};
 pub(crate) use self::mixture::{Mixture, MixtureConfig};
 pub(crate) use self::mlp::Mlp;
+pub(crate) use self::projector::TowerSizes;
 pub(crate) use self::rope::{RopeConfig, RopeKeys};
 pub(crate) use self::seeing::finish_seeing;
 

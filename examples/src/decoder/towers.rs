@@ -43,9 +43,31 @@ pub(crate) fn tensor_name(stored: &str) -> String {
 pub(crate) fn with_all_prefixes(conventions: Conventions) -> Conventions {
     [ALONE, BESIDE_TOWERS, OLDER].into_iter().fold(conventions, |conventions, prefix| {
         conventions.alias(move |path| {
-            Some(format!("{prefix}{}", path.strip_prefix(BESIDE_TOWERS).or(path.strip_prefix(ALONE))?))
+            let rest = path.strip_prefix(BESIDE_TOWERS).or(path.strip_prefix(ALONE))?;
+            MODULES.contains(&rest.split('.').nth(1)?).then(|| format!("{prefix}{rest}"))
         })
     })
+}
+
+/// A module that transformers holds at `path`, and that checkpoints and adapters may have under `earlier` names.
+pub(crate) struct Moved {
+    pub(crate) path: &'static str,
+    pub(crate) earlier: &'static [&'static str],
+}
+
+impl Moved {
+    /// The name under which the checkpoint has the module's `tensor`.
+    pub(crate) fn stored(&self, checkpoint: &Checkpoint, tensor: &str) -> Option<&'static str> {
+        let mut names = self.earlier.iter().copied().chain([self.path]);
+        names.find(|name| checkpoint.shape(&format!("{name}.{tensor}")).is_some())
+    }
+
+    pub(crate) fn aliased(&self, conventions: Conventions) -> Conventions {
+        let own = self.path;
+        self.earlier.iter().fold(conventions, |conventions, &earlier| {
+            conventions.alias(move |path| Some(format!("{earlier}{}", path.strip_prefix(own)?)))
+        })
+    }
 }
 
 pub(crate) fn declare(loader: &mut Loader) {
@@ -54,6 +76,7 @@ pub(crate) fn declare(loader: &mut Loader) {
     let is_text = |module: &&str| {
         MODULES.contains(module) || ["language_model", "text_model", "lm_head", "score"].contains(module)
     };
-    loader.towers(BTreeSet::from_iter(modules.filter(|module| !is_text(module))));
+    // transformers holds Gemma 4's `vision_embedder` within its connector.
+    loader.towers(BTreeSet::from_iter(modules.filter(|module| !is_text(module) && *module != "vision_embedder")));
     loader.keep_stored_names();
 }

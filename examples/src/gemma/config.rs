@@ -8,12 +8,13 @@ use lora_core::export::GgufLayout;
 use lora_core::{Architecture, Conventions, Loader, Model, Result, architecture};
 use serde_json::Value;
 
+use super::placeholders::Placeholders;
+use super::vision::{fourth, third};
 use super::{Decoder, gguf};
-use crate::decoder::{Config, RopeConfig, RopeKeys, Usual, towers};
-use crate::head::finish_decoder;
+use crate::decoder::{Config, RopeConfig, RopeKeys, Usual, finish_seeing, towers};
 use crate::settings::Settings;
 
-/// Gemma 3, of which only the text is run.
+/// Gemma 3, with its vision tower if it has one.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Gemma3;
@@ -37,11 +38,11 @@ impl Architecture for Gemma3 {
     }
 
     fn conventions(conventions: Conventions) -> Conventions {
-        towers::with_all_prefixes(conventions)
+        third::with_earlier_names(towers::with_all_prefixes(conventions))
     }
 }
 
-/// The dense models of Gemma 4, of which only the text is run.
+/// The dense models of Gemma 4, which read text and images but no audio.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Gemma4;
@@ -70,7 +71,7 @@ impl Architecture for Gemma4 {
     }
 
     fn conventions(conventions: Conventions) -> Conventions {
-        towers::with_all_prefixes(conventions)
+        fourth::with_earlier_names(towers::with_all_prefixes(conventions))
     }
 }
 
@@ -80,7 +81,11 @@ fn build(loader: &mut Loader, generation: Generation) -> Result<Model> {
     if loader.wants_text()? {
         loader.gguf(gguf::layout(&gemma));
     }
-    finish_decoder(loader, gemma.config.hidden_size, |score| Decoder::new(&gemma, score, vb))
+    let (width, decoder) = (gemma.config.hidden_size, |score| Decoder::new(&gemma, score, vb));
+    match generation {
+        Generation::Third => finish_seeing(loader, width, decoder, |loader| third::Eyes::load(loader, &gemma)),
+        Generation::Fourth => finish_seeing(loader, width, decoder, |loader| fourth::Eyes::load(loader, &gemma)),
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -102,6 +107,10 @@ pub(super) struct GemmaConfig {
     /// The size of the input that each block gets straight from the token, or 0.
     pub(super) per_layer_size: usize,
     pub(super) per_layer_vocab_size: usize,
+    /// Whether it takes images with no tower.
+    pub(super) is_unified: bool,
+    has_bidirectional_images: bool,
+    pub(super) placeholders: Placeholders,
 }
 
 pub(super) struct BlockConfig {
@@ -126,7 +135,8 @@ impl GemmaConfig {
         settings.only("attn_logit_softcapping", Value::Null)?;
         settings.only("enable_moe_block", false)?;
         // Text is causal where only images are not.
-        settings.only("use_bidirectional_attention", if is_fourth { Value::from("vision") } else { false.into() })?;
+        const BOTH_WAYS: &str = "use_bidirectional_attention";
+        settings.only(BOTH_WAYS, if is_fourth { Value::from("vision") } else { false.into() })?;
 
         let period = if is_fourth { 6 } else { settings.size_or("sliding_window_pattern", 6)? };
         let mut sliding =
@@ -190,9 +200,19 @@ impl GemmaConfig {
             } else {
                 0
             },
+            is_unified,
+            has_bidirectional_images: !is_fourth
+                || settings.0.setting::<Value>(BOTH_WAYS)?.is_some()
+                || (is_unified && !settings.is_stated(BOTH_WAYS)),
+            placeholders: Placeholders::read(settings, config.vocab_size)?,
             blocks,
             config,
         })
+    }
+
+    /// Whether in this block an image's tokens also see its later ones.
+    pub(super) fn sees_whole_images(&self, block: &BlockConfig) -> bool {
+        self.has_bidirectional_images && (block.is_sliding || self.generation == Generation::Third || self.is_unified)
     }
 }
 

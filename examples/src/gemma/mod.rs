@@ -3,6 +3,8 @@
 mod answers;
 mod config;
 mod gguf;
+mod placeholders;
+mod vision;
 
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::{Activation, Embedding, Linear, RmsNorm, VarBuilder, embedding, linear_b, linear_no_bias};
@@ -12,6 +14,7 @@ use lora_core::prelude::*;
 
 use self::config::{BlockConfig, GemmaConfig, Generation};
 pub use self::config::{Gemma3, Gemma4};
+use self::placeholders::Placeholders;
 use crate::decoder::{Config, Mlp, norm_heads};
 use crate::head::lm_head;
 
@@ -29,6 +32,8 @@ struct Decoder {
     norm: RmsNorm,
     lm_head: Linear,
     context_len: usize,
+    #[lora(skip)]
+    placeholders: Placeholders,
 }
 
 #[replace_layer_fields]
@@ -47,6 +52,7 @@ impl Decoder {
             norm: norm(config.hidden_size, gemma, text.pp("norm"))?,
             lm_head: Adapted::from(lm_head).with_logit_cap(cap),
             context_len: gemma.ropes[0].context_len(config.context_len),
+            placeholders: gemma.placeholders.clone(),
         })
     }
 }
@@ -54,7 +60,9 @@ impl Decoder {
 impl CausalLm for Decoder {
     #[shapes(ids = [tokens])]
     fn hidden_states(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor> {
-        let mut x = (self.embed_tokens.forward(ids)? * (self.embed_tokens.hidden_size() as f64).sqrt())?;
+        let ids = &self.placeholders.replaced(ids)?;
+        let mut x =
+            pass.with_images(&(self.embed_tokens.forward(ids)? * (self.embed_tokens.hidden_size() as f64).sqrt())?)?;
         let per_layer = self.per_layer.as_ref().map(|inputs| inputs.forward(ids, &x)).transpose()?;
         // For each block, the keys and values that later ones use.
         let mut shared: Vec<Vec<Tensor>> = Vec::new();
@@ -210,7 +218,10 @@ struct SelfAttention {
     q_norm: RmsNorm,
     own: Option<KeysAndValues>,
     o_proj: Linear,
+    /// With no mask, which the next two fields describe.
     attention: Attention,
+    window: Option<usize>,
+    sees_whole_images: bool,
     source: Option<usize>,
     head_dim: usize,
     index: usize,
@@ -221,17 +232,17 @@ impl SelfAttention {
     fn new(index: usize, gemma: &GemmaConfig, vb: VarBuilder) -> Result<Self> {
         let (Config { hidden_size, heads, attention_dropout, .. }, block) = (&gemma.config, &gemma.blocks[index]);
         let &BlockConfig { is_sliding, head_dim, kv_heads, source, .. } = block;
-        let attention = Attention::new(*heads, kv_heads, head_dim)
-            .causal()
-            .scale(gemma.attention_scale)
-            .dropout(*attention_dropout);
+        let attention =
+            Attention::new(*heads, kv_heads, head_dim).scale(gemma.attention_scale).dropout(*attention_dropout);
         let attention = attention.rope(gemma.ropes[usize::from(is_sliding)].build());
         Ok(Self {
             q_proj: linear_b(*hidden_size, heads * head_dim, gemma.attention_bias, vb.pp("q_proj"))?,
             q_norm: norm(head_dim, gemma, vb.pp("q_norm"))?,
             own: source.is_none().then(|| KeysAndValues::new(gemma, block, &vb)).transpose()?,
             o_proj: linear_b(heads * head_dim, *hidden_size, gemma.attention_bias, vb.pp("o_proj"))?,
-            attention: if is_sliding { attention.window(gemma.window) } else { attention },
+            attention,
+            window: is_sliding.then_some(gemma.window),
+            sees_whole_images: gemma.sees_whole_images(block),
             source,
             head_dim,
             index,
@@ -240,7 +251,18 @@ impl SelfAttention {
 
     fn forward(&self, x: &Tensor, keys_and_values: &[Tensor], pass: &Pass) -> Result<Tensor> {
         let q = norm_heads(&self.q_proj.forward(x)?, self.head_dim, &self.q_norm)?;
-        self.o_proj.forward(&pass.attend(&self.attention, self.index, &q, &keys_and_values[0], &keys_and_values[1])?)
+        let (k, v) = (&keys_and_values[0], &keys_and_values[1]);
+        self.o_proj.forward(&if self.sees_whole_images {
+            pass.attend_with_images(&self.attention, self.window, self.index, [&q, k, v])?
+        } else {
+            pass.attend(
+                &self.attention.clone().causal().window(self.window.unwrap_or(usize::MAX)),
+                self.index,
+                &q,
+                k,
+                v,
+            )?
+        })
     }
 }
 
