@@ -187,6 +187,11 @@ impl RopeConfig {
         self.built[0].clone()
     }
 
+    /// The radians a position by which that turns each pair.
+    pub(crate) fn frequencies(&self) -> Vec<f32> {
+        frequencies(self.theta, &self.divisors)
+    }
+
     /// The same for lengths that rotate alike, and 0 for the short ones.
     pub(crate) fn stage(&self, length: usize) -> usize {
         match self.scaling {
@@ -235,9 +240,13 @@ fn plain(theta: f64, pair: usize, rotated: usize) -> f32 {
 }
 
 fn build(theta: f64, divisors: &[f64]) -> Rope {
+    Rope::new(frequencies(theta, divisors))
+}
+
+fn frequencies(theta: f64, divisors: &[f64]) -> Vec<f32> {
     let frequency = |(pair, &divisor): (usize, &f64)| match divisor < STILL / 2.0 {
         true => (f64::from(plain(theta, pair, 2 * divisors.len())) / divisor) as f32,
         false => 0.0,
     };
-    Rope::new(divisors.iter().enumerate().map(frequency).collect())
+    divisors.iter().enumerate().map(frequency).collect()
 }

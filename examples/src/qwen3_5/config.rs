@@ -5,12 +5,13 @@ use lora_core::export::GgufLayout;
 use lora_core::{Architecture, Conventions, Loader, Model, Result, architecture};
 use serde_json::Value;
 
+use super::rotation::Rotation;
+use super::vision::Eyes;
 use super::{Decoder, gguf};
-use crate::decoder::{Config, RopeConfig, RopeKeys, Usual, towers};
-use crate::head::finish_decoder;
+use crate::decoder::{Config, RopeConfig, RopeKeys, Usual, finish_seeing, towers};
 use crate::settings::Settings;
 
-/// The dense models of Qwen3.5, of which only the text is run.
+/// The dense models of Qwen3.5, which read text and images but no video.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Qwen3_5;
@@ -27,7 +28,8 @@ impl Architecture for Qwen3_5 {
         if loader.wants_text()? {
             loader.gguf(gguf::layout(&hybrid));
         }
-        finish_decoder(loader, hybrid.config.hidden_size, |score| Decoder::new(&hybrid, score, builders))
+        let width = hybrid.config.hidden_size;
+        finish_seeing(loader, width, |score| Decoder::new(&hybrid, score, builders), |loader| Eyes::load(loader, width))
     }
 
     fn from_gguf(file: &Checkpoint) -> Result<Option<(Value, GgufLayout)>> {
@@ -46,6 +48,7 @@ impl Architecture for Qwen3_5 {
 pub(super) struct Hybrid {
     pub(super) config: Config,
     pub(super) rope: RopeConfig,
+    pub(super) rotation: Rotation,
     pub(super) attention_bias: bool,
     /// For each block, whether it has the delta rule in the place of attention.
     pub(super) recurrent: Vec<bool>,
@@ -81,8 +84,11 @@ impl Hybrid {
         // Text has the same position on all three axes of this family's rotation, which makes that an ordinary one.
         let keys = RopeKeys { share: Some(0.25), ..RopeKeys::shared(settings, 10_000.0)? };
         let interval = settings.size_or("full_attention_interval", 4)?;
+        let rope = RopeConfig::read_fixed(settings, keys, config.head_dim, config.context_len)?;
+        let sections: Option<Vec<usize>> = settings.0.setting(&format!("{}.mrope_section", keys.sections[0]))?;
         Ok(Self {
-            rope: RopeConfig::read_fixed(settings, keys, config.head_dim, config.context_len)?,
+            rotation: Rotation::new(rope.frequencies(), sections.as_deref().unwrap_or(&[11, 11, 10])),
+            rope,
             attention_bias: settings.flag("attention_bias", false)?,
             recurrent: config
                 .blocks_of_type(settings, "linear_attention", |block| !(block + 1).is_multiple_of(interval))?,

@@ -3,6 +3,8 @@
 mod answers;
 mod config;
 mod gguf;
+mod rotation;
+mod vision;
 
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::{Activation, Embedding, Linear, RmsNorm, VarBuilder, embedding, linear_b, linear_no_bias, rms_norm};
@@ -12,6 +14,7 @@ use lora_core::prelude::*;
 
 pub use self::config::Qwen3_5;
 use self::config::{DeltaSizes, Hybrid};
+use self::rotation::Rotation;
 use crate::decoder::{Config, Mlp, norm_heads};
 use crate::head::lm_head;
 
@@ -30,6 +33,8 @@ struct Decoder {
     norm: RmsNorm,
     lm_head: Linear,
     context_len: usize,
+    #[lora(skip)]
+    rotation: Rotation,
 }
 
 #[replace_layer_fields]
@@ -47,6 +52,7 @@ impl Decoder {
             norm: norm(config.hidden_size, config, vb.pp(config.prefix).pp("norm"))?,
             lm_head,
             context_len: hybrid.rope.context_len(config.context_len),
+            rotation: hybrid.rotation.clone(),
         })
     }
 }
@@ -54,11 +60,9 @@ impl Decoder {
 impl CausalLm for Decoder {
     #[shapes(ids = [tokens])]
     fn hidden_states(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor> {
-        let x = self
-            .layers
-            .iter()
-            .try_fold(self.embed_tokens.forward(ids)?, |x, block| pass.block(block, &x, Block::forward))?;
-        self.norm.forward(&x)
+        let x = pass.with_images(&self.embed_tokens.forward(ids)?)?;
+        let pass = self.rotation.applied_to(pass, ids.dim(0)?, ids.device())?;
+        self.norm.forward(&self.layers.iter().try_fold(x, |x, block| pass.block(block, &x, Block::forward))?)
     }
 
     fn head(&self) -> &Adapted<Linear> {
@@ -212,6 +216,7 @@ impl GatedAttention {
             norm_heads(&q?, self.head_dim, &self.q_norm)?,
             norm_heads(&self.k_proj.forward(x)?, self.head_dim, &self.k_norm)?,
         );
+        let (q, k) = (pass.rotated(&q, self.head_dim)?, pass.rotated(&k, self.head_dim)?);
         let attended = pass.attend(&self.attention, index, &q, &k, &self.v_proj.forward(x)?)?;
         self.o_proj.forward(&(attended * candle_nn::ops::sigmoid(&gate?)?)?)
     }
