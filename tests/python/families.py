@@ -81,6 +81,8 @@ QWEN_3_5: Options = {
     },
 }
 EXPERTS: Options = {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# Of the layers in Gemma 4's tower. The keys' stay infinite, as they start.
+BOUNDS = {"input_min": -1.25, "input_max": 1.5, "output_min": -0.75, "output_max": 0.875}
 TOWER: Options = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -124,6 +126,8 @@ class Family:
                 is_gain = tensor.dim() == 1 and name.endswith(("weight", "scalar")) and bool(tensor.any())
                 if tensor.is_floating_point() and tensor.dim():
                     tensor.normal_(mean=float(is_gain), std=0.15)
+                elif name.rpartition(".")[2] in BOUNDS and "k_proj.output" not in name:
+                    tensor.fill_(BOUNDS[name.rpartition(".")[2]])
         shutil.rmtree(folder, ignore_errors=True)
         model.to(torch.bfloat16).save_pretrained(folder, save_original_format=not self.as_held)
         return folder

@@ -8,6 +8,7 @@ import json
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 import pyarrow
 import torch
 import transformers as hf
-from families import SIZES, TOWER, Family
+from families import GEMMA, GEMMA_3, GEMMA_4, QWEN_3_5, SIZES, TOWER, Family
 from PIL import Image
 from pyarrow import parquet
 from reference import FIXTURES, IGNORED, MODELS, Options, random_adapter, train, train_flags, write_lines
@@ -102,6 +103,43 @@ def idefics3_processor() -> Any:
     return processor(images, tokenizer, image_seq_len=4, chat_template=template)
 
 
+def template_with(image: str) -> str:
+    """A chat template that writes `image` for each, and takes a message's content as a string or as a list of parts."""
+    return (
+        "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{% if turn.content is string %}{{ turn.content }}"
+        "{% else %}{% for part in turn.content %}{{ '" + image + "' if part.type == 'image' else part.text }}"
+        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    )
+
+
+def gemma3_processor() -> Any:
+    named = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    tokenizer = tokenizer_with(list(named.values()), eos_token="<|im_end|>", extra_special_tokens=named)
+    images = hf.Gemma3ImageProcessor(size={"height": 24, "width": 24})
+    processor: Any = hf.Gemma3Processor
+    return processor(images, tokenizer, chat_template=template_with(named["boi_token"]), image_seq_length=9)
+
+
+def gemma4_processor(family: str, tokens: int) -> Any:
+    named = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+    named |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+    tokenizer = tokenizer_with([*named.values(), "<|video|>"], eos_token="<|im_end|>", extra_special_tokens=named)
+    audio, images, video, whole = (
+        getattr(hf, family + part)
+        for part in ["AudioFeatureExtractor", "ImageProcessor", "VideoProcessor", "Processor"]
+    )
+    resizing = images(patch_size=2, pooling_kernel_size=2, max_soft_tokens=tokens)
+    return whole(audio(), resizing, tokenizer, video(), chat_template=template_with(named["image_token"]))
+
+
+def qwen3_5_processor() -> Any:
+    tokens = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    images = hf.Qwen2VLImageProcessor(size={"shortest_edge": 400, "longest_edge": 1200}, patch_size=3)
+    template = template_with("<|vision_start|><|image_pad|><|vision_end|>")
+    processor: Any = hf.Qwen3VLProcessor
+    return processor(images, tokenizer_with(tokens, eos_token="<|im_end|>"), hf.Qwen3VLVideoProcessor(), template)
+
+
 @dataclass
 class Seeing:
     family: Family
@@ -132,6 +170,18 @@ class Seeing:
         return random_adapter(base, {"target_modules": targets, "task_type": "CAUSAL_LM"}, spread=0.05)
 
 
+ROOMY: Options = {"vocab_size": SIZES["vocab_size"] + 16, "max_position_embeddings": 1024}
+GEMMA_4_TOWER: Options = {
+    **TOWER,
+    "num_hidden_layers": 2,
+    "head_dim": 8,
+    "num_key_value_heads": 2,
+    "patch_size": 2,
+    "pooling_kernel_size": 2,
+    "position_embedding_size": 128,
+}
+# The least budget of an image is 70 tokens, which must fit the window where they see each other.
+GEMMA_4_LARGE: Options = {**GEMMA, **ROOMY, "sliding_window": 70, "global_head_dim": 8, "attention_k_eq_v": True}
 SEEING = {
     "idefics3": Seeing(
         Family(
@@ -144,6 +194,86 @@ SEEING = {
         "vision_model",
         "connector",
         {edge: {"size": {"longest_edge": edge}} for edge in [16, 27]},
+    ),
+    "gemma3": Seeing(
+        Family(
+            "gemma3_text",
+            {**GEMMA_3, **ROOMY, "sliding_window": 11},
+            ("gemma3", {**TOWER, "intermediate_size": 24, "image_size": 24, "patch_size": 4, "vision_use_head": False}),
+        ),
+        gemma3_processor,
+        {"image_token_index": 320, "mm_tokens_per_image": 9},
+        "vision_tower",
+        None,
+        {24: {}},
+    ),
+    "gemma4": Seeing(
+        Family(
+            "gemma4_text",
+            {**GEMMA_4, **ROOMY, "vocab_size_per_layer_input": ROOMY["vocab_size"]},
+            ("gemma4", {**GEMMA_4_TOWER, "use_clipped_linears": True}),
+        ),
+        partial(gemma4_processor, "Gemma4", 140),
+        {"image_token_id": 320},
+        "vision_tower",
+        "embed_vision",
+        {16: {"max_soft_tokens": 70}, 70: {"max_soft_tokens": 280}},
+    ),
+    "gemma4-large": Seeing(
+        Family(
+            "gemma4_text",
+            {**GEMMA_4_LARGE, "hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+            ("gemma4", {**GEMMA_4_TOWER, "standardize": True}),
+        ),
+        partial(gemma4_processor, "Gemma4", 70),
+        {"image_token_id": 320},
+        "vision_tower",
+        "embed_vision",
+        {},
+    ),
+    "gemma4-unified": Seeing(
+        Family(
+            "gemma4_unified_text",
+            GEMMA_4_LARGE,
+            (
+                "gemma4_unified",
+                {
+                    "patch_size": 2,
+                    "pooling_kernel_size": 2,
+                    "mm_embed_dim": 16,
+                    "output_proj_dims": 16,
+                    "mm_posemb_size": 70,
+                },
+            ),
+        ),
+        partial(gemma4_processor, "Gemma4Unified", 70),
+        {"image_token_id": 320},
+        "patch_dense",
+        "multimodal_embedder",
+        {},
+    ),
+    "qwen3_5": Seeing(
+        Family(
+            "qwen3_5_text",
+            {**QWEN_3_5, **ROOMY},
+            (
+                "qwen3_5",
+                {
+                    "depth": 2,
+                    "hidden_size": 16,
+                    "intermediate_size": 16,
+                    "num_heads": 2,
+                    "out_hidden_size": 32,
+                    "num_position_embeddings": 64,
+                    "patch_size": 3,
+                },
+            ),
+        ),
+        qwen3_5_processor,
+        {"image_token_id": 320},
+        "blocks",
+        "merger",
+        {edge: {"size": {"shortest_edge": min(400, edge**2), "longest_edge": edge**2}} for edge in [16, 60]},
     ),
 }
 
