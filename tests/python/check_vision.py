@@ -78,7 +78,7 @@ def check_steps(lora: Lora, seeing: Seeing, modules: list[str], work: Path) -> G
 
 
 def check_format(lora: Lora, seeing: Seeing, work: Path) -> Gaps:
-    """The card's snippet and the merged folder's processor ask at the size of the training, and with its system prompt."""
+    """The card's snippet and the merged folder's processor ask at the training's size, and with its system prompt."""
     case, ours, merged = Case(lora, seeing, work), work / "ours", work / "merged"
     sized = [flag for size in list(seeing.sizes)[:1] for flag in ["--image-size", size]]
     lora.run("train", *case.job, "--out", ours, *sized, "--system", "the dog", *TRAINING)

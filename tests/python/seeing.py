@@ -1,7 +1,7 @@
 """Tiny random models that see, with their processors, and how PEFT trains them on records with images.
 
-Run as a script, it writes the one that `cargo test` uses to tests/fixtures/models, and its records and PEFT's results to
-tests/fixtures/vision.
+Run as a script, it writes the one that `cargo test` uses to tests/fixtures/models, and its records and PEFT's results
+to tests/fixtures/vision.
 """
 
 import json
@@ -85,7 +85,8 @@ def tokenizer_with(tokens: list[str], **named: Any) -> Any:
     """That of the tiny Llama. The `tokens` get the ids from 320 on."""
     tokenizer: Any = hf.PreTrainedTokenizerFast.from_pretrained(MODELS / "llama")
     tokenizer.add_tokens(tokens, special_tokens=True)
-    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, pad_token="<|im_end|>", **named)
+    kind: Any = hf.PreTrainedTokenizerFast
+    return kind(tokenizer_object=tokenizer.backend_tokenizer, pad_token="<|im_end|>", **named)
 
 
 def idefics3_processor() -> Any:

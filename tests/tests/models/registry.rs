@@ -62,6 +62,7 @@ fn linked_entries_are_added_in_the_order_of_their_ids() {
         "gemma3",
         "gemma4",
         "gpt2",
+        "idefics3",
         "llama",
         "marked-llama",
         "mistral",
@@ -136,7 +137,7 @@ fn no_match_names_the_architectures_and_some_tensors() {
     let unknown = checkpoint("pickles/zip.bin");
     let outcome = ArchRegistry::linked().unwrap().load(&unknown, &LoadOptions::default());
     assert!(matches!(outcome, Err(Error::UnsupportedModel(_))));
-    assert_refused(outcome, &["zip.bin", "gpt2, llama", "\"permuted\""]);
+    assert_refused(outcome, &["zip.bin", "gpt2, idefics3, llama", "\"permuted\""]);
     assert_refused(ArchRegistry::new().load(&unknown, &LoadOptions::default()), &["use lora_models as _;"]);
 }
 
