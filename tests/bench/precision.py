@@ -8,7 +8,7 @@ import tempfile
 from array import array
 from pathlib import Path
 
-from measure import ADAPTER, SMOL, VIT, build_lora, lora_train, run, write_images
+from measure import ADAPTER, SMOL, SMOLVLM, VIT, build_lora, lora_train, run, write_images
 
 MOST_ERROR = 0.01
 
@@ -43,6 +43,7 @@ def main() -> int:
     parser.add_argument("--images", type=Path, help="a folder of CLASS/image; by default, noise")
     parser.add_argument("--long-text", type=Path, help="prose, to try 2,048 tokens of it as one record")
     parser.add_argument("--clips", type=Path, help="a folder of clips with a metadata.jsonl, to try Whisper")
+    parser.add_argument("--questions", type=Path, help="a folder of images with questions, to try SmolVLM")
     parser.add_argument("--lora", help="a built `lora`, instead of `cargo build --release`")
     args = parser.parse_args()
     lora, errors, pairs = args.lora or build_lora(), [], ["--batch-size", "2", "--data"]
@@ -54,6 +55,8 @@ def main() -> int:
             jobs.append(("2,048 tokens", SMOL, ["--batch-size", "1", "--max-len", "2048", "--data", str(long)]))
         if args.clips:
             jobs.append(("clips", "openai/whisper-tiny", [*pairs, str(args.clips), "--language", "en"]))
+        if args.questions:
+            jobs.append(("questions", SMOLVLM, [*pairs, str(args.questions), "--image-size", "512"]))
         for name, model, job in jobs:
             errors.append(gradient_error(lora, model, job, Path(scratch)))
             print(f"{model}, {name}: the gradient differs by {errors[-1]:.2%} of its norm", flush=True)

@@ -31,7 +31,7 @@ pub(super) struct Flags {
     /// An image to show with the first message. Any number; `/image FILE` shows one later
     #[arg(long, value_name = "FILE", conflicts_with = "raw")]
     image: Vec<PathBuf>,
-    /// The longest edge of an image after resizing [default: the adapter's, or the checkpoint's]
+    /// The size of an image after resizing, as an edge in pixels [default: the adapter's, or the checkpoint's]
     #[arg(long, value_name = "PIXELS")]
     image_size: Option<usize>,
     #[command(flatten)]

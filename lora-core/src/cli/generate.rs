@@ -43,7 +43,7 @@ pub(super) struct Flags {
     /// An image to show before the prompt. Any number
     #[arg(long, value_name = "FILE", conflicts_with_all = ["data", "out", "overwrite", "raw", "separator"])]
     image: Vec<PathBuf>,
-    /// The longest edge of an image after resizing [default: the adapter's, or the checkpoint's]
+    /// The size of an image after resizing, as an edge in pixels [default: the adapter's, or the checkpoint's]
     #[arg(long, value_name = "PIXELS")]
     image_size: Option<usize>,
     /// The prompt of images that have none [default: the adapter's]

@@ -51,7 +51,7 @@ pub(super) struct Flags {
     /// The most new tokens for a request that names no limit [default: 1024]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
-    /// The longest edge of an image after resizing [default: each adapter's, or the checkpoint's]
+    /// The size of an image after resizing, as an edge in pixels [default: each adapter's, or the checkpoint's]
     #[arg(long, value_name = "PIXELS")]
     image_size: Option<usize>,
     /// A Jinja chat template to use instead of the model's

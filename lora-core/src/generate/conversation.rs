@@ -33,7 +33,7 @@ impl<'a> Conversation<'a> {
         Ok(Self { generator, model, options: options.clone(), usage, chat: Chat::default(), images: Vec::new(), batch })
     }
 
-    /// The longest edge of an image after resizing. Default: the adapter's, or the checkpoint's.
+    /// The size of an image after resizing, as an edge in pixels. Default: the adapter's, or the checkpoint's.
     #[must_use]
     pub fn image_size(mut self, pixels: usize) -> Self {
         self.usage.image_size = Some(pixels);

@@ -78,7 +78,7 @@ impl ServeOptions {
         Self { write_timeout, ..self }
     }
 
-    /// The longest edge of an image after resizing. Default: each adapter's, or the checkpoint's.
+    /// The size of an image after resizing, as an edge in pixels. Default: each adapter's, or the checkpoint's.
     pub fn image_size(self, pixels: usize) -> Self {
         Self { image_size: Some(pixels), ..self }
     }

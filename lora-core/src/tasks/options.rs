@@ -56,7 +56,7 @@ settings! {
         ignore_field() "NAMES": Vec<String> = Vec::new(), [MayChange, Commas];
         /// The prompt of records that have only a text, such as an image's caption. Default: the adapter's, or none.
         instruction(text: impl Into<String>) "TEXT": Option<String> = None, [MayChange, AnyText];
-        /// The longest edge of an image after resizing. Default: the adapter's, or the checkpoint's.
+        /// The size of an image after resizing, as an edge in pixels. Default: the adapter's, or the checkpoint's.
         image_size(pixels: usize) "PIXELS": Option<usize> = None, [MayChange];
         /// With several labels a text, the probability above which one is given. Default: 0.5.
         threshold(probability: f64) "PROBABILITY": Option<f64> = None, [MayChange];

@@ -29,6 +29,7 @@ pub(crate) struct ChatTemplate {
     pub(super) syntax: AnswerSyntax,
     pub(super) conforming: Conforming,
     closes_thought: OnceLock<bool>,
+    answer_gap: OnceLock<String>,
 }
 
 impl ChatTemplate {
@@ -60,8 +61,8 @@ impl ChatTemplate {
         let closer =
             candidates.filter(|token| between.trim_start().starts_with(*token)).max_by_key(|token| token.len());
         let (closer, conforming) = (closer.cloned(), Conforming::new(&template, syntax, added)?);
-        let (tool_form, closes_thought) = Default::default();
-        Ok(Self { closer, template, stops, ending, overrun, tool_form, syntax, conforming, closes_thought })
+        let (tool_form, closes_thought, answer_gap) = Default::default();
+        Ok(Self { closer, template, stops, ending, overrun, tool_form, syntax, conforming, closes_thought, answer_gap })
     }
 
     /// Whether its prompts end in an empty thought, unless thinking is switched on.
@@ -72,6 +73,19 @@ impl ChatTemplate {
         };
         let switched_on = || Map::from_iter([(THINKING.to_owned(), true.into())]);
         *self.closes_thought.get_or_init(|| is_closed(Map::new()) && !is_closed(switched_on()))
+    }
+
+    /// The white space that it puts between a prompt and the text of its answer.
+    pub(crate) fn answer_gap(&self) -> &str {
+        self.answer_gap.get_or_init(|| {
+            let round = [said("user", "a"), said("assistant", MARK)];
+            let gap = |template: &Template| {
+                let prompt = template.render(&round[..1], &Map::new(), true).ok()?;
+                let whole = template.render(&round, &Map::new(), false).ok()?;
+                Some(whole.strip_prefix(&prompt)?.split_once(MARK)?.0.to_owned())
+            };
+            self.template.probe(gap).ok().flatten().filter(|gap| gap.trim().is_empty()).unwrap_or_default()
+        })
     }
 
     pub(super) fn tool_form(&self) -> Result<ToolForm> {

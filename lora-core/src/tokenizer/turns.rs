@@ -73,7 +73,7 @@ impl ChatTemplate {
         for name in chat.variables.keys().filter(|name| !self.template.mentions(name)) {
             let unused = format!("the chat template makes no use of {}; {}", quoted(name), fix());
             // Without these, an answer would be taught as if it could be known from the messages alone.
-            if ["tools", "documents"].contains(&name.as_str()) {
+            if name == "documents" {
                 return Err(Error::invalid(format!("{unused}. {}", how_to_ignore(&[name]))));
             }
             doubts.push(unused);

@@ -101,7 +101,7 @@ fn a_message_is_parsed_back_from_its_tokens() {
             let (found, ids, streamed) = parsed(&loaded, &generator, &answer, &tools);
             let found_calls =
                 found.tool_calls().iter().map(|it| json!({"name": it.name(), "arguments": it.arguments()}));
-            let message = json!([found.reasoning(), found.text().trim_start(), Value::from_iter(found_calls)]);
+            let message = json!([found.reasoning(), found.text(), Value::from_iter(found_calls)]);
             let written = Tokenizer::from_checkpoint(&loaded.checkpoint).unwrap().unwrap().decode(&ids, false).unwrap();
             assert_eq!(message, json!([reasoning, content, calls]), "{name}: {written}");
             assert_eq!((&*streamed, found.is_cut()), (found.text(), false), "{name}: {written}");

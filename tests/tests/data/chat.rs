@@ -154,14 +154,9 @@ fn text_that_a_template_leaves_out_is_refused_or_warned_of() {
         without("system").refusal("a.jsonl", &record),
         &["leaves out the system prompt", "`chat_template`"],
     );
-    for name in ["tools", "documents"] {
-        let mut record = chat(&[("user", "Why?"), ("assistant", "So.")]);
-        record[name] = json!([{"name": "find"}]);
-        assert_mentions(
-            without("tool").refusal("a.jsonl", record.to_string()),
-            &["makes no use of", "`ignore_field`", name],
-        );
-    }
+    let mut cited = chat(&[("user", "Why?"), ("assistant", "So.")]);
+    cited["documents"] = json!([{"text": "So it is."}]);
+    assert_mentions(without("tool").refusal("a.jsonl", cited.to_string()), &["`ignore_field` documents"]);
     assert_mentions(without("user").refusal("a.jsonl", &record), &["message 2", "text of the user", "`chat_template`"]);
     assert_mentions(without("assistant").refusal("a.jsonl", &record), &["message 3", "text of the assistant"]);
 }

@@ -23,6 +23,8 @@ pub(crate) struct Expected {
     thought: Option<Thought>,
     /// The name and the parameters of each tool.
     functions: Vec<Value>,
+    /// White space at the start that is the template's, and no part of the text.
+    gap: String,
 }
 
 /// Of the answer to a chat.
@@ -49,7 +51,8 @@ impl Expected {
             end if !end.ends_with(close) && (is_known || has_reasoning) => Thought::Likely,
             _ => Thought::Unlikely,
         };
-        Ok(Self { thought: Some(thought), functions: chat.functions().cloned().collect() })
+        let gap = tokenizer.template_for(chat)?.map(|template| template.answer_gap().to_owned()).unwrap_or_default();
+        Ok(Self { thought: Some(thought), functions: chat.functions().cloned().collect(), gap })
     }
 
     pub(crate) fn is_chat(&self) -> bool {

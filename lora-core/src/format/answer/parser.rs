@@ -63,7 +63,11 @@ impl<'a> AnswerParser<'a> {
                 self.unread = trimmed[open.len()..].to_owned();
                 Some(Phase::Thought)
             }
-            Phase::Start => (!open.starts_with(trimmed)).then_some(Phase::Content),
+            Phase::Start if open.starts_with(trimmed) => None,
+            Phase::Start => {
+                self.unread = self.unread.strip_prefix(&self.expected.gap).unwrap_or(&self.unread).to_owned();
+                Some(Phase::Content)
+            }
             Phase::Thought => {
                 let closed = self.unread.find(close).map(|at| (at, at + close.len()));
                 let end = closed.map_or_else(|| start_of_part(&self.unread, close), |(at, _)| at);
@@ -149,7 +153,8 @@ mod tests {
     fn parsed(call: CallSyntax, stops: &[&str], pieces: impl IntoIterator<Item = String>) -> ([String; 2], Parsed) {
         let syntax = AnswerSyntax::USUAL.call("<tool_call>", call, "</tool_call>");
         let markup = Markup::new(syntax, &tokenizers::Tokenizer::new(tokenizers::models::bpe::BPE::default()));
-        let expected = Expected { thought: Some(Thought::Likely), functions: vec![json!({"name": "add"})] };
+        let functions = vec![json!({"name": "add"})];
+        let expected = Expected { thought: Some(Thought::Likely), functions, ..Expected::default() };
         let mut parser = AnswerParser::new(&markup, expected, stops.iter().map(|&it| it.to_owned()).collect());
         let mut taken = Vec::from_iter(pieces.into_iter().map(|piece| {
             parser.push(&piece);
