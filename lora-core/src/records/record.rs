@@ -181,8 +181,16 @@ impl<'a> Record<'a> {
         self.peek(name).is_some_and(|value| has_content(name, value) && !is_used(value))
     }
 
-    /// Refuses a record whose images, audio or video the task has not used.
-    pub(crate) fn refuse_unused_media(&self) -> Result<(), Refusal> {
+    /// What the task has `parsed`, unless that leaves the record's images, audio or video unused. For a model that reads
+    /// only text that comes before any other fault, since no advice on fields would help.
+    pub(crate) fn with_all_media<T>(&self, parsed: Result<T, Refusal>) -> Result<T, Refusal> {
+        match self.images {
+            ImagesFrom::Nowhere => self.refuse_unused_media().and(parsed),
+            _ => parsed.and_then(|parsed| self.refuse_unused_media().map(|()| parsed)),
+        }
+    }
+
+    fn refuse_unused_media(&self) -> Result<(), Refusal> {
         self.refuse_unused(|meaning, _| {
             let Meaning::Media(kind) = meaning else { return None };
             Some(match (self.images, kind) {

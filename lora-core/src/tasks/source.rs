@@ -255,9 +255,7 @@ fn meant<R: Reader>(reader: &R, record: &Record<'_>) -> Result<Result<R::Typed, 
     if let Some(reason) = record.reason_to_skip() {
         return Ok(Err(reason));
     }
-    // Whatever else is wrong, no advice on fields would make such a record one of text.
-    record.refuse_unused_media()?;
-    let typed = typed?;
+    let typed = record.with_all_media(typed)?;
     record.refuse_unused(|meaning, name| match meaning {
         Meaning::Weight => Some("weighs this record, but all count alike; repeat or remove records instead".to_owned()),
         _ => reader.objection(&typed, meaning, name),

@@ -146,6 +146,7 @@ fn a_bad_image_is_an_error_at_its_record() {
         (json!({"messages": parts}), "1 place for an image, but the record names 0"),
         (json!({"images": [WIDE, TWIN], "messages": parts}), "1 place for an image, but the record names 2"),
         (json!({"scan": WIDE, "prompt": "a", "completion": "b"}), "the model would not see"),
+        (json!({"file_name": WIDE, "question": "a", "answer": "b"}), "--prompt-field and --completion-field"),
         (json!({"image": WIDE, "input_ids": [5, 6, 7]}), "the model would not see"),
     ] {
         assert_mentions(&refusal(&work, record), &["some.jsonl:2", cause]);

@@ -23,10 +23,7 @@ struct Reader<'a> {
 
 pub(in crate::tasks) fn read(files: &DataFiles, options: &DataOptions) -> Result<Inputs<Question>> {
     let reader = Reader { schema: Transcripts::new(options) };
-    Inputs::read(files, options, &reader, reader.schema.prompt, |record| {
-        let question = reader.question(record);
-        record.refuse_unused_media().and(question)
-    })
+    Inputs::read(files, options, &reader, reader.schema.prompt, |record| record.with_all_media(reader.question(record)))
 }
 
 /// Each image with the instruction, as a record of its `file_name`.
