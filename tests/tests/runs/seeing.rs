@@ -209,17 +209,14 @@ fn an_adapter_remembers_how_its_images_were_shown() {
     assert_eq!(work.json("eval --adapter out --data captions.jsonl --generate")["exact_match"], 1.0);
     work.succeeds("merge --adapter out --out merged --dtype f32");
     for (model, (image, text)) in ["--adapter out", "--model merged"].into_iter().zip(captions) {
-        assert_eq!(work.json(&format!("generate {model} --image {image}"))["text"].as_str().unwrap().trim(), text);
+        assert_eq!(work.json(&format!("generate {model} --image {image}"))["text"], text);
     }
     let answers = work.json(&format!("generate --adapter out --data {WIDE} {TWIN}"));
-    assert_eq!(
-        answers,
-        json!(captions.map(|(image, text)| json!({"file_name": image, "generated": format!(" {text}")})))
-    );
+    assert_eq!(answers, json!(captions.map(|(image, text)| json!({"file_name": image, "generated": text}))));
     fs::write(work.path("turns"), format!("what?\n/clear\n/image {TWIN}\nwhat?\n")).unwrap();
     let mut chat = work.program(LORA, &format!("chat --adapter out --image {WIDE}"));
     let said = Outcome::of(chat.stdin(fs::File::open(work.path("turns")).unwrap())).stdout;
-    assert_eq!(Vec::from_iter(said.lines().map(str::trim)), ["the cat", "a dog"]);
+    assert_eq!(Vec::from_iter(said.lines()), ["the cat", "a dog"]);
 }
 
 #[test]
