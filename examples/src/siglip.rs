@@ -28,14 +28,7 @@ const BLOCK_LAYERS: [(&str, &str); 8] = [
 pub(crate) struct Config {
     /// The module that holds it.
     pub(crate) prefix: &'static str,
-    pub(crate) image_size: usize,
-    pub(crate) patch_size: usize,
-    pub(crate) hidden_size: usize,
-    pub(crate) intermediate_size: usize,
-    pub(crate) depth: usize,
-    pub(crate) heads: usize,
-    pub(crate) eps: f64,
-    pub(crate) activation: Activation,
+    pub(crate) sizes: TowerSizes,
 }
 
 impl Config {
@@ -50,8 +43,7 @@ impl Config {
             return Err(settings.0.setting_error(HEADS, format!("is {heads}, which does not divide {hidden_size}")));
         }
         settings.only("vision_config.num_channels", 3)?;
-        Ok(Self {
-            prefix,
+        let sizes = TowerSizes {
             image_size: settings.size_or("vision_config.image_size", 224)?,
             patch_size: settings.size_from("vision_config.patch_size", &patches, 2)?,
             hidden_size,
@@ -64,7 +56,8 @@ impl Config {
             heads,
             eps: settings.positive("vision_config.layer_norm_eps", 1e-6)?,
             activation: settings.activation("vision_config.hidden_act", Activation::NewGelu)?,
-        })
+        };
+        Ok(Self { prefix, sizes })
     }
 
     /// Adds its settings and layers to the `projector` of a decoder that is `width` wide.
@@ -74,10 +67,7 @@ impl Config {
         preprocessor: &Preprocessor,
         width: usize,
     ) -> lora_core::Result<GgufLayout> {
-        let &Self { image_size, patch_size, hidden_size, intermediate_size, depth, heads, eps, activation, .. } = self;
-        let sizes =
-            TowerSizes { image_size, patch_size, hidden_size, intermediate_size, depth, heads, eps, activation };
-        let layout = sizes.added_to(projector, preprocessor, width)?;
+        let layout = self.sizes.added_to(projector, preprocessor, width)?;
         let outer = [
             ("embeddings.patch_embedding", "v.patch_embd"),
             ("embeddings.position_embedding", "v.position_embd"),
@@ -93,7 +83,7 @@ impl Config {
     }
 
     pub(crate) fn patches_across(&self) -> usize {
-        self.image_size / self.patch_size
+        self.sizes.image_size / self.sizes.patch_size
     }
 }
 
@@ -109,9 +99,9 @@ pub(crate) struct Tower {
 #[replace_layer_fields]
 impl Tower {
     pub(crate) fn new(config: &Config, vb: &VarBuilder) -> Result<Self> {
-        let (&Config { patch_size, hidden_size, .. }, vb) = (config, vb.pp(config.prefix));
+        let (TowerSizes { patch_size, hidden_size, depth, eps, .. }, vb) = (config.sizes, vb.pp(config.prefix));
         let strided = Conv2dConfig { stride: patch_size, ..Conv2dConfig::default() };
-        let block = |index| Block::new(config, vb.pp("encoder.layers").pp(index));
+        let block = |index| Block::new(&config.sizes, vb.pp("encoder.layers").pp(index));
         Ok(Self {
             patch_embedding: conv2d(3, hidden_size, patch_size, strided, vb.pp("embeddings.patch_embedding"))?,
             position_embedding: embedding(
@@ -119,8 +109,8 @@ impl Tower {
                 hidden_size,
                 vb.pp("embeddings.position_embedding"),
             )?,
-            layers: (0..config.depth).map(block).collect::<Result<_>>()?,
-            post_layernorm: layer_norm(hidden_size, config.eps, vb.pp("post_layernorm"))?,
+            layers: (0..depth).map(block).collect::<Result<_>>()?,
+            post_layernorm: layer_norm(hidden_size, eps, vb.pp("post_layernorm"))?,
         })
     }
 
@@ -153,8 +143,8 @@ struct Block {
 
 #[replace_layer_fields]
 impl Block {
-    fn new(config: &Config, vb: VarBuilder) -> Result<Self> {
-        let &Config { hidden_size, intermediate_size, heads, eps, activation, .. } = config;
+    fn new(sizes: &TowerSizes, vb: VarBuilder) -> Result<Self> {
+        let &TowerSizes { hidden_size, intermediate_size, heads, eps, activation, .. } = sizes;
         let project = |name| linear(hidden_size, hidden_size, vb.pp("self_attn").pp(name));
         Ok(Self {
             layer_norm1: layer_norm(hidden_size, eps, vb.pp("layer_norm1"))?,

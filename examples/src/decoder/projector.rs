@@ -5,6 +5,7 @@ use lora_core::Result;
 use lora_core::export::GgufLayout;
 use lora_core::vision::Preprocessor;
 
+#[derive(Debug, Clone, Copy)]
 pub(crate) struct TowerSizes {
     pub(crate) image_size: usize,
     pub(crate) patch_size: usize,

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use self::tiling::{IMAGE, Tiling};
 use crate::decoder::{finish_seeing, towers};
 use crate::llama::{self, Decoder};
+use crate::patches::squares;
 use crate::settings::Settings;
 use crate::siglip;
 
@@ -71,8 +72,8 @@ impl Eyes {
         }
         Ok(Some(Self {
             tower: siglip::Tower::new(&config, &vb)?,
-            projection: linear_no_bias(config.hidden_size * scale_factor.pow(2), width, vb.pp(PROJECTION))?,
-            tiling: Tiling::read(&preprocessor, config.image_size)?,
+            projection: linear_no_bias(config.sizes.hidden_size * scale_factor.pow(2), width, vb.pp(PROJECTION))?,
+            tiling: Tiling::read(&preprocessor, config.sizes.image_size)?,
             preprocessor,
             config,
             width,
@@ -105,9 +106,8 @@ impl Vision for Eyes {
     }
 
     fn connect(&self, encoded: &Tensor) -> candle_core::Result<Tensor> {
-        let across = self.tokens_across;
-        let squares = encoded.reshape((across, self.scale_factor, across, ()))?.transpose(1, 2)?.contiguous()?;
-        self.projection.forward(&squares.reshape((across * across, ()))?)
+        let patches = self.config.patches_across();
+        self.projection.forward(&squares(encoded, (patches, patches), self.scale_factor)?.flatten_from(1)?)
     }
 
     fn tower(&self) -> &dyn LoraModel {

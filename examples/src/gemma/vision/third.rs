@@ -55,8 +55,8 @@ impl Eyes {
         preprocessor.only("do_resize", true)?;
         let config = siglip::Config { prefix: TOWER.path, ..siglip::Config::read(settings, tower, 12)? };
         for edge in ["size.height", "size.width"] {
-            if preprocessor.setting::<usize>(edge)? != config.image_size {
-                let message = format!("must be {}, which is the tower's image_size", config.image_size);
+            if preprocessor.setting::<usize>(edge)? != config.sizes.image_size {
+                let message = format!("must be {}, which is the tower's image_size", config.sizes.image_size);
                 return Err(preprocessor.error(edge, message));
             }
         }
@@ -74,10 +74,11 @@ impl Eyes {
         }
         let connector = CONNECTOR.stored(settings.0, PROJECTION).unwrap_or(CONNECTOR.path);
         let of_norm = loader.var_builder_moved(connector, CONNECTOR.path).pp(NORM);
-        let shape = (config.hidden_size, gemma.config.hidden_size);
+        let shape = (config.sizes.hidden_size, gemma.config.hidden_size);
         Ok(Some(Self {
             tower: siglip::Tower::new(&config, &loader.var_builder_moved(tower, TOWER.path).root())?,
-            norm: lora_core::RmsNorm::from(rms_norm(config.hidden_size, config.eps, of_norm)?).with_unit_offset(),
+            norm: lora_core::RmsNorm::from(rms_norm(config.sizes.hidden_size, config.sizes.eps, of_norm)?)
+                .with_unit_offset(),
             projection: loader.frozen_var_builder().pp(connector).get(shape, PROJECTION)?.t()?.contiguous()?,
             config,
             filter: preprocessor.filter()?,
@@ -98,7 +99,7 @@ impl Vision for Eyes {
     }
 
     fn layout(&self, _: (usize, usize), longest_edge: Option<usize>) -> Result<ImageLayout> {
-        let (side, across) = (self.config.image_size, self.tokens_across);
+        let (side, across) = (self.config.sizes.image_size, self.tokens_across);
         if let Some(edge) = longest_edge.filter(|&edge| edge != side) {
             let fault = format!("is {edge}, but Gemma 3 takes every image at {side} x {side}; leave it out");
             return Err(Error::setting(Setting::new("image-size"), fault));
@@ -108,7 +109,7 @@ impl Vision for Eyes {
     }
 
     fn tiles(&self, image: Pixels, _: Option<usize>) -> Result<Vec<Pixels>> {
-        Ok(vec![image.resized(self.config.image_size, self.config.image_size, self.filter)])
+        Ok(vec![image.resized(self.config.sizes.image_size, self.config.sizes.image_size, self.filter)])
     }
 
     /// The pooling has no weights, so it comes before the cache, which it spares most rows.
