@@ -95,7 +95,8 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let warnings = runs::data_warnings(&[&dataset], template.is_some());
     warnings.iter().for_each(|warning| output.warning(warning));
     if flags.purpose.dry_run {
-        return preview(&dataset, None, &warnings, output);
+        let (text, json) = preview(&dataset, None, &warnings)?;
+        return output.result(text, json);
     }
     crate::ops::keep_freed_memory();
     note_settings(&dataset, output);
@@ -230,12 +231,7 @@ fn report(model: &Model, dataset: &Dataset, score: Evaluation) -> (String, Value
 }
 
 /// The result of `--dry-run`.
-pub(super) fn preview(
-    dataset: &Dataset,
-    held_out: Option<&Dataset>,
-    warnings: &[String],
-    output: &Output,
-) -> Result<()> {
+pub(super) fn preview(dataset: &Dataset, held_out: Option<&Dataset>, warnings: &[String]) -> Result<(String, Value)> {
     let (stats, examples) = (dataset.stats(), dataset.preview(PREVIEWED_EXAMPLES)?);
     let format = dataset.format_in_words();
     let said = format.as_ref().map(|format| format!("\nFormat: {format}")).unwrap_or_default();
@@ -253,5 +249,5 @@ pub(super) fn preview(
         "lost_tokens": stats.lost_tokens(),
         "warnings": warnings,
     });
-    output.result(format!("{}\n\n{stats}{apart}{said}", examples.trim_end()), json)
+    Ok((format!("{}\n\n{stats}{apart}{said}", examples.trim_end()), json))
 }

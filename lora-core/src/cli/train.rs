@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::ops::Precision;
 use crate::runs::{self, Checked, Job, RunSpec};
 use crate::tasks;
-use crate::terminal::{listed, shell_word};
+use crate::terminal::{counted, listed, shell_word};
 use crate::train::memory::Estimate;
 use crate::train::{Cluster, Ending, Report};
 
@@ -102,14 +102,21 @@ pub(super) fn run(flags: Flags, output: &mut Output) -> Result<ExitCode> {
 fn run_in(cluster: &Cluster, flags: Flags, output: &Output) -> Result<ExitCode> {
     let run = Checked::new(cluster.agree(flags.spec())?, cluster, &|warning| output.warning(warning))?;
     if run.is_dry {
-        let Job { dataset, held_out, rewards, .. } = &run.job;
-        let shown = runs::examples(dataset, rewards, false)
-            .and_then(|_| eval::preview(dataset, held_out.as_ref(), &run.warnings, output));
-        return cluster.agree(shown).map(|()| ExitCode::SUCCESS);
+        return cluster.agree(show_dry_run(&run, output)).map(|()| ExitCode::SUCCESS);
     }
     let mut job = cluster.agree(run.ready().and_then(|run| describe(&run, output).map(|()| run.job)))?;
     let report = job.train_showing(output)?;
     sum_up(&job, &report, output)
+}
+
+pub(super) fn show_dry_run(run: &Checked, output: &Output) -> Result<()> {
+    let Job { trainer, dataset, held_out, rewards, .. } = &run.job;
+    runs::examples(dataset, rewards, false)?;
+    let (text, mut json) = eval::preview(dataset, held_out.as_ref(), &run.warnings)?;
+    let (settings, steps) = (trainer.settings_for(dataset.len())?, trainer.total_steps(dataset.len())?);
+    (json["lr"], json["steps"]) = (settings.lr.into(), steps.into());
+    json["epochs"] = settings.epochs.map(f64::from).into();
+    output.result(format!("{text}\nPlan: {} at a peak rate of {:e}", counted(steps, "step"), settings.lr), json)
 }
 
 fn describe(Checked { job, files, loading, end_tokens, .. }: &Checked, output: &Output) -> Result<()> {

@@ -9,6 +9,6 @@ mod usage;
 pub(crate) use json::OneOrMany;
 pub(crate) use select::{Selector, names_layer, names_module};
 pub use settings::{BiasMode, LoraConfig, LoraInit};
-pub(crate) use settings::{Names, TokenPlace};
+pub(crate) use settings::{Names, TokenPlace, USUAL_ALPHA};
 pub use task::TaskName;
 pub(crate) use usage::{Format, USAGE_IN_CONFIG, Usage};

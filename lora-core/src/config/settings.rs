@@ -2,6 +2,8 @@
 
 use crate::error::{Error, Result};
 
+/// The alpha of new adapters. It does not follow the rank, so that one rate serves all ranks.
+pub(crate) const USUAL_ALPHA: f64 = 32.0;
 /// Far above any rank in use, and low enough that a mistyped one is not allocated.
 const MAX_RANK: usize = 8192;
 /// Each name or pattern is tried on each layer, so their number is bounded.

@@ -1,6 +1,6 @@
 //! The adapter that a run makes, unless it starts from one.
 
-use crate::config::LoraConfig;
+use crate::config::{LoraConfig, USUAL_ALPHA};
 use crate::error::{Error, Result};
 use crate::setting::{ADAPTER, ADD_TOKENS, ALPHA, DORA, DROPOUT, RANK, RSLORA, TARGET, settings};
 
@@ -13,7 +13,7 @@ settings! {
     "New adapter" {
         /// The rank of each layer's update. An `adapter` keeps its own, and all of these. Default: 16.
         rank() "RANK": Option<usize> = None, [MayChange, Follows(&["adapter"])];
-        /// The update is scaled by alpha / rank. Default: twice the rank.
+        /// The update is scaled by alpha / rank. Default: 32, whatever the rank.
         alpha() "ALPHA": Option<f64> = None, [MayChange, Follows(&["adapter", "rank"])];
         /// Dropout on the adapter's input. Default: 0.
         dropout() "SHARE": Option<f32> = None, [MayChange, Follows(&["adapter"])];
@@ -31,7 +31,7 @@ settings! {
 impl NewAdapter {
     pub(super) fn config(&self) -> LoraConfig {
         let rank = self.rank.unwrap_or(DEFAULT_RANK);
-        let config = LoraConfig::new(rank, self.alpha.unwrap_or(2.0 * rank as f64), self.dropout);
+        let config = LoraConfig::new(rank, self.alpha.unwrap_or(USUAL_ALPHA), self.dropout);
         let config = config.dora(self.dora).rslora(self.rslora);
         if self.target.is_empty() { config } else { config.targets(self.target.iter().map(|name| name.trim())) }
     }

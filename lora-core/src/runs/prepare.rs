@@ -22,9 +22,10 @@ use crate::network::Model;
 use crate::open::ModelFiles;
 use crate::outputs::{Outputs, run_files};
 use crate::records::DataFiles;
-use crate::setting::{DRY_RUN, EVAL_DATA, EVAL_SPLIT, Kind, SAVE_EVAL_SPLIT, Table, Word};
+use crate::setting::{ADAPTER, ALPHA, DRY_RUN, EVAL_DATA, EVAL_SPLIT, Kind, LR, SAVE_EVAL_SPLIT, Table, Word};
 use crate::tasks::{DataOptions, Dataset, Objective};
-use crate::train::{Cluster, Step, Trainer, identity};
+use crate::train::identity::{self, RunIdentity};
+use crate::train::{Cluster, Step, Trainer};
 use crate::{heads, ops, terminal};
 
 impl RunSpec {
@@ -81,10 +82,15 @@ impl Checked {
         let mut reading = DataOptions::default();
         reading.format = kept(identity::FORMAT).map(|_| PromptFormat::AsWritten);
         spec.derive(&reading);
-        cluster.agree(Self::load(spec, trainer, warn))
+        // It also keeps the defaults of its start, which another release may have chosen.
+        for setting in [LR].into_iter().chain(spec.get(ADAPTER.name()).is_none().then_some(ALPHA)) {
+            let number = kept(setting.name()).and_then(|word| word.parse::<f64>().ok());
+            number.into_iter().for_each(|number| spec.derive_word(setting, &number.word().to_string_lossy()));
+        }
+        cluster.agree(Self::load(spec, trainer, saved.as_ref(), warn))
     }
 
-    fn load(mut spec: RunSpec, trainer: Trainer, warn: Warn<'_>) -> Result<Self> {
+    fn load(mut spec: RunSpec, trainer: Trainer, saved: Option<&RunIdentity>, warn: Warn<'_>) -> Result<Self> {
         let (sources, purpose, machine): (Sources, Purpose, Machine) = (spec.table()?, spec.table()?, spec.table()?);
         let (new_adapter, seed) = (spec.table::<NewAdapter>()?, trainer.settings().seed);
         let has_held_out = check_sources(&sources)?;
@@ -164,7 +170,7 @@ impl Checked {
             None => (whole, held_out_data.as_ref().map(read).transpose()?),
         };
         let dataset = sources.class_weights.iter().try_fold(dataset, |all, weights| all.with_class_weights(weights))?;
-        let trainer = trainer.defaults_for(objective);
+        let trainer = saved.into_iter().fold(trainer.tuned_for(&model, &dataset), Trainer::with_length_of);
         let trainer = trainer.clone().with_settings(spec.applied_to(trainer.settings().clone())?);
         trainer.check_can_learn(&model, &dataset)?;
 

@@ -19,7 +19,7 @@ use crate::terminal::quoted;
 ///
 /// let spec = RunSpec::open("first/run.toml")?.set("rank", 32)?.set("out", "second")?;
 /// let trained = spec.run(|step| println!("{}: {:.4}", step.number(), step.loss()))?;
-/// assert!(trained.spec.get("alpha") == Some(64.into()) && !trained.spec.is_given("alpha"));
+/// assert!(trained.spec.get("alpha") == Some(32.into()) && !trained.spec.is_given("alpha"));
 /// # Ok::<(), lora_core::Error>(())
 /// ```
 ///
@@ -127,6 +127,14 @@ impl RunSpec {
                 self.values.insert(row.setting(), words);
                 self.derived.insert(row.setting());
             }
+        }
+    }
+
+    /// Takes `word` for a setting that has no value yet.
+    pub(super) fn derive_word(&mut self, setting: Setting, word: &str) {
+        if self.values.get(&setting).is_none_or(Vec::is_empty) {
+            self.values.insert(setting, vec![word.into()]);
+            self.derived.insert(setting);
         }
     }
 

@@ -142,6 +142,16 @@ impl Dataset {
         self.facts.objective
     }
 
+    /// The rate that its objective declares, or in supervised training its task.
+    pub(crate) fn declared_lr(&self) -> f64 {
+        if self.objective() == Objective::Sft { self.task.lr } else { self.objective().entry().lr }
+    }
+
+    /// How often it is repeated at the most, if its task says.
+    pub(crate) fn most_epochs(&self) -> Option<usize> {
+        (self.objective() == Objective::Sft).then_some(self.task.most_epochs)
+    }
+
     /// The objective, unless it is supervised, and the values of its and the task's own settings.
     pub(crate) fn settings(&self) -> Vec<(Setting, String)> {
         let objective = Some(self.objective()).filter(|&it| it != Objective::Sft).map(|it| (OBJECTIVE, it.to_string()));

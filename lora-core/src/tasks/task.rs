@@ -36,6 +36,10 @@ pub trait TrainingTask: Debug + Send + Sync + Sized + 'static {
     const HEAD: Head;
     /// One of the things that the loss is a mean of.
     const UNIT: &'static str = "example";
+    /// Its default learning rate. A run lowers it for a wide model, and for a large alpha.
+    const LR: f64 = 5e-4;
+    /// How often a run repeats a small data set, at the most, unless it is told how long to train.
+    const MOST_EPOCHS: usize = 5;
     /// The metrics that a line of progress shows, in their order. JSON has all.
     const METRICS: &'static [Metric] = &[];
     /// Its own settings. Each becomes a flag and a key of `run.toml`, and the adapter remembers its value.

@@ -6,6 +6,7 @@ use candle_core::{Module, Tensor};
 
 use super::examples::{Examples, Regime};
 use super::trainer::Trainer;
+use crate::config::USUAL_ALPHA;
 use crate::error::{Error, Result};
 use crate::model::{DEFAULT_ADAPTER, LoraOps};
 use crate::network::{Model, any_tokens};
@@ -65,11 +66,6 @@ fn loss_of_any_text(model: &Model) -> Result<Tensor> {
 }
 
 impl Trainer {
-    /// Sets the rate and the batch size that `lora train` takes by default for `objective`.
-    pub fn defaults_for(self, objective: Objective) -> Self {
-        self.lr(objective.entry().lr).batch_size(objective.entry().batch_size)
-    }
-
     /// Refuses settings with which `model` could learn nothing from `dataset`.
     pub(crate) fn check_can_learn(&self, model: &Model, dataset: &Dataset) -> Result<()> {
         let (least, config) = (dataset.least_batch(), model.adapter_config(DEFAULT_ADAPTER));
@@ -79,7 +75,7 @@ impl Trainer {
         }
         if config.is_some_and(|config| config.alpha == 0.0 && config.alpha_pattern.is_empty()) {
             let why = "alpha is 0, which scales the adapter's update to nothing, so it cannot learn";
-            return Err(Error::invalid(format!("{why}; leave out {ALPHA} for twice the rank")));
+            return Err(Error::invalid(format!("{why}; leave out {ALPHA} for {USUAL_ALPHA}")));
         }
         Ok(())
     }

@@ -14,6 +14,8 @@ pub(crate) const BASE_CHECKSUM: &str = "the base model's checksum";
 /// Of the layers themselves, where a program has built the model.
 pub(super) const BASE_WEIGHTS: &str = "the checksum of the base model's weights";
 pub(super) const CLASS_WEIGHTS: &str = "the weights of the classes";
+/// Of a run with no length given. Absent when it is the usual number.
+pub(super) const MOST_EPOCHS: &str = "the most epochs by default";
 /// The time that chat templates are told.
 pub(crate) const DATE: &str = "the date";
 /// Absent when it is exact.

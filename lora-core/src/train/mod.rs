@@ -25,6 +25,8 @@ mod card;
 mod cluster;
 #[cfg(feature = "text")]
 mod dataset;
+#[cfg(feature = "text")]
+mod defaults;
 mod examples;
 #[cfg(feature = "text")]
 mod files;

@@ -7,10 +7,10 @@ use super::trainer::{Settings, Trainer};
 use crate::error::{Error, Result};
 use crate::setting::BATCH_SIZE;
 
-/// With no length given, a small data set is repeated until it makes this many steps, but no more often than
-/// [`MOST_DEFAULT_EPOCHS`].
+/// With no length given, a small data set is repeated until it makes this many steps.
 const WANTED_STEPS: usize = 100;
-const MOST_DEFAULT_EPOCHS: usize = 5;
+/// But no more often than this, unless its task says otherwise.
+pub(super) const USUAL_MOST_EPOCHS: usize = 5;
 
 #[derive(Debug)]
 pub(super) struct Plan {
@@ -35,7 +35,7 @@ impl Plan {
         let step_size =
             batch_size.saturating_mul(trainer.settings.grad_accum).saturating_mul(trainer.cluster.size()).max(1);
         let steps_per_epoch = examples.div_ceil(step_size);
-        let usual = WANTED_STEPS.div_ceil(steps_per_epoch).min(MOST_DEFAULT_EPOCHS);
+        let usual = WANTED_STEPS.div_ceil(steps_per_epoch).min(trainer.most_epochs);
         let total_steps =
             trainer.settings.steps.unwrap_or(trainer.settings.epochs.unwrap_or(usual.into()).times(steps_per_epoch));
         Ok(Self {

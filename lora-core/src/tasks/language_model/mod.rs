@@ -50,6 +50,8 @@ impl TrainingTask for LanguageModel {
 
     const HEAD: Head = Head::writing(|network| matches!(network, Task::CausalLm(_)));
     const UNIT: &str = "supervised token";
+    const LR: f64 = 2e-3;
+    const MOST_EPOCHS: usize = 3;
 
     fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<Verdict>>)> {
         let (options, max_len) = (source.encoder.options, source.encoder.max_len);

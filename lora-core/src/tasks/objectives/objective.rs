@@ -33,7 +33,7 @@ pub enum Records {
 pub trait TrainingObjective {
     /// What it learns from.
     const RECORDS: Records;
-    /// Its default learning rate.
+    /// Its default learning rate. A run lowers it for a wide model, and for a large alpha.
     const LR: f64;
     /// Its default number of records in a batch.
     const BATCH_SIZE: usize = 8;

@@ -38,6 +38,12 @@ impl From<f64> for Amount {
     }
 }
 
+impl From<Amount> for f64 {
+    fn from(amount: Amount) -> Self {
+        amount.0
+    }
+}
+
 impl Word for Amount {
     const KIND: Kind = Kind::Number;
 

@@ -13,7 +13,8 @@ pub use self::amount::Amount;
 pub(crate) use self::settings::Settings;
 use super::cluster::Cluster;
 use super::folder::{Extras, Folder, IfUsed, NamedFile};
-use super::identity::RunIdentity;
+use super::identity::{MOST_EPOCHS, RunIdentity};
+use super::plan::USUAL_MOST_EPOCHS;
 use super::schedule::Schedule;
 use super::state::SavedState;
 use crate::error::{Error, Result};
@@ -27,6 +28,8 @@ use crate::setting::{EPOCHS, LR, STEPS, Setting, Table, WARMUP};
 pub struct Trainer {
     pub(super) settings: Settings,
     pub(crate) out: Option<PathBuf>,
+    /// How often a small data set is repeated, where no length is given.
+    pub(crate) most_epochs: usize,
     pub(super) allow_missing_gradients: bool,
     pub(super) stop_flag: Option<Arc<AtomicBool>>,
     pub(super) cluster: Cluster,
@@ -50,6 +53,7 @@ impl Trainer {
         Self {
             settings: Settings::default(),
             out: None,
+            most_epochs: USUAL_MOST_EPOCHS,
             allow_missing_gradients: false,
             stop_flag: None,
             cluster: Cluster::alone(),
@@ -124,6 +128,11 @@ impl Trainer {
         self.cluster.broadcast_value(0, &state.map(|state| state.header.settings))
     }
 
+    /// With the default length of the `saved` run, whatever a new one would take.
+    pub(crate) fn with_length_of(self, saved: &RunIdentity) -> Self {
+        Self { most_epochs: saved.get(MOST_EPOCHS).and_then(|it| it.parse().ok()).unwrap_or(USUAL_MOST_EPOCHS), ..self }
+    }
+
     /// The settings that will change nothing, or leave nothing to learn.
     pub(crate) fn warnings(&self, total: usize) -> Vec<String> {
         let settings = &self.settings;
@@ -174,6 +183,7 @@ impl Trainer {
             identity.set(&row.name, value);
         }
         identity.set("warmup", self.settings.warmup.out_of(total_steps));
+        identity.set_if(MOST_EPOCHS, Some(self.most_epochs).filter(|&most| most != USUAL_MOST_EPOCHS));
         identity.set("the number of ranks", self.cluster.size());
         // A constant rate does not depend on the run's length, so such a run can be extended.
         identity.set_if("steps", (self.settings.schedule != Schedule::Constant).then_some(total_steps));

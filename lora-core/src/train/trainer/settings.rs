@@ -9,8 +9,8 @@ settings! {
     pub(crate) struct Settings, set by Trainer [.settings] {}
 
     "Optimiser (AdamW)" {
-        /// The peak learning rate. Default: 5e-4, or in a run its objective's.
-        lr(lr: f64) "LR": f64 = 5e-4, [NotNegative, Follows(&["objective", "data", "reward"])];
+        /// The peak learning rate. Default: 5e-4; in a run, by the task, the objective and the model's width.
+        lr(lr: f64) "LR": f64 = 5e-4, [NotNegative, Follows(&["objective", "data", "reward", "alpha", "rslora"])];
         /// How the rate changes after the warm-up. Default: linear.
         schedule(schedule: Schedule) "SCHEDULE": Schedule = Schedule::Linear, [];
         /// Raise the rate from zero over this many steps, or this share of them, such as 0.05. Default: 0.
@@ -26,9 +26,10 @@ settings! {
         /// Batches that each rank adds up for one step. Default: 1.
         grad_accum(batches: usize) "N": usize = 1, [AtLeastOne];
         // For these two, `Trainer::identity` records the number of steps that they come to.
-        /// Passes over the data, such as 2 or 0.5. Default: enough for 100 steps, at most 5.
+        /// Passes over the data, such as 2 or 0.5. Default: enough for 100 steps, at most 5; in a run on a language model, 3.
         epochs(epochs: impl Into<Amount>) "N": Option<Amount> = None,
-            [MayChange, NotNegative, AtLeastOne, Replaces("steps"), Follows(&["data"])];
+            [MayChange, NotNegative, AtLeastOne, Replaces("steps"),
+                Follows(&["data", "objective", "batch-size", "grad-accum", "eval-split"])];
         /// Steps to take, repeating the data as needed; overrides `epochs`.
         steps(steps: usize) "N": Option<usize> = None, [MayChange, Replaces("epochs")];
         /// Fixes the order of the examples and the dropout masks, and in a run the first weights and `eval_split`. Default: 0.
