@@ -14,6 +14,12 @@ impl Fnv {
         Self(0xcbf2_9ce4_8422_2325)
     }
 
+    pub(crate) fn of(bytes: &[u8]) -> u64 {
+        let mut hash = Self::new();
+        hash.add_bytes(bytes);
+        hash.0
+    }
+
     /// One round, which the standard form takes for each byte.
     pub(crate) fn mix(&mut self, value: u64) {
         self.0 = (self.0 ^ value).wrapping_mul(0x0100_0000_01b3);

@@ -102,7 +102,8 @@ impl Reader for Pairs<'_> {
         if chosen.ids() == rejected.ids() {
             warnings.push("the chosen and the rejected answer have the same tokens, so they teach nothing".to_owned());
         }
-        Ok(vec![Example::new([chosen, rejected], *margin)])
+        let input = Input::from(pair[0].clone());
+        Ok(vec![Example::new([chosen, rejected], *margin).about([input.text()])])
     }
 
     fn objection(&self, _: &Self::Typed, meaning: Meaning, _: &str) -> Option<String> {

@@ -15,6 +15,7 @@ mod opening;
 mod renewal;
 mod save;
 mod saved;
+mod trained_records;
 mod values;
 
 pub(crate) use card::{Section, is_card, public_name};
@@ -25,6 +26,7 @@ pub(crate) use opening::is_adapter;
 pub(crate) use renewal::Renewal;
 pub(crate) use save::{save_active, weights_file};
 pub(crate) use saved::SavedAdapter;
+pub(crate) use trained_records::TrainedRecords;
 
 pub(crate) use crate::checkpoint::{ADAPTER_CONFIG as CONFIG_FILE, ADAPTER_FILES as FILES, CARD_FILE};
 

@@ -5,27 +5,26 @@ use std::collections::BTreeMap;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::class_report;
+use super::eval_loss::{Scored, Scorer};
 use super::eval_text::Exam;
 use super::flags::{DeviceFlags, With};
 use super::generate_flags::GenerateFlags;
 use super::job::note_settings;
 use super::output::Output;
-use super::progress::Bar;
 use super::results::OutFlags;
 use super::table_flags::FlagsOf;
+use crate::adapter::TrainedRecords;
 use crate::checkpoint::Checkpoint;
-use crate::config::{Format, Usage};
-use crate::data::{DataFiles, DataOptions, Dataset, Objective};
+use crate::config::Format;
+use crate::data::{DataFiles, DataOptions, Dataset};
 use crate::error::{Error, Result};
 use crate::generate::{Generator, writes_no_text};
 use crate::model::LoraOps;
-use crate::network::{ACCURACY, Confusion, MARGIN, Model, Task};
-use crate::runs::{self, Numbers, Purpose, Rewards, Sources, examples};
+use crate::network::Model;
+use crate::runs::{self, Numbers, Purpose, Rewards, Sources};
 use crate::tasks::Records;
-use crate::terminal::counted;
 use crate::tokenizer::Tokenizer;
-use crate::train::{self, Evaluation, Reward};
+use crate::train::intervals::Blocks;
 
 const USUAL_BATCH: usize = 8;
 const PREVIEWED_EXAMPLES: usize = 3;
@@ -92,7 +91,10 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         return Err(Error::invalid(format!("{}; leave out --generate", writes_no_text(&model))));
     }
     let dataset = Dataset::from_files(&data, &model, &files.checkpoint, &data_options)?;
-    let warnings = runs::data_warnings(&[&dataset], template.is_some());
+    let mut warnings = runs::data_warnings(&[&dataset], template.is_some());
+    let trained = adapter.as_deref().filter(|_| !flags.sources.allow_overlap).map(TrainedRecords::of).transpose()?;
+    let (dataset, overlap, warning) = dataset.without(&trained.unwrap_or_default());
+    warnings.extend(warning);
     warnings.iter().for_each(|warning| output.warning(warning));
     if flags.purpose.dry_run {
         let (text, json) = preview(&dataset, None, &warnings)?;
@@ -114,10 +116,14 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let is_trained_so = files.usage().objective == Some(dataset.objective().to_string());
     let reference = if is_trained_so { files.reference(&model)? } else { None }.map(|it| (it, files.usage().reference));
     let scorer = Scorer { rewards: &rewards, reference, batch_size: flags.batch_size.unwrap_or(USUAL_BATCH), output };
-    let (mut text, mut json) = report(&model, &dataset, scorer.score(&model, &dataset)?);
+    let blocks = Blocks::of_examples(&dataset, scorer.batch_size)?;
+    let of_questions = Blocks::of(dataset.groups()).of_records(&dataset);
+    let mut own = scorer.score(&model, &dataset, &blocks, false)?;
+    own.json["overlap"] = overlap.into();
     if let Some(exam) = &mut exam {
-        text += &format!("\n{}", exam.score(&model, usage.as_slice(), &mut json, output)?.0);
+        exam.score(&model, (usage.as_slice(), &of_questions), &mut own, output)?;
     }
+    let Scored { mut text, mut json, sampled, .. } = own;
     if let Some(base) = base {
         // A base that knows only its chat template would lose to any adapter on plain prompts.
         let may_chat = dataset.usage().format == Some(Format::Completion)
@@ -126,8 +132,27 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
         let chats = may_chat.then(|| Dataset::from_files(&data, &base, &files.checkpoint, &as_chats));
         // Where the records cannot be chats, it is asked as the adapter is.
         let chats = chats.and_then(Result::ok);
-        let (of_base, base_json) = scorer.score_base(&base, (&dataset, chats.as_ref()), exam.as_mut().zip(usage))?;
-        (text, json["base"]) = (format!("With the adapter\n{text}\n\n{of_base}"), base_json);
+        let (mut of_base, scored) = scorer.score_base(&base, (&dataset, chats.as_ref()), &blocks)?;
+        let mut heading = "The base alone".to_owned();
+        if let Some(format) = scored.usage().format_in_words() {
+            heading += &format!(", in its best format: {format}");
+            of_base.json["format"] = format.into();
+        }
+        if let Some((exam, usage)) = exam.as_mut().zip(usage) {
+            let ways = Vec::from_iter(chats.map(|chats| chats.usage().clone()).into_iter().chain([usage]));
+            if let Some(format) = exam.score(&base, (&ways, &of_questions), &mut of_base, output)?.format_in_words() {
+                heading.extend((of_base.json["format"] != format).then(|| format!("; for the answers, {format}")));
+                of_base.json["asked"] = format.into();
+            }
+        }
+        text = format!("With the adapter\n{text}\n\n{heading}\n{}", of_base.text);
+        let differences =
+            String::from_iter(sampled.iter().zip(&of_base.sampled).map(|(own, base)| own.differences(base, &mut json)));
+        text.extend(
+            (!differences.is_empty())
+                .then(|| format!("\n\nThe adapter less the base, with 95% confidence intervals{differences}")),
+        );
+        json["base"] = of_base.json;
     }
     if let Some(exam) = exam {
         exam.save(output)?;
@@ -148,86 +173,6 @@ fn base_of(model: &Model, checkpoint: &Checkpoint, output: &Output) -> Result<Mo
         output.warning("the base was never trained on these classes, so its score is that of chance");
     }
     Ok(base)
-}
-
-struct Scorer<'a> {
-    rewards: &'a [Reward<'a>],
-    /// That of the adapter's preferences, with the checksum that it remembers. Without it, the base is the reference.
-    reference: Option<(Model, Option<String>)>,
-    batch_size: usize,
-    output: &'a Output,
-}
-
-impl Scorer<'_> {
-    fn score(&self, model: &Model, dataset: &Dataset) -> Result<Evaluation> {
-        let (bar, examples) =
-            (Bar::new("Scoring", dataset.len(), self.output), examples(dataset, self.rewards, false)?);
-        if let Some((reference, checksum)) = &self.reference
-            && examples.refer_to(reference)?.is_some_and(|found| Some(found) != *checksum)
-        {
-            return Err(Error::invalid("the reference beside this adapter is another run's; copy that of its own run"));
-        }
-        let score = train::evaluate_with_progress(model, &examples, self.batch_size, |count| bar.advance(count))?;
-        let why = "the loss is not finite (NaN or infinite); check the weights, the adapter and --dtype";
-        if score.loss.is_finite() { Ok(score) } else { Err(Error::invalid(why)) }
-    }
-
-    /// The base at its best: in the adapter's format, or on the same records as `chats`.
-    fn score_base(
-        &self,
-        base: &Model,
-        (dataset, chats): (&Dataset, Option<&Dataset>),
-        exam: Option<(&mut Exam, Usage)>,
-    ) -> Result<(String, Value)> {
-        let (mut score, mut scored) = (self.score(base, dataset)?, dataset);
-        if let Some(chats) = chats.filter(|_| {
-            dataset.objective().records() != Records::Pairs && dataset.objective().records() != Records::Marked
-        }) && let other = self.score(base, chats)?
-            && other.loss < score.loss
-        {
-            (score, scored) = (other, chats);
-        }
-        if self.reference.is_none() && score.scores.metrics.get(MARGIN) == Some(&0.0) {
-            // Against itself it can only tie.
-            score.scores.metrics.retain(|name, _| ![ACCURACY, MARGIN].contains(&name.as_str()));
-        }
-        let (mut text, mut json) = report(base, scored, score);
-        let mut heading = "The base alone".to_owned();
-        if let Some(format) = scored.usage().format_in_words() {
-            heading += &format!(", in its best format: {format}");
-            json["format"] = format.into();
-        }
-        if let Some((exam, usage)) = exam {
-            let ways = Vec::from_iter(chats.map(|chats| chats.usage().clone()).into_iter().chain([usage]));
-            let (scores, best) = exam.score(base, &ways, &mut json, self.output)?;
-            text += &format!("\n{scores}");
-            if let Some(format) = best.format_in_words() {
-                heading.extend((json["format"] != format).then(|| format!("; for the answers, {format}")));
-                json["asked"] = format.into();
-            }
-        }
-        Ok((format!("{heading}\n{text}"), json))
-    }
-}
-
-fn report(model: &Model, dataset: &Dataset, score: Evaluation) -> (String, Value) {
-    let mut json = json!({ "loss": score.loss, "tokens": score.count });
-    score.scores.metrics.iter().for_each(|(name, &value)| json[name] = value.into());
-    let mut text = dataset.in_words(score.loss, &score.scores.metrics);
-    if dataset.objective() == Objective::Sft && matches!(model.task(), Task::CausalLm(_) | Task::TextToText(_)) {
-        text += &format!(", perplexity {:.2}", score.loss.exp());
-    }
-    text += &format!(" over {}", counted(score.count, dataset.unit()));
-    if score.confusion != Confusion::default() {
-        class_report::add_json(&mut json, &score.confusion, &model.labels());
-        text += &format!("\n\n{}", class_report::text(&score.confusion, &model.labels()));
-    }
-    if !score.scores.classes.is_empty() {
-        class_report::add_scores(&mut json, &score.scores.classes);
-        score.scores.confusion.into_iter().for_each(|confusion| json["confusion"] = confusion);
-        text += &format!("\n\n{}", class_report::scores(&score.scores.classes));
-    }
-    (text, json)
 }
 
 /// The result of `--dry-run`.

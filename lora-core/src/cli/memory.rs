@@ -1,4 +1,4 @@
-//! Says how much memory a job will take, and which flags would make it fit.
+//! Says how much memory a job will take, and which flags would make it fit at the cost of another result.
 
 use super::output::Output;
 use crate::checkpoint::LoadOptions;
@@ -33,10 +33,8 @@ fn advice(
     if estimate.total() <= available {
         return None;
     }
-    let one_at_a_time = format!("--batch-size 1 with {batch_size} times the --grad-accum");
     let mut savings = [
-        ("--checkpointing", estimate.activations - estimate.activations_if_checkpointed),
-        (one_at_a_time.as_str(), estimate.activations * (1.0 - 1.0 / batch_size as f64)),
+        ("half the --batch-size", if batch_size > 1 { estimate.activations / 2.0 } else { 0.0 }),
         ("half the --max-len", estimate.activations / 2.0),
         ("half the --rank", estimate.adapter / 2.0),
         (
@@ -62,14 +60,12 @@ mod tests {
             adapter: 1e7,
             data: 0.0,
             activations: 4e9,
-            activations_if_checkpointed: 4e8,
             is_convolutional: false,
             peak_so_far: 0.0,
         };
         assert_eq!(advice(&estimate, 8e9, None, 4), None);
         let expected = "only 2.0 GB is available, so this run may be killed
-  --checkpointing would save about 3.6 GB
-  --batch-size 1 with 4 times the --grad-accum would save about 3.0 GB
+  half the --batch-size would save about 2.0 GB
   half the --max-len would save about 2.0 GB
   --quantize q4_0 would save about 600 MB";
         assert_eq!(advice(&estimate, 2e9, None, 4).unwrap(), expected);

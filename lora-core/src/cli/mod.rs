@@ -9,9 +9,11 @@
 mod annotate;
 mod chat;
 mod class_report;
+mod confidence;
 mod demo;
 mod doctor;
 mod eval;
+mod eval_loss;
 mod eval_text;
 mod export;
 mod flags;

@@ -12,10 +12,10 @@ use super::{INTERRUPTED, conclude, eval, memory, program_name};
 use crate::error::{Error, Result};
 use crate::ops::Precision;
 use crate::runs::{self, Checked, Job, RunSpec};
+use crate::setting::KEEP_BEST;
 use crate::tasks;
 use crate::terminal::{counted, listed, shell_word};
-use crate::train::memory::Estimate;
-use crate::train::{Cluster, Ending, Report};
+use crate::train::{Cluster, Ending, Report, Trend};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -100,11 +100,13 @@ pub(super) fn run(flags: Flags, output: &mut Output) -> Result<ExitCode> {
 }
 
 fn run_in(cluster: &Cluster, flags: Flags, output: &Output) -> Result<ExitCode> {
-    let run = Checked::new(cluster.agree(flags.spec())?, cluster, &|warning| output.warning(warning))?;
+    let mut run = Checked::new(cluster.agree(flags.spec())?, cluster, &|warning| output.warning(warning))?;
     if run.is_dry {
         return cluster.agree(show_dry_run(&run, output)).map(|()| ExitCode::SUCCESS);
     }
-    let mut job = cluster.agree(run.ready().and_then(|run| describe(&run, output).map(|()| run.job)))?;
+    cluster.agree(run.make_ready().and_then(|()| describe(&run, output)))?;
+    // The tokenizer and the files are no longer needed.
+    let mut job = { run }.job;
     let report = job.train_showing(output)?;
     sum_up(&job, &report, output)
 }
@@ -119,9 +121,11 @@ pub(super) fn show_dry_run(run: &Checked, output: &Output) -> Result<()> {
     output.result(format!("{text}\nPlan: {} at a peak rate of {:e}", counted(steps, "step"), settings.lr), json)
 }
 
-fn describe(Checked { job, files, loading, end_tokens, .. }: &Checked, output: &Output) -> Result<()> {
-    let (base, data) = ((&job.model, &files.checkpoint), (&job.dataset, job.held_out.as_ref()));
-    let estimate = Estimate::new(&job.trainer, base, data, job.checkpointing)?;
+pub(super) fn describe(
+    Checked { job, files, loading, end_tokens, fitted, .. }: &Checked,
+    output: &Output,
+) -> Result<()> {
+    let estimate = job.estimate(&files.checkpoint)?;
     job.describe(&files.checkpoint, output)?;
     if !end_tokens.is_empty() {
         output.note("End token", format!("{} is trained too, since the base never learnt it", listed(end_tokens)));
@@ -129,8 +133,30 @@ fn describe(Checked { job, files, loading, end_tokens, .. }: &Checked, output: &
     if loading.precision == Precision::Fast {
         output.note("Products", "fast, in 16-bit integers; --precision exact gives f32's numbers");
     }
-    memory::report(&estimate, loading, job.trainer.settings().batch_size, output);
+    fitted.iter().for_each(|fitted| output.note("Memory", fitted));
+    let batch_size = job.trainer.micro_batch.unwrap_or(job.trainer.settings().batch_size);
+    memory::report(&estimate, loading, batch_size, output);
     Ok(())
+}
+
+/// Says where the held-out loss was heading, and what to do.
+pub(super) fn note_trend(report: &Report, keeps_best: bool, output: &Output) {
+    let (Some(trend), Some(last)) = (report.trend, report.eval_loss()) else { return };
+    let said = match trend {
+        Trend::Rising(step, lowest) => {
+            let fix = if keeps_best {
+                format!("--steps {step} would save the rest")
+            } else {
+                format!("pass {KEEP_BEST}, or --steps {step}")
+            };
+            format!("has turned upward, from {lowest:.4} after step {step} to {last:.4}, which is overfitting; {fix}")
+        }
+        Trend::Falling(step, before) => {
+            let fix = format!("train longer, as with --steps {}", 2 * report.steps());
+            format!("is still falling fast, from {before:.4} after step {step} to {last:.4}; {fix}")
+        }
+    };
+    output.note("Advice", format!("the held-out loss {said}"));
 }
 
 fn sum_up(job: &Job, report: &Report, output: &Output) -> Result<ExitCode> {
@@ -149,6 +175,7 @@ fn sum_up(job: &Job, report: &Report, output: &Output) -> Result<ExitCode> {
             "the held-out loss of {loss:.4} is worse than the {initial:.4} before training; {ADVICE}"
         ));
     }
+    note_trend(report, kept.is_some(), output);
     match (report.ending(), report.steps()) {
         (Ending::Interrupted, 0) => {}
         (Ending::Interrupted, _) => {

@@ -22,6 +22,18 @@ pub struct Scores {
     /// How well each label, or each type of entity, is found.
     pub(crate) classes: Vec<(String, ClassScore)>,
     pub(crate) confusion: Option<Value>,
+    /// For metrics that are means, the value of each example.
+    pub(crate) terms: BTreeMap<String, Vec<f64>>,
+}
+
+impl Scores {
+    /// Adds a metric that is the mean of one value for each example, in their order. Where all of a task's metrics are
+    /// added so, its confidence intervals need no further calls of `score`.
+    pub fn mean_of(&mut self, name: &str, values: impl IntoIterator<Item = f64>) {
+        let values = Vec::from_iter(values);
+        self.metrics.insert(name.to_owned(), values.iter().sum::<f64>() / values.len() as f64);
+        self.terms.insert(name.to_owned(), values);
+    }
 }
 
 /// What a classifier made of a batch.

@@ -94,6 +94,6 @@ pub(crate) use recompute::recompute;
 pub use rope::{rope, rope_i, rope_thd};
 pub(crate) use row_updates::linear_with_row_updates;
 pub use softmax::{sdpa, softmax_last_dim};
-pub(crate) use stack::with_deep_stack;
+pub(crate) use stack::{stack_bytes, with_deep_stack};
 pub(crate) use weight::{Weight, row_slices};
 pub use weight::{dense, quantize};

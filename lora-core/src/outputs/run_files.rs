@@ -7,10 +7,12 @@ pub(crate) const PENDING: &str = "resume.pending";
 pub(crate) const START: &str = "resume.start";
 /// The adapter that preferences were measured against, unless that was the base.
 pub(crate) const REFERENCE: &str = "reference.safetensors";
+/// A hash of each record that the adapter was trained on.
+pub(crate) const TRAINED: &str = "trained.hashes";
 pub(crate) const SETTINGS: &str = "run.toml";
 pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const PLOT: &str = "loss.svg";
 /// TensorBoard reads every file with `tfevents` in its name. With one name, a resumed run shows each step once.
 pub(crate) const EVENTS: &str = "events.out.tfevents.0.lora";
 
-pub(crate) const ALL: [&str; 8] = [REFERENCE, STATE, PENDING, START, SETTINGS, METRICS, PLOT, EVENTS];
+pub(crate) const ALL: [&str; 9] = [TRAINED, REFERENCE, STATE, PENDING, START, SETTINGS, METRICS, PLOT, EVENTS];

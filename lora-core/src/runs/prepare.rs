@@ -12,7 +12,7 @@ use super::new_adapter::NewAdapter;
 use super::numbers::Numbers;
 use super::settings::{Purpose, Rewards, Sources, rows};
 use super::spec::RunSpec;
-use crate::adapter::{SavedAdapter, public_name};
+use crate::adapter::{SavedAdapter, TrainedRecords, public_name};
 use crate::checkpoint::{Checkpoint, LoadOptions};
 use crate::error::{Error, Result};
 use crate::format::PromptFormat;
@@ -22,7 +22,9 @@ use crate::network::Model;
 use crate::open::ModelFiles;
 use crate::outputs::{Outputs, run_files};
 use crate::records::DataFiles;
-use crate::setting::{ADAPTER, ALPHA, DRY_RUN, EVAL_DATA, EVAL_SPLIT, Kind, LR, SAVE_EVAL_SPLIT, Table, Word};
+use crate::setting::{
+    ADAPTER, ALLOW_OVERLAP, ALPHA, DRY_RUN, EVAL_DATA, EVAL_SPLIT, Kind, LR, SAVE_EVAL_SPLIT, Table, Word,
+};
 use crate::tasks::{DataOptions, Dataset, Objective};
 use crate::train::identity::{self, RunIdentity};
 use crate::train::{Cluster, Step, Trainer};
@@ -41,7 +43,9 @@ impl RunSpec {
                 terminal::warn(warning);
             }
         };
-        let mut run = cluster.agree(Checked::new(self.clone(), &cluster, &warn)?.ready())?;
+        let mut run = Checked::new(self.clone(), &cluster, &warn)?;
+        cluster.agree(run.make_ready())?;
+        run.fitted.iter().for_each(|fitted| warn(fitted));
         let report = run.job.train(&mut on_step)?;
         Ok(Trained { model: run.job.model, report, spec: run.spec })
     }
@@ -56,11 +60,14 @@ pub(crate) struct Checked {
     pub(crate) warnings: Vec<String>,
     /// The end tokens that it trains too.
     pub(crate) end_tokens: Vec<String>,
+    /// What was done to make it fit in memory.
+    pub(crate) fitted: Option<String>,
     pub(crate) is_dry: bool,
-    spec: RunSpec,
+    pub(super) spec: RunSpec,
     data: DataFiles,
     reading: DataOptions,
-    outputs: Outputs,
+    pub(super) outputs: Outputs,
+    trained: TrainedRecords,
 }
 
 impl Checked {
@@ -87,6 +94,7 @@ impl Checked {
             let number = kept(setting.name()).and_then(|word| word.parse::<f64>().ok());
             number.into_iter().for_each(|number| spec.derive_word(setting, &number.word().to_string_lossy()));
         }
+        kept(ALLOW_OVERLAP.name()).into_iter().for_each(|word| spec.derive_word(ALLOW_OVERLAP, word));
         cluster.agree(Self::load(spec, trainer, saved.as_ref(), warn))
     }
 
@@ -165,10 +173,18 @@ impl Checked {
             whole.numbers().fold(reading.clone().objective(objective), |all, (it, value)| all.number(it.name(), value));
         as_read.format_of_training = Some(whole.format().clone());
         let read = |data: &DataFiles| Dataset::from_files(data, &model, &files.checkpoint, &as_read);
+        let split = if sources.allow_overlap { Dataset::split_by_record } else { Dataset::split };
         let (dataset, held_out) = match sources.eval_split {
-            Some(share) => whole.split(share, seed).map(|(dataset, held_out)| (dataset, Some(held_out)))?,
+            Some(share) => split(&whole, share, seed).map(|(dataset, held_out)| (dataset, Some(held_out)))?,
             None => (whole, held_out_data.as_ref().map(read).transpose()?),
         };
+        let mut trained = adapter.as_deref().map(TrainedRecords::of).transpose()?.unwrap_or_default();
+        trained.add(dataset.record_hashes());
+        let (held_out, overlap) =
+            match held_out.as_ref().filter(|_| !sources.allow_overlap).map(|it| it.without(&trained)) {
+                Some((unseen, _, warning)) => (Some(unseen), warning),
+                None => (held_out, None),
+            };
         let dataset = sources.class_weights.iter().try_fold(dataset, |all, weights| all.with_class_weights(weights))?;
         let trainer = saved.into_iter().fold(trainer.tuned_for(&model, &dataset), Trainer::with_length_of);
         let trainer = trainer.clone().with_settings(spec.applied_to(trainer.settings().clone())?);
@@ -176,6 +192,7 @@ impl Checked {
 
         let all = Vec::from_iter(std::iter::once(&dataset).chain(&held_out));
         let mut warnings = data_warnings(&all, purpose.chat_template.is_some());
+        warnings.extend(overlap);
         if spec.data_hash.replace(data_hash.clone()).is_some_and(|earlier| earlier != data_hash) {
             warnings.push("the data does not give the tokens of the run that these settings are from".to_owned());
         }
@@ -188,11 +205,12 @@ impl Checked {
         spec.date = spec.date.filter(|_| all.iter().any(|dataset| dataset.is_dated()));
 
         let job = Job { trainer, model, dataset, held_out, rewards, checkpointing: machine.checkpointing };
-        Ok(Self { job, files, loading, warnings, end_tokens, is_dry: purpose.dry_run, spec, data, reading, outputs })
+        let (is_dry, fitted) = (purpose.dry_run, None);
+        Ok(Self { job, files, loading, warnings, end_tokens, fitted, is_dry, spec, data, reading, outputs, trained })
     }
 
     /// Tells the trainer what to write, and what must stay the same if the run is resumed.
-    pub(crate) fn ready(mut self) -> Result<Self> {
+    pub(crate) fn make_ready(&mut self) -> Result<()> {
         self.derive_settings()?;
         let (Job { model, dataset, held_out, .. }, files) = (&self.job, &self.files);
         let (sources, mut trainer) = (self.spec.table::<Sources>()?, self.job.trainer.clone());
@@ -204,8 +222,8 @@ impl Checked {
             trainer = trainer.saving_split(path, (&held_out.records()?, &self.data), self.outputs.clone())?;
         }
         if let Some(out) = &sources.out {
-            trainer =
-                trainer.companions(files.tokenizer_for(out, self.spec.table::<Purpose>()?.chat_template.is_some())?);
+            let tokenizer = files.tokenizer_for(out, self.spec.table::<Purpose>()?.chat_template.is_some())?;
+            trainer = trainer.companions(tokenizer.into_iter().chain(self.trained.file()).collect());
         }
         let names =
             |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(|it| public_name(&it.to_string_lossy()))).join(", ");
@@ -235,7 +253,9 @@ impl Checked {
         trainer = self.spec.date.iter().fold(trainer, |trainer, date| trainer.setting(identity::DATE, date));
         trainer = trainer.setting(identity::BASE_CHECKSUM, format_args!("{checksum:016x}"));
         self.job.trainer = trainer.setting("the model", model_in_words(model, &files.checkpoint));
-        self.job.trainer.check(self.job.held_out.is_some()).map(|()| self)
+        self.job.trainer.watches_trend = true;
+        self.fitted = self.job.fit_in_memory(&files.checkpoint)?;
+        self.job.trainer.check(self.job.held_out.is_some())
     }
 
     /// With its defaults in its file, a run stays the same if a default changes.

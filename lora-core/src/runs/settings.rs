@@ -68,6 +68,8 @@ settings! {
         eval_split() "SHARE": Option<f64> = None, [MayChange, InTraining, Replaces("eval-data")];
         /// Write the records that `eval_split` holds out to this file, to be scored later.
         save_eval_split() "FILE": Option<PathBuf> = None, [Once, InTraining];
+        /// Score held-out records even if they were trained on, and let `eval_split` part those of one prompt, passage or image.
+        allow_overlap() "": bool = false, [Follows(&["data", "eval-data", "eval-split"])];
     }
 }
 

@@ -5,8 +5,6 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use rand::{RngCore, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 
 use super::batch::Run;
 use super::entry::{Examples, TaskEntry};
@@ -17,14 +15,14 @@ use super::next_token::LogProbs;
 use super::objectives::{Answers, Group, Objective, Records, Reference};
 use super::sampling::Sampling;
 use super::task::Preview;
-use super::{Stats, weights};
+use super::{Metric, Stats, weights};
 use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::network::{Loss, Metrics, Model, Scores, Task};
 use crate::records::Fields;
 use crate::records::values::IGNORED;
-use crate::setting::{CLASS_WEIGHTS, EVAL_SPLIT, OBJECTIVE, SAVE_EVAL_SPLIT, Setting};
+use crate::setting::{CLASS_WEIGHTS, OBJECTIVE, SAVE_EVAL_SPLIT, Setting};
 use crate::terminal::printable;
 use crate::tokenizer::Tokenizer;
 
@@ -177,11 +175,19 @@ impl Dataset {
             .score(&Vec::from_iter(outputs.iter().map(|(index, own)| (self.members[*index], &own[..]))), scores)
     }
 
+    /// The metrics that are shown in words.
+    pub(crate) fn metrics(&self) -> &'static [Metric] {
+        if self.objective() == Objective::Sft { self.task.metrics } else { self.objective().entry().metrics }
+    }
+
     /// A loss with its metrics, in words.
     pub(crate) fn in_words(&self, loss: f64, metrics: &Metrics) -> String {
-        let shown =
-            if self.objective() == Objective::Sft { self.task.metrics } else { self.objective().entry().metrics };
-        format!("loss {loss:.4}{}", String::from_iter(shown.iter().filter_map(|metric| metric.in_words(metrics))))
+        format!("loss {loss:.4}{}", String::from_iter(self.metrics().iter().filter_map(|it| it.in_words(metrics))))
+    }
+
+    /// Whether an example's loss depends on the others of its batch.
+    pub(crate) fn compares_in_batch(&self) -> bool {
+        self.task.compares_in_batch || self.objective().records() == Records::Marked
     }
 
     /// One of the things that its loss is a mean of.
@@ -260,33 +266,25 @@ impl Dataset {
 
     /// A hash of the tokens, pixels and targets in their order. It is the same in every build and on every machine.
     pub fn fingerprint(&self) -> u64 {
-        let mut hash = Fnv::new();
-        self.members.iter().for_each(|&member| self.examples.fingerprint(member, &mut hash));
-        hash.0
+        self.fingerprint_of(0..self.len())
     }
 
-    /// Holds out a random `share` of the records, at least one. Returns the rest and then those, each in file order.
-    pub fn split(&self, share: f64, seed: u64) -> Result<(Self, Self)> {
-        if !(share > 0.0 && share < 1.0) {
-            return Err(Error::setting(EVAL_SPLIT, format!("must be between 0 and 1, such as 0.1, not {share}")));
+    /// The examples at `indices`, which are sorted. What reading left out stays with the part that `is_rest`.
+    pub(super) fn part(&self, indices: impl IntoIterator<Item = usize>, is_rest: bool) -> Self {
+        let (skipped, warnings) = if is_rest { (self.skipped, self.warnings.clone()) } else { Default::default() };
+        Self {
+            members: indices.into_iter().map(|index| self.members[index]).collect(),
+            skipped,
+            warnings,
+            ..self.clone()
         }
-        // The examples of one chat stay together, or its held-out turns would be in the training prompts.
-        let records = Vec::from_iter(self.members.chunk_by(|_, &next| self.examples.get(next).continues));
-        if records.len() < 2 {
-            return Err(Error::setting(EVAL_SPLIT, "needs at least two records, but the data has one"));
-        }
-        let held_out = ((records.len() as f64 * share).round() as usize).clamp(1, records.len() - 1);
-        // Sorting by raw draws, unlike rand's shuffle, gives the same split in every release of rand.
-        let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let mut drawn: Vec<(u64, &[usize])> = records.into_iter().map(|members| (rng.next_u64(), members)).collect();
-        drawn.sort_unstable();
-        let part = |drawn: &[(u64, &[usize])], is_rest: bool| {
-            let mut members: Vec<usize> = drawn.iter().flat_map(|&(_, members)| members).copied().collect();
-            members.sort_unstable();
-            let (skipped, warnings) = if is_rest { (self.skipped, self.warnings.clone()) } else { Default::default() };
-            Self { members: members.into(), skipped, warnings, ..self.clone() }
-        };
-        Ok((part(&drawn[held_out..], true), part(&drawn[..held_out], false)))
+    }
+
+    /// A hash of the examples at `indices`.
+    pub(super) fn fingerprint_of(&self, indices: impl IntoIterator<Item = usize>) -> u64 {
+        let mut hash = Fnv::new();
+        indices.into_iter().for_each(|index| self.examples.fingerprint(self.members[index], &mut hash));
+        hash.0
     }
 
     /// The task's mean loss over the targets of the examples at `indices`, run as one batch with no padding.
@@ -374,7 +372,7 @@ impl Dataset {
         Ok(preview)
     }
 
-    fn at(&self, index: usize) -> &Example<dyn Debug> {
+    pub(super) fn at(&self, index: usize) -> &Example<dyn Debug> {
         self.examples.get(self.members[index])
     }
 

@@ -56,6 +56,8 @@ pub struct Example<T: ?Sized> {
     pub(super) continues: bool,
     /// How many records come before its own, in all files.
     pub(super) record: usize,
+    /// Hashes of what it was said to be about.
+    pub(super) subjects: Box<[u64]>,
     /// What the model is to make of it.
     pub target: T,
 }
@@ -67,7 +69,15 @@ impl<T> Example<T> {
         let sum = |of: fn(&Sequence) -> usize| sequences.iter().map(of).sum::<usize>();
         let (tokens, lost) = (sum(|it| it.ids.len()), sum(|it| it.lost));
         let supervised = if sum(|it| it.targets.len()) > 0 { sum(Sequence::supervised) } else { tokens.min(1) };
-        Self { sequences, media: Box::default(), tokens, supervised, lost, continues: true, record: 0, target }
+        let (media, subjects) = Default::default();
+        Self { sequences, media, tokens, supervised, lost, continues: true, record: 0, subjects, target }
+    }
+
+    /// Names the texts that it is about, such as its passage. Examples that share one are held out together, and count as
+    /// one in a confidence interval. Without this, those are its images or its clip, or else its prompt or its first text.
+    #[must_use]
+    pub fn about<'a>(self, subjects: impl IntoIterator<Item = &'a str>) -> Self {
+        Self { subjects: subjects.into_iter().map(|text| Fnv::of(text.as_bytes())).collect(), ..self }
     }
 
     /// An image or a clip counts as one token.
@@ -96,6 +106,16 @@ impl<T: ?Sized> Example<T> {
         let start = clips.iter().map(|it| it.1).chain([each(|it| &it.ids).count() as u64]);
         start.chain(words.map(u64::from)).chain(images.iter().map(|it| it.1)).for_each(|word| hash.add(word));
         self.images().for_each(|placed| hash.add_bytes(&placed.image.digest));
+    }
+
+    /// Hashes of what it is [about](Example::about).
+    pub(super) fn subjects(&self) -> Vec<u64> {
+        let media = self.media.iter().map(|it| it.1).chain(self.images().map(|it| Fnv::of(&it.image.digest)));
+        let mut subjects = Vec::from_iter(self.subjects.iter().copied().chain(media));
+        if subjects.is_empty() {
+            subjects.extend(self.sequences.first().map(|first| Fnv::of(bytemuck::cast_slice(first.subject()))));
+        }
+        subjects
     }
 
     pub(super) fn images(&self) -> impl Iterator<Item = &PlacedImage> {
@@ -145,6 +165,14 @@ impl Sequence {
     /// The tokens before its first target, and the rest.
     pub(super) fn prompt_and_answer(&self) -> (&[u32], &[u32]) {
         self.ids.split_at(self.targets.iter().take_while(|&&target| target == IGNORED).count().min(self.ids.len()))
+    }
+
+    /// All before its last answer, or the first text of a pair, or else the whole.
+    fn subject(&self) -> &[u32] {
+        let last_answer = self.targets.windows(2).rposition(|pair| pair[0] == IGNORED && pair[1] != IGNORED);
+        // A start token alone is no prompt.
+        let end = last_answer.filter(|&at| at > 0).map(|at| at + 1).or(self.types.iter().position(|&it| it != 0));
+        end.and_then(|end| self.ids.get(..end)).unwrap_or(&self.ids)
     }
 
     pub(super) fn supervised(&self) -> usize {

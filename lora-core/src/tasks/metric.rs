@@ -8,9 +8,11 @@ pub(super) const RANKING_ACCURACY: &str = "ranking_accuracy";
 /// A metric that progress and scores show in words.
 #[derive(Debug, Clone, Copy)]
 pub struct Metric {
-    name: &'static str,
+    pub(crate) name: &'static str,
     /// `None` for a share, which is shown in percent.
     decimals: Option<usize>,
+    /// The least and the most that it can be.
+    pub(crate) range: [f64; 2],
 }
 
 impl Metric {
@@ -20,22 +22,36 @@ impl Metric {
     pub const OF_PAIRS: &'static [Self] =
         &[Self::ACCURACY, Self::number(network::MARGIN, 3), Self::share(RANKING_ACCURACY)];
 
-    /// One from 0 to 1.
+    /// One from 0 to 1, which is shown in percent.
     pub const fn share(name: &'static str) -> Self {
-        Self { name, decimals: None }
+        Self { name, decimals: None, range: [0.0, 1.0] }
+    }
+
+    /// One from 0 to 1, which is shown as it is.
+    pub const fn fraction(name: &'static str, decimals: usize) -> Self {
+        Self { decimals: Some(decimals), ..Self::share(name) }
+    }
+
+    /// One from -1 to 1.
+    pub const fn correlation(name: &'static str) -> Self {
+        Self::number(name, 4).within([-1.0, 1.0])
     }
 
     /// Any other.
     pub const fn number(name: &'static str, decimals: usize) -> Self {
-        Self { name, decimals: Some(decimals) }
+        Self { name, decimals: Some(decimals), range: [f64::NEG_INFINITY, f64::INFINITY] }
+    }
+
+    pub(crate) const fn within(self, range: [f64; 2]) -> Self {
+        Self { range, ..self }
+    }
+
+    pub(crate) fn shown(&self, value: f64) -> String {
+        self.decimals.map_or_else(|| format!("{:.1}%", 100.0 * value), |decimals| format!("{value:.decimals$}"))
     }
 
     /// After a comma, if it is among `metrics`.
     pub(crate) fn in_words(&self, metrics: &Metrics) -> Option<String> {
-        let (name, value) = (self.name, metrics.get(self.name)?);
-        Some(match self.decimals {
-            Some(decimals) => format!(", {name} {value:.decimals$}"),
-            None => format!(", {name} {:.1}%", 100.0 * value),
-        })
+        Some(format!(", {} {}", self.name, self.shown(*metrics.get(self.name)?)))
     }
 }

@@ -36,6 +36,7 @@ mod sampling;
 mod source;
 #[cfg(feature = "audio")]
 mod speech;
+mod split;
 mod stats;
 mod survey;
 mod tags;

@@ -32,7 +32,7 @@ impl TrainingTask for Regression {
     type Target = f32;
 
     const HEAD: Head = Head::NUMBER;
-    const METRICS: &[Metric] = &[Metric::number("pearson", 4), Metric::number("spearman", 4)];
+    const METRICS: &[Metric] = &[Metric::correlation("pearson"), Metric::correlation("spearman")];
 
     fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<f32>>)> {
         let options = source.encoder.options;

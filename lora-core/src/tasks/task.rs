@@ -40,6 +40,8 @@ pub trait TrainingTask: Debug + Send + Sync + Sized + 'static {
     const LR: f64 = 5e-4;
     /// How often a run repeats a small data set, at the most, unless it is told how long to train.
     const MOST_EPOCHS: usize = 5;
+    /// Whether an example's loss depends on the others of its batch, which must then never be split.
+    const COMPARES_IN_BATCH: bool = false;
     /// The metrics that a line of progress shows, in their order. JSON has all.
     const METRICS: &'static [Metric] = &[];
     /// Its own settings. Each becomes a flag and a key of `run.toml`, and the adapter remembers its value.

@@ -230,6 +230,20 @@ impl Totals {
         means.chain(self.confusion.macro_f1().map(|f1| (F1.to_owned(), f1))).collect()
     }
 
+    /// Those of separate examples as one, perhaps without their outputs.
+    pub(super) fn sum<'a>(parts: impl IntoIterator<Item = &'a Self>, has_outputs: bool) -> Self {
+        let mut sum = Self::default();
+        for part in parts {
+            (sum.loss, sum.count, sum.weight) =
+                (sum.loss + part.loss, sum.count + part.count, sum.weight + part.weight);
+            part.metrics.iter().for_each(|(name, &terms)| sum.add_metric(name.clone(), terms));
+            part.confusion.cells().for_each(|(cell, count)| sum.confusion.add(cell, count));
+            sum.outputs.extend(part.outputs.iter().filter(|_| has_outputs).cloned());
+        }
+        sum.outputs.sort_by_key(|&(index, _)| index);
+        sum
+    }
+
     /// Drops what only a score of all examples needs.
     pub(super) fn of_step(self) -> Self {
         Self { confusion: Confusion::default(), outputs: Vec::new(), ..self }

@@ -13,7 +13,7 @@ use super::state::{self, Progress, SavedState};
 use super::tensorboard::EventFile;
 use crate::checkpoint::TOKENIZER_FILES;
 use crate::error::{Error, Result};
-use crate::outputs::run_files::{EVENTS, METRICS, PENDING, PLOT, START, STATE};
+use crate::outputs::run_files::{EVENTS, METRICS, PENDING, PLOT, START, STATE, TRAINED};
 use crate::outputs::{FileClaim, FolderClaim, Handover, Outputs};
 use crate::setting::{ADAPTER, OUT, OVERWRITE, RESUME};
 use crate::terminal::size;
@@ -218,7 +218,8 @@ impl Folder {
 
     /// Each file that the starting adapter may have, and the name of its copy.
     fn start_files(&self) -> Vec<(&'static str, String)> {
-        let names = adapter::FILES.into_iter().chain(TOKENIZER_FILES).filter(|_| self.extras.keeps_start);
+        let names =
+            adapter::FILES.into_iter().chain(TOKENIZER_FILES).chain([TRAINED]).filter(|_| self.extras.keeps_start);
         names.map(|name| (name, format!("{START}/{name}"))).collect()
     }
 

@@ -3,7 +3,7 @@
 //! | Revision | Written by | Differs from the next |
 //! |---|---|---|
 //! | 0 | commit 957c5ca | lacks the base's checksum, the date and further adapters, and read some text otherwise |
-//! | 1 | commit e1165f4 | has those under `further`, has `shuffle` in place of `no-shuffle`, took prompts as they were written, and lacks the class weights and the checksum of a program's model |
+//! | 1 | commit e1165f4 | has those under `further`, has `shuffle` in place of `no-shuffle`, took prompts as they were written, let held-out records overlap with the rest, and lacks the class weights and the checksum of a program's model |
 //!
 //! Either may name its tensors by the fields of a model that has since taken its checkpoint's names.
 
@@ -11,7 +11,7 @@ use super::examples::Examples;
 use super::identity::{BASE_CHECKSUM, BASE_WEIGHTS, CLASS_WEIGHTS, DATA, DATE, FORMAT, HELD_OUT_DATA, RunIdentity};
 use super::state::{Header, REVISION};
 use crate::model::{LoraModel, LoraOps, var_names_by_field};
-use crate::setting::OVERWRITE;
+use crate::setting::{ALLOW_OVERLAP, OVERWRITE};
 
 impl Header {
     /// The part that needs no model.
@@ -22,6 +22,8 @@ impl Header {
             // Only the command's runs name their model.
             let is_of_command = self.settings.get("the model").is_some();
             self.settings.set_if(FORMAT, is_of_command.then_some("as-written"));
+            let has_held_out = is_of_command && self.settings.get(HELD_OUT_DATA).is_some();
+            self.settings.set_if(ALLOW_OVERLAP.name(), has_held_out.then_some(true));
             let is_in_order = self.settings.remove("shuffle").is_some_and(|shuffle| shuffle == "false");
             self.settings.set_if("no-shuffle", is_in_order.then_some(true));
         }

@@ -21,6 +21,8 @@
 //! # }
 //! ```
 
+#[cfg(feature = "cli")]
+pub(crate) mod blocks;
 mod card;
 mod cluster;
 #[cfg(feature = "text")]
@@ -36,6 +38,8 @@ mod gradients;
 mod grpo;
 pub(crate) mod identity;
 mod interrupt;
+#[cfg(feature = "cli")]
+pub(crate) mod intervals;
 mod launch;
 #[cfg(feature = "text")]
 pub(crate) mod memory;
@@ -57,6 +61,7 @@ mod state;
 #[cfg(feature = "tensorboard")]
 mod tensorboard;
 mod trainer;
+mod trend;
 
 pub use cluster::Cluster;
 pub use examples::Examples;
@@ -66,9 +71,10 @@ pub use report::{Ending, Report, Step};
 #[cfg(feature = "text")]
 pub use reward::{Answer, Reward};
 pub use schedule::Schedule;
-pub(crate) use score::{Evaluation, evaluate_with_progress};
+pub(crate) use score::Evaluation;
 pub use score::{Score, confusion, evaluate, evaluate_mut, metrics, metrics_mut};
 pub(crate) use trainer::Settings;
 pub use trainer::{Amount, Trainer};
+pub(crate) use trend::Trend;
 
 pub use crate::network::{ClassScore, Confusion, Loss, Metrics};

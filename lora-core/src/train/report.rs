@@ -3,6 +3,7 @@
 use super::metrics::StepRecord;
 use super::score::Evaluation;
 use super::state::Progress;
+use super::trend::Trend;
 use crate::network::{ACCURACY, Metrics};
 
 /// One optimiser update, as its line in `metrics.jsonl` has it.
@@ -99,6 +100,8 @@ pub enum Ending {
 pub struct Report {
     pub(super) ending: Ending,
     pub(super) progress: Progress,
+    /// Known for a run with a folder.
+    pub(crate) trend: Option<Trend>,
 }
 
 impl Report {

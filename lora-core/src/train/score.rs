@@ -59,28 +59,28 @@ impl Evaluation {
 
 /// Scores every example, `batch_size` at a time. No gradient is tracked; dropout stays as the model has it.
 pub fn evaluate<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Score> {
-    evaluate_with_progress(model, examples, batch_size, |_| ()).map(Score::of)
+    evaluation(Access::Shared(model), examples, batch_size).map(Score::of)
 }
 
 /// [`evaluate`] for examples that take the model as `&mut`.
 pub fn evaluate_mut<M: ?Sized>(model: &mut M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Score> {
-    evaluation(Access::Mutable(model), examples, batch_size, |_| ()).map(Score::of)
+    evaluation(Access::Mutable(model), examples, batch_size).map(Score::of)
 }
 
 /// [`metrics`] for examples that take the model as `&mut`.
 pub fn metrics_mut<M: ?Sized>(model: &mut M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Metrics> {
-    Ok(evaluation(Access::Mutable(model), examples, batch_size, |_| ())?.scores.metrics)
+    Ok(evaluation(Access::Mutable(model), examples, batch_size)?.scores.metrics)
 }
 
 /// The [metrics](super::Loss::metric) of all examples, by name. For a data set they are those that `lora eval` gives,
 /// such as `f1`, `spearman` or `mrr`.
 pub fn metrics<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Metrics> {
-    Ok(evaluate_with_progress(model, examples, batch_size, |_| ())?.scores.metrics)
+    Ok(evaluation(Access::Shared(model), examples, batch_size)?.scores.metrics)
 }
 
 /// Which class a classifier gives to the examples of each class, for examples that come from a data set.
 pub fn confusion<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: usize) -> Result<Confusion> {
-    let confusion = evaluate_with_progress(model, examples, batch_size, |_| ())?.confusion;
+    let confusion = evaluation(Access::Shared(model), examples, batch_size)?.confusion;
     if confusion == Confusion::default() {
         Err(Error::invalid("these examples have no classes"))
     } else {
@@ -88,32 +88,13 @@ pub fn confusion<M: ?Sized>(model: &M, examples: &Examples<'_, M>, batch_size: u
     }
 }
 
-/// As [`evaluate`], telling `on_batch` how many examples each finished batch held.
-pub(crate) fn evaluate_with_progress<M: ?Sized>(
-    model: &M,
-    examples: &Examples<'_, M>,
-    batch_size: usize,
-    on_batch: impl FnMut(usize),
-) -> Result<Evaluation> {
-    evaluation(Access::Shared(model), examples, batch_size, on_batch)
-}
-
-fn evaluation<M: ?Sized>(
-    model: Access<'_, M>,
-    examples: &Examples<'_, M>,
-    batch_size: usize,
-    mut on_batch: impl FnMut(usize),
-) -> Result<Evaluation> {
+fn evaluation<M: ?Sized>(model: Access<'_, M>, examples: &Examples<'_, M>, batch_size: usize) -> Result<Evaluation> {
     if batch_size == 0 {
         return Err(Error::invalid("the batch size must be at least 1"));
     }
     let indices: Vec<usize> = (0..examples.count).collect();
-    let totals = ops::with_deep_stack(|| {
-        sum_losses(model, examples, &indices, batch_size, &Cluster::alone(), |done| {
-            on_batch(done);
-            true
-        })
-    })?;
+    let totals =
+        ops::with_deep_stack(|| sum_losses(model, examples, &indices, batch_size, &Cluster::alone(), |_| true))?;
     Evaluation::of(&totals, examples)
 }
 

@@ -43,6 +43,12 @@ pub(super) struct Progress {
     /// The step with the lowest held-out loss, and that loss.
     pub(super) best: Option<(usize, f64)>,
     pub(super) evals_since_best: usize,
+    /// A step and its held-out loss, which is not logged and chooses nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) side_score: Option<(usize, f64)>,
+    /// The size of the parts of a batch. Another would round otherwise, so a resumed run keeps it if it can.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) micro_batch: Option<usize>,
     /// The last step, if scoring it failed. A resumed run does that first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) unscored: Option<super::metrics::StepRecord>,

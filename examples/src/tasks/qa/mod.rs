@@ -176,7 +176,7 @@ impl Reader for Questions<'_> {
     ) -> Result<Vec<Example<Span>>> {
         let example = |(sequence, window): (Sequence, Window)| {
             let tokens = question.bytes.clone().and_then(|bytes| window.tokens_of(bytes)).unwrap_or_default();
-            Example::new([sequence], Span { tokens, window, question: question.clone() })
+            Example::new([sequence], Span { tokens, window, question: question.clone() }).about([&*question.context])
         };
         Ok(windows::of(&question.text, &question.context, self.stride, encoder)?.into_iter().map(example).collect())
     }

@@ -45,7 +45,8 @@ impl TrainingTask for Embeddings {
 
     const HEAD: Head = Head::STATES;
     const UNIT: &str = "anchor";
-    const METRICS: &[Metric] = &[Metric::number("recall_at_1", 4), Metric::number("mrr", 4)];
+    const METRICS: &[Metric] = &[Metric::fraction("recall_at_1", 4), Metric::fraction("mrr", 4)];
+    const COMPARES_IN_BATCH: bool = true;
     const FIELDS: &[&str] = &records::POSITIVES;
 
     fn read(source: &mut Source<'_>) -> Result<(Self, Vec<Example<Vec<u64>>>)> {

@@ -44,8 +44,7 @@ pub(super) fn score(records: &[Vec<Embedded<'_>>], results: &mut Scores) -> Resu
             ranks.push(1 + (0..scores.len()).filter(|other| scores[*other] >= own && !friends.contains(other)).count());
         }
     }
-    let mean = |of: fn(usize) -> f64| ranks.iter().copied().map(of).sum::<f64>() / ranks.len() as f64;
-    let metrics = [("recall_at_1", mean(|rank| f64::from(rank == 1))), ("mrr", mean(|rank| 1.0 / rank as f64))];
-    results.metrics.extend(metrics.map(|(name, value)| (name.to_owned(), value)));
+    results.mean_of("recall_at_1", ranks.iter().map(|&rank| f64::from(rank == 1)));
+    results.mean_of("mrr", ranks.iter().map(|&rank| 1.0 / rank as f64));
     Ok(())
 }

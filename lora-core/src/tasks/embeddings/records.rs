@@ -131,9 +131,9 @@ impl Reader for Schema<'_> {
             let limit = with_commas(MOST_TOKENS);
             return Err(Error::invalid(format!("its pairs pass the limit of {limit} tokens; give it fewer passages")));
         }
-        let example = |(index, positive)| {
+        let example = |(index, positive): (usize, _)| {
             let (sequences, hashes): (Vec<_>, _) = [&anchor, positive].into_iter().chain(&negatives).cloned().unzip();
-            let example = Example::new(sequences, hashes);
+            let example = Example::new(sequences, hashes).about([&*texts.anchor, &*texts.positives[index]]);
             // What the others have lost is counted once.
             if index == 0 { example } else { Example { lost: example.sequences[1].lost, ..example } }
         };

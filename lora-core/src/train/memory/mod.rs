@@ -19,6 +19,8 @@ use crate::tasks::Dataset;
 
 /// The program, the tokenizer and the kernels' working space.
 const FIXED_BYTES: f64 = 70e6;
+/// What the allocator and the estimate's own error may add to all that a step allocates.
+const MARGIN: f64 = 1.25;
 /// A token's id and its target.
 const BYTES_PER_TOKEN: f64 = 8.0;
 const BYTES_PER_EXAMPLE: f64 = 100.0;
@@ -35,7 +37,6 @@ pub(crate) struct Estimate {
     pub(crate) adapter: f64,
     pub(crate) data: f64,
     pub(crate) activations: f64,
-    pub(crate) activations_if_checkpointed: f64,
     /// Whether most layers are convolutions, whose activations are left out.
     pub(crate) is_convolutional: bool,
     /// What loading the model and reading the data took.
@@ -59,7 +60,7 @@ impl Estimate {
         let trainable: usize = model.trainable_vars().iter().map(|var| var.elem_count()).sum();
         let copies = 4
             + usize::from(trainer.out.is_some())
-            + usize::from(trainer.settings.grad_accum > 1)
+            + usize::from(trainer.settings.grad_accum > 1 || trainer.micro_batch.is_some())
             + usize::from(trainer.settings.keep_best);
         let examples = std::iter::once(dataset).chain(held_out).map(Dataset::stats);
         let data =
@@ -75,18 +76,16 @@ impl Estimate {
             model.vision().is_some_and(|it| model::frozen_identity(&[it.tower()]).is_none()),
         );
         // A frozen tower holds one tile at a time, and has let go of that before the decoder runs.
-        let in_all = |batch: &Batch, checkpointing| {
+        let in_all = |batch: &Batch| {
             let of_tiles = |positions| tower.bytes(&Batch { positions, ..Batch::default() }, true);
             let of_text = outline.bytes(batch, checkpointing);
             if is_adapted { of_text + of_tiles(batch.patches[1]) } else { of_text.max(of_tiles(batch.patches[0])) }
         };
-        let most = |checkpointing| batches.iter().map(|batch| in_all(batch, checkpointing)).fold(0.0, f64::max);
         Ok(Self {
             weights,
             adapter: (4 * copies * trainable) as f64,
             data,
-            activations: most(checkpointing),
-            activations_if_checkpointed: most(true),
+            activations: batches.iter().map(in_all).fold(0.0, f64::max),
             is_convolutional: layers
                 .iter()
                 .filter(|it| matches!(it.layer.kind(), Kind::Conv1d(_) | Kind::Conv2d(_)))
@@ -99,6 +98,11 @@ impl Estimate {
 
     pub(crate) fn total(&self) -> f64 {
         (FIXED_BYTES + self.weights + self.adapter + self.data + self.activations).max(self.peak_so_far)
+    }
+
+    /// Whether it does even if it is too low by as much as it may be.
+    pub(crate) fn fits_in(&self, available: f64) -> bool {
+        FIXED_BYTES + self.weights + self.data + MARGIN * (self.adapter + self.activations) <= available
     }
 }
 
@@ -130,7 +134,9 @@ fn large_batches(trainer: &Trainer, model: &Model, checkpoint: &Checkpoint, data
     let mut plan = Plan::new(trainer, dataset.len(), trainer.settings.batch_size)?;
     let mut largest = BTreeSet::new();
     for done in 0..plan.total_steps.min(EPOCHS_SEARCHED * plan.steps_per_epoch) {
-        for batch in plan.examples(done).chunks(trainer.settings.batch_size) {
+        let indices = plan.examples(done);
+        let batches = indices.chunks(trainer.settings.batch_size);
+        for batch in batches.flat_map(|batch| batch.chunks(trainer.micro_batch.unwrap_or(usize::MAX))) {
             largest.insert((batch.iter().map(|&index| dataset.tokens(index)).sum::<usize>(), batch.to_vec()));
             if largest.len() > BATCHES_COUNTED {
                 largest.pop_first();

@@ -21,10 +21,11 @@ fn available_under(root: &Path) -> Option<f64> {
     let own = |key| 1024.0 * number_after(key, &root.join("proc/self/status")).unwrap_or(0.0);
     let resident = own("VmRSS:");
     let mut most = 1024.0 * number_after("MemAvailable:", &root.join("proc/meminfo"))? + resident;
-    // `ulimit -v` and `-d` also count what is mapped and has not been touched.
+    // `ulimit -v` and `-d` also count what is mapped and has not been touched, such as the stack of training.
+    let stack = |limit: f64| crate::ops::stack_bytes(limit as usize) as f64;
     for (name, mapped) in [("Max address space", "VmSize:"), ("Max data size", "VmData:")] {
         let limit = number_after(name, &root.join("proc/self/limits"));
-        most = limit.map_or(most, |limit| most.min(limit - (own(mapped) - resident).max(0.0)));
+        most = limit.map_or(most, |limit| most.min(limit - (own(mapped) - resident).max(0.0) - stack(limit)));
     }
     for line in std::fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
         let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
@@ -61,8 +62,8 @@ mod tests {
         write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "2000000\n");
         assert_eq!(available_under(root.path()), Some(2e6));
         write("proc/self/limits", "Max address space  2312000  unlimited  bytes\n");
-        assert_eq!(available_under(root.path()), Some(1.8e6));
+        assert_eq!(available_under(root.path()), Some(1.8e6 - 72_250.0));
         write("proc/self/limits", "Max data size  1200000  unlimited  bytes\n");
-        assert_eq!(available_under(root.path()), Some(1.2e6));
+        assert_eq!(available_under(root.path()), Some(1.2e6 - 37_500.0));
     }
 }

@@ -23,6 +23,7 @@ use super::plan::Plan;
 use super::report::{Ending, Observer, Report, Step};
 use super::state::Progress;
 use super::trainer::Trainer;
+use super::trend::Trend;
 use crate::adapter::weights_file;
 use crate::config::Usage;
 use crate::error::Result;
@@ -156,6 +157,7 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         if trainer.cluster.size() > 1 {
             run.follow_first_rank()?;
         }
+        run.progress.micro_batch = run.progress.micro_batch.into_iter().chain(trainer.micro_batch).min();
         Ok(run)
     }
 
@@ -174,7 +176,8 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             self.save()?;
         }
         self.parameters.iter_mut().try_for_each(Parameter::swap_best)?;
-        Ok(Report { ending, progress: self.progress })
+        let records = self.folder.as_ref().filter(|_| ending != Ending::Interrupted).map_or(&[][..], Folder::records);
+        Ok(Report { ending, trend: Trend::of(records, &self.progress), progress: self.progress })
     }
 
     fn take_steps(&mut self) -> Result<Ending> {
@@ -200,6 +203,9 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         while self.progress.step < self.plan.total_steps {
             if self.trainer.settings.patience.is_some_and(|patience| self.progress.evals_since_best >= patience) {
                 return Ok(Ending::OutOfPatience);
+            }
+            if self.is_time_for_late_score() {
+                self.score_aside()?;
             }
             let Some(record) = self.update()? else { return Ok(Ending::Interrupted) };
             self.conclude(record)?;
@@ -302,7 +308,11 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         // Also asked before the loop, for a rank that has no batch in this step.
         let must_stop = || f64::from(must_stop(self.trainer, self.interrupt.as_ref()));
         totals.stopped = must_stop();
-        for (place, batch) in self.trainer.cluster.share(indices.chunks(self.plan.batch_size)) {
+        let (batches, size) =
+            (self.trainer.cluster.share(indices.chunks(self.plan.batch_size)), self.progress.micro_batch);
+        for (place, batch) in
+            batches.flat_map(|(place, all)| all.chunks(size.unwrap_or(usize::MAX)).map(move |it| (place, it)))
+        {
             totals.stopped = must_stop();
             if totals.stopped > 0.0 {
                 break;

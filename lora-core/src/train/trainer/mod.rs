@@ -30,6 +30,10 @@ pub struct Trainer {
     pub(crate) out: Option<PathBuf>,
     /// How often a small data set is repeated, where no length is given.
     pub(crate) most_epochs: usize,
+    /// Each batch goes through the model in parts of this size, to save memory.
+    pub(crate) micro_batch: Option<usize>,
+    /// Whether a run that is scored only at its end is also scored a little before, to see where it is heading.
+    pub(crate) watches_trend: bool,
     pub(super) allow_missing_gradients: bool,
     pub(super) stop_flag: Option<Arc<AtomicBool>>,
     pub(super) cluster: Cluster,
@@ -54,6 +58,8 @@ impl Trainer {
             settings: Settings::default(),
             out: None,
             most_epochs: USUAL_MOST_EPOCHS,
+            micro_batch: None,
+            watches_trend: false,
             allow_missing_gradients: false,
             stop_flag: None,
             cluster: Cluster::alone(),
