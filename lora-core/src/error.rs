@@ -53,6 +53,9 @@ pub enum Error {
     /// A prompt does not fit the model's context.
     #[error("{0}")]
     TooLong(String),
+    /// Training made a loss, a gradient or a weight infinite or NaN.
+    #[error("{0}")]
+    Diverged(String),
     /// Anything else about the arguments is wrong.
     #[error("{0}")]
     Invalid(String),

@@ -46,7 +46,7 @@
 //! | add, switch and merge adapters | [`LoraConfig`], [`LoraOps`] |
 //! | save and load them | [`AdapterFiles`] |
 //! | add LoRA files to any candle model, with no attributes | [`with_merged_adapters`] |
-//! | do what `lora train` does | `RunSpec` |
+//! | do what `lora train` and `lora sweep` do | `RunSpec` |
 //! | train a model and a loss of your own | [`train::Trainer`], or any of candle's optimisers |
 //! | write a faster forward pass | [`ops`], [`checkpointed`] |
 //! | load a checkpoint, or add an architecture | [`ModelFiles`], [`ArchRegistry`], [`architecture`] |
@@ -143,5 +143,5 @@ pub use open::ModelFiles;
 pub use ops::Precision;
 pub use registry::{ArchEntry, ArchOrder, ArchRegistry, Architecture, Loader};
 #[cfg(feature = "text")]
-pub use runs::{RunSpec, Trained};
+pub use runs::{RunSpec, Swept, Trained, Trial};
 pub use setting::Setting;

@@ -28,6 +28,7 @@ mod predict;
 mod progress;
 mod results;
 mod serve;
+mod sweep;
 mod table_flags;
 mod threads;
 mod train;
@@ -76,6 +77,8 @@ enum Command {
     Demo(demo::Flags),
     /// Train an adapter
     Train(Box<train::Flags>),
+    /// Try several rates and ranks, and keep the best adapter
+    Sweep(Box<sweep::Flags>),
     /// Score a data set
     Eval(Box<eval::Flags>),
     /// Answer or continue a prompt or each one in a file, or transcribe clips
@@ -139,6 +142,7 @@ fn run(command: Command, output: &mut Output) -> Result<ExitCode> {
     match command {
         Command::Demo(flags) => return demo::run(&flags, output),
         Command::Train(flags) => return train::run(*flags, output),
+        Command::Sweep(flags) => return sweep::run(*flags, output),
         Command::Doctor(flags) => return doctor::run(&flags, output),
         Command::Eval(flags) => eval::run(&flags, output),
         Command::Generate(flags) => generate::run(&flags, output),

@@ -45,7 +45,7 @@ const ADVICE: &str = "try a lower --lr, fewer steps or more data";
 /// A flag for each setting of a run, and `--config`.
 #[derive(Debug)]
 pub(super) struct Flags {
-    given: RunSpec,
+    pub(super) given: RunSpec,
     config: Option<PathBuf>,
 }
 
@@ -78,7 +78,7 @@ impl FromArgMatches for Flags {
 }
 
 impl Flags {
-    fn spec(self) -> Result<RunSpec> {
+    pub(super) fn spec(self) -> Result<RunSpec> {
         let Some(path) = &self.config else { return Ok(self.given) };
         let spec = RunSpec::open(path)?.overridden_by(self.given);
         let has_aim = spec.is_given("out") || spec.is_given("dry-run");
@@ -111,7 +111,7 @@ fn run_in(cluster: &Cluster, flags: Flags, output: &Output) -> Result<ExitCode> 
     sum_up(&job, &report, output)
 }
 
-pub(super) fn show_dry_run(run: &Checked, output: &Output) -> Result<()> {
+fn show_dry_run(run: &Checked, output: &Output) -> Result<()> {
     let Job { trainer, dataset, held_out, rewards, .. } = &run.job;
     runs::examples(dataset, rewards, false)?;
     let (text, mut json) = eval::preview(dataset, held_out.as_ref(), &run.warnings)?;
@@ -139,8 +139,22 @@ pub(super) fn describe(
     Ok(())
 }
 
-/// Says where the held-out loss was heading, and what to do.
-pub(super) fn note_trend(report: &Report, keeps_best: bool, output: &Output) {
+/// Says what `keeps_best` kept, where the held-out loss was heading, and what to do.
+pub(super) fn advise(report: &Report, keeps_best: bool, output: &Output) {
+    let kept = report.best().filter(|_| keeps_best);
+    if let Some((step, loss)) = kept {
+        output.note("Kept", format!("the adapter of step {step}, with held-out loss {loss:.4}"));
+    }
+    if kept.is_some_and(|(step, _)| step == 0) && report.eval_loss().is_some() {
+        output.warning(format!("no step scored better than the start, so nothing of the training is kept; {ADVICE}"));
+    }
+    if let Some((loss, initial)) = kept.map(|(_, loss)| loss).or(report.eval_loss()).zip(report.initial_eval_loss())
+        && initial < loss
+    {
+        output.warning(format!(
+            "the held-out loss of {loss:.4} is worse than the {initial:.4} before training; {ADVICE}"
+        ));
+    }
     let (Some(trend), Some(last)) = (report.trend, report.eval_loss()) else { return };
     let said = match trend {
         Trend::Rising(step, lowest) => {
@@ -161,21 +175,7 @@ pub(super) fn note_trend(report: &Report, keeps_best: bool, output: &Output) {
 
 fn sum_up(job: &Job, report: &Report, output: &Output) -> Result<ExitCode> {
     let out = job.trainer.out.as_deref().unwrap_or(Path::new("."));
-    let kept = report.best().filter(|_| job.trainer.settings().keep_best);
-    if let Some((step, loss)) = kept {
-        output.note("Kept", format!("the adapter of step {step}, with held-out loss {loss:.4}"));
-    }
-    if kept.is_some_and(|(step, _)| step == 0) && report.eval_loss().is_some() {
-        output.warning(format!("no step scored better than the start, so nothing of the training is kept; {ADVICE}"));
-    }
-    if let Some((loss, initial)) = kept.map(|(_, loss)| loss).or(report.eval_loss()).zip(report.initial_eval_loss())
-        && initial < loss
-    {
-        output.warning(format!(
-            "the held-out loss of {loss:.4} is worse than the {initial:.4} before training; {ADVICE}"
-        ));
-    }
-    note_trend(report, kept.is_some(), output);
+    advise(report, job.trainer.settings().keep_best, output);
     match (report.ending(), report.steps()) {
         (Ending::Interrupted, 0) => {}
         (Ending::Interrupted, _) => {
@@ -183,18 +183,8 @@ fn sum_up(job: &Job, report: &Report, output: &Output) -> Result<ExitCode> {
             output.note("Saved", format!("{}; {how} to go on", out.display()));
         }
         _ => {
-            let usage = job.dataset.usage();
-            let (command, input) = tasks::way_to_ask(&job.model, usage.has_pairs);
-            let has_columns = [&usage.prompt_field, &usage.text_field].into_iter().flatten().any(|it| it.contains(','));
-            let input = if has_columns || usage.prompt_template.is_some() { "--data FILE".to_owned() } else { input };
-            let input = match (usage.has_images && !input.starts_with("--data"), &usage.instruction) {
-                (true, Some(_)) => "--image FILE".to_owned(),
-                (true, None) => format!("--image FILE {input}"),
-                _ => input,
-            };
             output.note("Saved", out.display());
-            output
-                .note("Try", format!("{} {command} --adapter {} {input}", shell_word(program_name()), shell_word(out)));
+            output.note("Try", way_to_ask(job, out));
         }
     }
     let is_interrupted = report.ending() == Ending::Interrupted;
@@ -208,4 +198,18 @@ fn sum_up(job: &Job, report: &Report, output: &Output) -> Result<ExitCode> {
         "interrupted": is_interrupted,
     }))?;
     Ok(if is_interrupted { ExitCode::from(INTERRUPTED) } else { ExitCode::SUCCESS })
+}
+
+/// The command that asks the adapter in `out`.
+pub(super) fn way_to_ask(job: &Job, out: &Path) -> String {
+    let usage = job.dataset.usage();
+    let (command, input) = tasks::way_to_ask(&job.model, usage.has_pairs);
+    let has_columns = [&usage.prompt_field, &usage.text_field].into_iter().flatten().any(|it| it.contains(','));
+    let input = if has_columns || usage.prompt_template.is_some() { "--data FILE".to_owned() } else { input };
+    let input = match (usage.has_images && !input.starts_with("--data"), &usage.instruction) {
+        (true, Some(_)) => "--image FILE".to_owned(),
+        (true, None) => format!("--image FILE {input}"),
+        _ => input,
+    };
+    format!("{} {command} --adapter {} {input}", shell_word(program_name()), shell_word(out))
 }

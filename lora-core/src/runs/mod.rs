@@ -10,6 +10,7 @@ mod numbers;
 mod prepare;
 mod settings;
 mod spec;
+mod sweep;
 
 pub use self::job::Trained;
 pub(crate) use self::job::{Job, examples};
@@ -19,3 +20,5 @@ pub(crate) use self::numbers::Numbers;
 pub(crate) use self::prepare::Checked;
 pub(crate) use self::settings::{Purpose, Rewards, Sources, rows};
 pub use self::spec::RunSpec;
+pub(crate) use self::sweep::Sweep;
+pub use self::sweep::{Swept, Trial};

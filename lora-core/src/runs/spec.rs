@@ -138,6 +138,12 @@ impl RunSpec {
         }
     }
 
+    pub(super) fn without(mut self, settings: &[Setting]) -> Self {
+        self.values.retain(|setting, _| !settings.contains(setting));
+        self.derived.retain(|setting| !settings.contains(setting));
+        self
+    }
+
     pub(super) fn words(&self, row: &Row) -> Vec<OsString> {
         self.values
             .iter()

@@ -5,8 +5,8 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-pub(super) const DATA: &str = "the data";
-pub(super) const HELD_OUT_DATA: &str = "the held-out data";
+pub(crate) const DATA: &str = "the data";
+pub(crate) const HELD_OUT_DATA: &str = "the held-out data";
 pub(super) const REFERENCE: &str = "the reference adapter";
 /// Present for a run that began before prompts had a format.
 pub(crate) const FORMAT: &str = "format";
@@ -26,7 +26,7 @@ pub(crate) const PRECISION: &str = "precision";
 pub(crate) struct RunIdentity(BTreeMap<String, String>);
 
 impl RunIdentity {
-    pub(super) fn set(&mut self, name: &str, value: impl Display) {
+    pub(crate) fn set(&mut self, name: &str, value: impl Display) {
         self.0.insert(name.to_owned(), value.to_string());
     }
 
@@ -51,7 +51,7 @@ impl RunIdentity {
     }
 
     /// Describes how these settings differ from `earlier`, if they do.
-    pub(super) fn changes_from(&self, earlier: &Self) -> Option<String> {
+    pub(crate) fn changes_from(&self, earlier: &Self) -> Option<String> {
         let names = earlier.0.keys().chain(self.0.keys().filter(|name| !earlier.0.contains_key(*name)));
         let changes: Vec<String> = names
             .filter(|name| earlier.0.get(*name) != self.0.get(*name))

@@ -58,6 +58,7 @@ mod run;
 mod schedule;
 mod score;
 mod state;
+pub(crate) mod svg;
 #[cfg(feature = "tensorboard")]
 mod tensorboard;
 mod trainer;

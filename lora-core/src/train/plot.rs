@@ -1,25 +1,16 @@
-//! The loss plot, as SVG. It holds numbers and fixed words only, so there is nothing to escape.
+//! The loss plot.
 
 use super::metrics::StepRecord;
-
-const WIDTH: f64 = 760.0;
-const HEIGHT: f64 = 420.0;
-const LEFT: f64 = 64.0;
-const RIGHT: f64 = WIDTH - 28.0;
-const TOP: f64 = 56.0;
-const BOTTOM: f64 = HEIGHT - 56.0;
+use super::svg::{Axis, BOTTOM, KEPT, LEFT, Point, RIGHT, TOP, frame, line, marker, number, ring, text};
 
 const TRAINING: &str = "#2563eb";
 const HELD_OUT: &str = "#ea580c";
-const KEPT: &str = "#15803d";
 
 /// Longer runs are averaged down to this many points, about one a pixel.
 const MOST_POINTS: usize = 700;
 const MOST_MARKERS: usize = 40;
 /// Fewer steps than this are drawn without a smoothed line.
 const SMOOTHED_FROM: usize = 20;
-
-type Point = (f64, f64);
 
 /// `kept` is the step and the held-out loss of the saved adapter, where that need not be the last.
 pub(super) fn svg(records: &[StepRecord], initial_eval_loss: Option<f64>, kept: Option<(usize, f64)>) -> String {
@@ -36,26 +27,7 @@ pub(super) fn svg(records: &[StepRecord], initial_eval_loss: Option<f64>, kept: 
     let place = |&(step, loss): &Point| (x.place(step, LEFT, RIGHT), y.place(loss, BOTTOM, TOP));
     let placed = |points: &[Point]| points.iter().map(place).collect::<Vec<_>>();
 
-    let mut parts = vec![
-        format!(
-            r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13" fill="#475569">"##
-        ),
-        r#"<rect width="100%" height="100%" fill="white"/>"#.to_owned(),
-        format!(r##"<text x="{LEFT}" y="32" font-size="17" font-weight="bold" fill="#0f172a">{title}</text>"##),
-        text((LEFT + RIGHT) / 2.0, HEIGHT - 12.0, "middle", "step"),
-    ];
-    for (value, label) in y.ticks() {
-        let at = y.place(value, BOTTOM, TOP);
-        parts.push(line(&[(LEFT, at), (RIGHT, at)], "#e2e8f0", 1.0));
-        parts.push(text(LEFT - 10.0, at + 4.5, "end", &label));
-    }
-    parts.push(line(&[(LEFT, BOTTOM), (RIGHT, BOTTOM)], "#94a3b8", 1.0));
-    for (value, label) in x.ticks() {
-        let at = x.place(value, LEFT, RIGHT);
-        parts.push(line(&[(at, BOTTOM), (at, BOTTOM + 5.0)], "#94a3b8", 1.0));
-        parts.push(text(at, BOTTOM + 21.0, "middle", &label));
-    }
-
+    let mut parts = frame(title, "step", &y, x.ticks().map(|(step, label)| (x.place(step, LEFT, RIGHT), label)));
     let mut legend = Vec::new();
     let trend = if training.len() < SMOOTHED_FROM {
         training
@@ -67,17 +39,14 @@ pub(super) fn svg(records: &[StepRecord], initial_eval_loss: Option<f64>, kept: 
         let Some(&(_, last)) = points.last() else { continue };
         parts.push(line(&placed(points), colour, 2.2));
         if points.len() <= if colour == HELD_OUT { MOST_MARKERS } else { SMOOTHED_FROM - 1 } {
-            let marker = |(x, y)| format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="3.5" fill="{colour}"/>"#);
-            parts.extend(points.iter().map(place).map(marker));
+            parts.extend(points.iter().map(|point| marker(place(point), colour)));
         }
         legend.push((colour, format!("{name} {}", number(last, 3))));
     }
     if let Some((step, loss)) = kept {
         let (at, height) = place(&(step as f64, sign * loss));
         parts.push(line(&[(at, TOP), (at, BOTTOM)], KEPT, 1.0));
-        parts.push(format!(
-            r#"<circle cx="{at:.1}" cy="{height:.1}" r="7" fill="none" stroke="{KEPT}" stroke-width="2"/>"#
-        ));
+        parts.push(ring((at, height)));
         parts.push(text(at.clamp(LEFT + 50.0, RIGHT - 50.0), TOP - 6.0, "middle", &format!("kept: step {step}")));
     }
     for (from_right, (colour, label)) in legend.iter().rev().enumerate() {
@@ -87,20 +56,6 @@ pub(super) fn svg(records: &[StepRecord], initial_eval_loss: Option<f64>, kept: 
     }
     parts.push("</svg>\n".to_owned());
     parts.join("\n")
-}
-
-fn line(points: &[Point], colour: &str, width: f64) -> String {
-    let points: Vec<String> = points.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
-    let style = format!(r#"fill="none" stroke="{colour}" stroke-width="{width}" stroke-linejoin="round""#);
-    format!(r#"<polyline points="{}" {style}/>"#, points.join(" "))
-}
-
-fn text(x: f64, y: f64, anchor: &str, words: &str) -> String {
-    format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{words}</text>"#)
-}
-
-fn number(value: f64, decimals: usize) -> String {
-    if value.abs() >= 1e6 || decimals > 5 { format!("{value:.1e}") } else { format!("{value:.decimals$}") }
 }
 
 fn mean(points: &[Point]) -> Point {
@@ -117,39 +72,4 @@ fn smoothed(points: &[Point]) -> Vec<Point> {
     let reach = (points.len() / 25).max(2);
     let around = |index: usize| &points[index - reach.min(index)..points.len().min(index + reach.min(index) + 1)];
     (0..points.len()).map(|index| (points[index].0, mean(around(index)).1)).collect()
-}
-
-struct Axis {
-    low: f64,
-    high: f64,
-    spacing: f64,
-}
-
-impl Axis {
-    fn steps(last: usize) -> Self {
-        Self { low: 0.0, high: last as f64, spacing: round_spacing(last as f64).max(1.0) }
-    }
-
-    fn around(low: f64, high: f64) -> Self {
-        let spacing = round_spacing((high - low).max(high.abs() * 1e-3).max(1e-12));
-        let low = (low / spacing).floor() * spacing;
-        Self { low, high: ((high / spacing).ceil() * spacing).max(low + spacing), spacing }
-    }
-
-    fn place(&self, value: f64, start: f64, end: f64) -> f64 {
-        start + (value - self.low) / (self.high - self.low) * (end - start)
-    }
-
-    fn ticks(&self) -> impl Iterator<Item = (f64, String)> {
-        let decimals = (-self.spacing.log10() - 1e-9).ceil().max(0.0) as usize;
-        let values = (0..12).map(|index| self.low + f64::from(index) * self.spacing);
-        values.filter(|value| *value <= self.high + self.spacing * 1e-6).map(move |it| (it, number(it, decimals)))
-    }
-}
-
-/// 1, 2 or 5 times a power of ten, to cut `span` into at most eight parts.
-fn round_spacing(span: f64) -> f64 {
-    let least = span / 8.0;
-    let power = 10f64.powf(least.log10().floor());
-    [1.0, 2.0, 5.0].into_iter().map(|digit| digit * power).find(|spacing| *spacing >= least).unwrap_or(10.0 * power)
 }

@@ -130,6 +130,11 @@ impl Report {
         self.progress.eval_loss
     }
 
+    /// The held-out loss of the step at which the run was told to pause, if it came so far.
+    pub(crate) fn loss_at_pause(&self, pause: usize) -> Option<f64> {
+        self.progress.side_score.filter(|&(step, _)| step == pause && step == self.progress.step).map(|(_, loss)| loss)
+    }
+
     /// The step that gave the lowest held-out loss, and that loss. With [`keep_best`](super::Trainer::keep_best), step 0
     /// is the adapter that the run started with.
     pub fn best(&self) -> Option<(usize, f64)> {

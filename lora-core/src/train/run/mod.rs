@@ -189,13 +189,19 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         if self.progress.initial_eval_loss.is_none()
             && let Some(held_out) = self.held_out
         {
-            let Some(score) = self.score(held_out, true)? else { return Ok(Ending::Interrupted) };
-            self.progress.initial_eval_loss = Some(score.loss);
-            self.progress.initial_metrics = finite(score.scores.metrics.clone());
+            let known = self.trainer.same_start.as_ref().map(|report| &report.progress);
+            let (loss, metrics) = match known.and_then(|it| Some((it.initial_eval_loss?, it.initial_metrics.clone()))) {
+                Some(known) => known,
+                None => {
+                    let Some(score) = self.score(held_out, true)? else { return Ok(Ending::Interrupted) };
+                    self.observer.scored_before_training(&score);
+                    (score.loss, finite(score.scores.metrics))
+                }
+            };
+            (self.progress.initial_eval_loss, self.progress.initial_metrics) = (Some(loss), metrics);
             if self.trainer.settings.keep_best {
-                self.trainer.cluster.agree(self.note_score(score.loss))?;
+                self.trainer.cluster.agree(self.note_score(loss))?;
             }
-            self.observer.scored_before_training(&score);
         }
         if let Some(record) = self.progress.unscored.take() {
             self.conclude(record)?;
@@ -204,8 +210,12 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             if self.trainer.settings.patience.is_some_and(|patience| self.progress.evals_since_best >= patience) {
                 return Ok(Ending::OutOfPatience);
             }
-            if self.is_time_for_late_score() {
+            let must_pause = self.trainer.pause_at == Some(self.progress.step);
+            if must_pause || self.is_time_for_late_score() {
                 self.score_aside()?;
+            }
+            if must_pause {
+                return Ok(Ending::Interrupted);
             }
             let Some(record) = self.update()? else { return Ok(Ending::Interrupted) };
             self.conclude(record)?;

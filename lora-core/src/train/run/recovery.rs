@@ -76,10 +76,12 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
             (Some(_), _, None) => " There was no good state to keep.".to_owned(),
             (None, ..) => String::new(),
         };
-        let advice = match self.progress.step {
-            0 => format!("Nothing had been trained yet, so check the weights, the data and {DTYPE}"),
-            _ => format!("Try a lower {LR}"),
-        };
-        Error::invalid(format!("{subject} not finite (NaN or infinite) at step {step}.{kept} {advice}"))
+        let fault = format!("{subject} not finite (NaN or infinite) at step {step}.{kept}");
+        match self.progress.step {
+            0 => Error::invalid(format!(
+                "{fault} Nothing had been trained yet, so check the weights, the data and {DTYPE}"
+            )),
+            _ => Error::Diverged(format!("{fault} Try a lower {LR}")),
+        }
     }
 }

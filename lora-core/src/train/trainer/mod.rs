@@ -15,6 +15,7 @@ use super::cluster::Cluster;
 use super::folder::{Extras, Folder, IfUsed, NamedFile};
 use super::identity::{MOST_EPOCHS, RunIdentity};
 use super::plan::USUAL_MOST_EPOCHS;
+use super::report::Report;
 use super::schedule::Schedule;
 use super::state::SavedState;
 use crate::error::{Error, Result};
@@ -34,6 +35,10 @@ pub struct Trainer {
     pub(crate) micro_batch: Option<usize>,
     /// Whether a run that is scored only at its end is also scored a little before, to see where it is heading.
     pub(crate) watches_trend: bool,
+    /// The step after which the run is scored and saved, and returns as if it were interrupted.
+    pub(crate) pause_at: Option<usize>,
+    /// Of another run that began with the same model, whose score before training holds for this one too.
+    pub(crate) same_start: Option<Report>,
     pub(super) allow_missing_gradients: bool,
     pub(super) stop_flag: Option<Arc<AtomicBool>>,
     pub(super) cluster: Cluster,
@@ -60,6 +65,8 @@ impl Trainer {
             most_epochs: USUAL_MOST_EPOCHS,
             micro_batch: None,
             watches_trend: false,
+            pause_at: None,
+            same_start: None,
             allow_missing_gradients: false,
             stop_flag: None,
             cluster: Cluster::alone(),
@@ -183,7 +190,7 @@ impl Trainer {
     }
 
     /// Everything here that must be the same when the run is resumed.
-    pub(super) fn identity(&self, total_steps: usize) -> RunIdentity {
+    pub(crate) fn identity(&self, total_steps: usize) -> RunIdentity {
         let mut identity = self.own_settings.clone();
         for (row, value) in self.settings.values().into_iter().filter(|(row, _)| row.is_compared()) {
             identity.set(&row.name, value);
