@@ -19,7 +19,7 @@ LEVELS = [
     "records tokenizer format images audio adapter checkpoint registry",
     "heads",
     "tasks",
-    "train generate serve export annotate open results",
+    "train generate serve export annotate arithmetic open results",
     "runs",
     "cli data declare vision prelude private",
 ]

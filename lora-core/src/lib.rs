@@ -47,6 +47,7 @@
 //! | save and load them | [`AdapterFiles`] |
 //! | add LoRA files to any candle model, with no attributes | [`with_merged_adapters`] |
 //! | do what `lora train` and `lora sweep` do | `RunSpec` |
+//! | combine adapters, change a rank, or extract one from a tuned model | `arithmetic` |
 //! | train a model and a loss of your own | [`train::Trainer`], or any of candle's optimisers |
 //! | write a faster forward pass | [`ops`], [`checkpointed`] |
 //! | load a checkpoint, or add an architecture | [`ModelFiles`], [`ArchRegistry`], [`architecture`] |
@@ -57,7 +58,7 @@
 //!
 //! With default features there is no HTTP client, image decoder or argument parser. The features `hub`, `text`,
 //! `parquet`, `xlsx`, `compressed`, `image` and `audio` add downloads and data sets, `annotate` the writing of
-//! attributes, `serve` a server, `tensorboard` event files, and `cli` adds all of them and the command.
+//! attributes, `arithmetic` that of adapters, `serve` a server, `tensorboard` event files, and `cli` adds all of them and the command.
 
 // Some internals serve only the optional modules. The `cli` build has them all, and finds what is really unused.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
@@ -69,6 +70,8 @@ extern crate self as lora_core;
 mod adapter;
 #[cfg(feature = "annotate")]
 pub mod annotate;
+#[cfg(feature = "arithmetic")]
+pub mod arithmetic;
 mod atomic;
 #[cfg(feature = "audio")]
 mod audio;

@@ -1,6 +1,8 @@
 //! Adapters as PEFT's files, and as those of other tools.
 
 mod card;
+#[cfg(feature = "arithmetic")]
+pub(crate) mod contents;
 mod diffusion;
 mod files;
 mod foreign;

@@ -56,14 +56,23 @@ pub(super) fn save(snapshot: &Snapshot, adapter: &Adapter, folder: &Path, sectio
         }
     }
     let config = portable_config(snapshot, adapter, &roles)?;
-    let usage = adapter.usage();
-    write_pair(folder, &tensors, &config, &usage)?;
+    write_files(folder, &tensors, (&config, &adapter.usage()), !snapshot.conventions.towers.is_empty(), sections)
+}
+
+/// Writes tensors that have PEFT's names, their config and a model card.
+pub(super) fn write_files(
+    folder: &Path,
+    tensors: &[(String, Tensor)],
+    (config, usage): (&LoraConfig, &Usage),
+    has_towers: bool,
+    sections: &[Section],
+) -> Result<()> {
+    write_pair(folder, tensors, config, usage)?;
     let asking = Section::new("Asked in training", usage.facts());
     let parameters = tensors.iter().map(|(_, tensor)| tensor.elem_count()).sum();
-    let has_towers =
-        !snapshot.conventions.towers.is_empty() || tensors.iter().any(|(name, _)| name.contains(".language_model."));
-    let snippet = crate::format::python_snippet(&config, &usage, has_towers).unwrap_or_default();
-    card::write(folder, (&config, &snippet), parameters, &[&[asking], sections].concat())
+    let has_towers = has_towers || tensors.iter().any(|(name, _)| name.contains(".language_model."));
+    let snippet = crate::format::python_snippet(config, usage, has_towers).unwrap_or_default();
+    card::write(folder, (config, &snippet), parameters, &[&[asking], sections].concat())
 }
 
 /// Two files cannot be replaced in one step. So a config that changes is taken away before the new weights arrive, and

@@ -31,6 +31,11 @@ impl TrainedRecords {
         self.0.extend(hashes);
     }
 
+    pub(crate) fn joined(mut self, other: Self) -> Self {
+        self.add(other.0);
+        self
+    }
+
     /// Its file's name and content, unless it is empty.
     pub(crate) fn file(&self) -> Option<(&'static str, Vec<u8>)> {
         let lines = String::from_iter(self.0.iter().map(|hash| format!("{hash:016x}\n")));

@@ -7,6 +7,7 @@
 //! ```
 
 mod annotate;
+mod arithmetic;
 mod chat;
 mod class_report;
 mod confidence;
@@ -95,6 +96,12 @@ enum Command {
     Merge(export::MergeFlags),
     /// Write a model or an adapter as GGUF, for llama.cpp
     Export(export::ExportFlags),
+    /// Make one adapter of several
+    Combine(arithmetic::CombineFlags),
+    /// Give an adapter another rank
+    Resize(arithmetic::ResizeFlags),
+    /// Make an adapter of the difference between a model and its fine-tuned copy
+    Extract(arithmetic::ExtractFlags),
     /// Describe a checkpoint or an adapter
     Inspect(inspect::Flags),
     /// Add the attributes to a candle model's source
@@ -152,6 +159,9 @@ fn run(command: Command, output: &mut Output) -> Result<ExitCode> {
         Command::Embed(flags) => predict::embed(&flags, output),
         Command::Merge(flags) => export::merge(&flags, output),
         Command::Export(flags) => export::export(&flags, output),
+        Command::Combine(flags) => arithmetic::combine(&flags, output),
+        Command::Resize(flags) => arithmetic::resize(&flags, output),
+        Command::Extract(flags) => arithmetic::extract(&flags, output),
         Command::Inspect(flags) => inspect::run(&flags, output),
         Command::Annotate(flags) => annotate::run(&flags, output),
         Command::Completions { shell } => {

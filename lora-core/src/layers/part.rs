@@ -67,6 +67,17 @@ impl Slot {
         }
     }
 
+    /// PEFT's key for it, in a layer that may also have an update, or trained tokens.
+    pub(crate) fn key(self, path: &str, kind: Kind, [has_update, has_tokens]: [bool; 2]) -> String {
+        let wrapper = match self {
+            Self::Weight | Self::Bias if has_update => "base_layer.",
+            Self::Weight | Self::Bias if has_tokens => "token_adapter.base_layer.",
+            _ => "",
+        };
+        let dot = if path.is_empty() { "" } else { "." };
+        format!("{path}{dot}{wrapper}{}", self.suffix(kind))
+    }
+
     /// Its shape in PEFT's layout, beside a weight of `dims`. `rank` is that of `A` and `B`, or the number of tokens.
     pub(crate) fn dims(self, kind: Kind, dims: &[usize], rank: usize) -> Vec<usize> {
         let kernel = dims.get(2..).unwrap_or_default();
@@ -169,12 +180,6 @@ impl Part {
 
     /// PEFT's key for a tensor of this part, without the `base_model.model.` in front.
     pub(crate) fn key(&self, path: &str, kind: Kind, slot: Slot) -> String {
-        let wrapper = match slot {
-            Slot::Weight | Slot::Bias if self.update.is_some() => "base_layer.",
-            Slot::Weight | Slot::Bias if self.tokens.is_some() => "token_adapter.base_layer.",
-            _ => "",
-        };
-        let dot = if path.is_empty() { "" } else { "." };
-        format!("{path}{dot}{wrapper}{}", slot.suffix(kind))
+        slot.key(path, kind, [self.update.is_some(), self.tokens.is_some()])
     }
 }

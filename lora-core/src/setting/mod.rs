@@ -75,6 +75,7 @@ named_in_messages! {
     CLASS_WEIGHTS = "class-weights",
     COMPLETION_FIELD = "completion-field",
     DATA = "data",
+    DENSITY = "density",
     DEVICE = "device",
     DORA = "dora",
     DROPOUT = "dropout",
@@ -85,6 +86,7 @@ named_in_messages! {
     EVAL_DATA = "eval-data",
     EVAL_SPLIT = "eval-split",
     FORMAT = "format",
+    FROM = "from",
     GENERATE = "generate",
     GENERATIONS = "generations",
     HOST = "host",
@@ -133,4 +135,5 @@ named_in_messages! {
     THRESHOLD = "threshold",
     TOP_P = "top-p",
     WARMUP = "warmup",
+    WEIGHTS = "weights",
 }
