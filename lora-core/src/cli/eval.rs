@@ -93,7 +93,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let dataset = Dataset::from_files(&data, &model, &files.checkpoint, &data_options)?;
     let mut warnings = runs::data_warnings(&[&dataset], template.is_some());
     let trained = adapter.as_deref().filter(|_| !flags.sources.allow_overlap).map(TrainedRecords::of).transpose()?;
-    let (dataset, overlap, warning) = dataset.without(&trained.unwrap_or_default());
+    let (dataset, left_out, warning) = dataset.without(&trained.unwrap_or_default());
     warnings.extend(warning);
     warnings.iter().for_each(|warning| output.warning(warning));
     if flags.purpose.dry_run {
@@ -119,7 +119,9 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let blocks = Blocks::of_examples(&dataset, scorer.batch_size)?;
     let of_questions = Blocks::of(dataset.groups()).of_records(&dataset);
     let mut own = scorer.score(&model, &dataset, &blocks, false)?;
-    own.json["overlap"] = overlap.into();
+    if left_out > 0 {
+        own.json["left_out"] = left_out.into();
+    }
     if let Some(exam) = &mut exam {
         exam.score(&model, (usage.as_slice(), &of_questions), &mut own, output)?;
     }

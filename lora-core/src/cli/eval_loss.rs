@@ -15,6 +15,9 @@ use crate::train::blocks::{self, LOSS};
 use crate::train::intervals::Blocks;
 use crate::train::{Evaluation, Reward};
 
+/// A smaller margin comes only from how the sums were batched.
+const ROUNDING: f64 = 1e-4;
+
 pub(super) struct Scorer<'a> {
     pub(super) rewards: &'a [Reward<'a>],
     /// That of the adapter's preferences, with the checksum that it remembers. Without it, the base is the reference.
@@ -47,11 +50,10 @@ impl Scorer<'_> {
                 "the loss is not finite (NaN or infinite); check the weights, the adapter and --dtype",
             ));
         }
-        if is_base && self.reference.is_none() && score.scores.metrics.get(MARGIN) == Some(&0.0) {
+        let margin = score.scores.metrics.get(MARGIN).filter(|_| is_base && self.reference.is_none());
+        if margin.is_some_and(|margin| margin.abs() < ROUNDING) {
             // Against itself it can only tie.
-            for metrics in [&mut score.scores.metrics, &mut replicates.whole] {
-                metrics.retain(|name, _| ![ACCURACY, MARGIN].contains(&name.as_str()));
-            }
+            [&mut score.scores.metrics, &mut replicates.whole].into_iter().for_each(|all| _ = all.remove(ACCURACY));
         }
         let any = Metric::number(LOSS, 4);
         let loss = if score.loss > 0.0 && dataset.objective().records() != Records::Sampled {

@@ -69,7 +69,7 @@ impl Dataset {
         self.record_spans().into_iter().map(|span| self.fingerprint_of(span))
     }
 
-    /// Without the records that were `trained` on, unless none would be left. Also gives their number, and a warning.
+    /// Without the records that were `trained` on, unless none would be left. Also gives how many it left out, and a warning.
     pub(crate) fn without(&self, trained: &TrainedRecords) -> (Self, usize, Option<String>) {
         let (spans, is_unseen) =
             (self.record_spans(), |&span: &&Range<usize>| !trained.has(self.fingerprint_of(span.clone())));
@@ -78,7 +78,7 @@ impl Dataset {
         if unseen.is_empty() {
             let warning =
                 format!("the training data also has all of the {all}, so the score shows only what was memorised");
-            return (self.clone(), overlap, Some(warning));
+            return (self.clone(), 0, Some(warning));
         }
         let warning = format!("the training data also has {overlap} of the {all}; the score leaves those out");
         (self.part(unseen.into_iter().flatten(), true), overlap, (overlap > 0).then_some(warning))

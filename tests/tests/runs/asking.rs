@@ -86,7 +86,9 @@ fn a_chat_adapter_remembers_a_system_prompt_that_all_chats_share() {
 fn a_classifier_reads_a_file_and_shows_each_class() {
     let work = Workspace::new();
     fs::write(work.path("mail.csv"), "body,label\ngood,ham\nvery good,ham\nbad,spam\n").unwrap();
-    work.succeeds("train --model @bert --data mail.csv --text-field body --out out --rank 2 --lr 0.02 --steps 12");
+    work.succeeds(
+        "train --model @bert --data mail.csv --text-field body --out out --rank 2 --alpha 4 --lr 0.02 --steps 12",
+    );
     assert_mentions(&work.run("predict --adapter out mail.csv").stderr, &["is a file", "--data mail.csv"]);
     let (all, one) =
         (work.json("predict --adapter out --data mail.csv --batch-size 1"), work.json("predict --adapter out bad"));
@@ -96,11 +98,11 @@ fn a_classifier_reads_a_file_and_shows_each_class() {
     );
 
     fs::write(work.path("test.csv"), "body,label\ngood,ham\nvery good,spam\nbad,spam\nbad,spam\n").unwrap();
-    let score = work.json("eval --adapter out --data test.csv");
+    let score = work.json("eval --adapter out --data test.csv --allow-overlap");
     assert_eq!(score["confusion"], json!([[1, 0], [1, 2]]));
     assert_eq!(score["classes"]["spam"], json!({"precision": 1.0, "recall": 2.0 / 3.0, "f1": 0.8, "count": 3}));
     assert_mentions(
-        &work.succeeds("eval --adapter out --data test.csv").stdout,
+        &work.succeeds("eval --adapter out --data test.csv --allow-overlap").stdout,
         &["f1 73.3%", "\nspam                1     2"],
     );
     assert_mentions(&work.run("eval --adapter out --data test.csv --compare-base").stderr, &["that of chance"]);

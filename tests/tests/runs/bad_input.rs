@@ -76,7 +76,7 @@ fn resuming_names_what_changed() {
     let run = "--out out --steps 2 --rank 2 --resume";
     work.succeeds(&format!("{TRAIN} {run}"));
     for (flags, expected) in [
-        ("--alpha 9", "alpha was 4"),
+        ("--alpha 9", "alpha was 32"),
         ("--quantize q8_0", "quantize was off and is now q8_0"),
         ("--max-len 4", "max-len"),
         ("--target q_proj", "tensors"),

@@ -12,7 +12,7 @@ fn trains_scores_and_merges() {
     let work = Workspace::new();
     let before = work.json("eval --model @llama --data train.jsonl");
     assert_eq!(before["tokens"], 39);
-    assert_eq!(before.as_object().unwrap().len(), 2);
+    assert_eq!(Vec::from_iter(before.as_object().unwrap().keys()), ["loss", "tokens", "intervals"]);
 
     let flags = "--lr 0.02 --batch-size 13 --epochs 4 --precision exact";
     let summary = work.json(&format!("{TRAIN} --eval-data copy.jsonl --out out {flags}"));

@@ -59,7 +59,7 @@ fn numbers_stand_for_a_heads_classes_only_if_it_knows_them() {
     let work = Workspace::new();
     let texts = [("good", "up"), ("bad", "down"), ("very good", "up"), ("very bad", "down")];
     work.write_records("named.jsonl", texts.map(|(text, label)| json!({"text": text, "label": label})));
-    work.succeeds("train --model @bert --data named.jsonl --rank 2 --lr 0.02 --steps 12 --out named");
+    work.succeeds("train --model @bert --data named.jsonl --rank 2 --alpha 4 --lr 0.02 --steps 12 --out named");
     work.succeeds("merge --adapter named --out merged --dtype f32");
     let first_loss = |up: u32| {
         let number = |label| if label == "up" { up } else { 1 - up };

@@ -2,16 +2,19 @@
 
 mod annotate;
 mod answers;
+mod arithmetic;
 mod asking;
 mod bad_input;
 mod classifiers;
 mod command;
 mod declared;
 mod decoders;
+mod defaults;
 mod evaluation;
 mod exporting;
 mod gguf;
 mod heads;
+mod held_out;
 mod inputs;
 mod inspect;
 #[cfg(unix)]
@@ -36,6 +39,7 @@ mod seeing;
 mod serving;
 mod spec;
 mod state;
+mod sweep;
 mod tags;
 mod tasks;
 mod terminal;

@@ -54,7 +54,7 @@ fn no_command_writes_over_any_of_its_inputs() {
     let (decoder, encoder) = (of("base", "lora"), of("encoder", "head"));
     let training = "train --adapter lora --data qa.jsonl --config own.toml --chat-template own.jinja";
     let rewarded = "--adapter lora --data qa.jsonl --reward score.sh";
-    let cases: [(String, &[String], &[&str]); 12] = [
+    let cases: [(String, &[String], &[&str]); 16] = [
         (
             "generate --adapter lora --data qa.jsonl --chat-template own.jinja --out OUT".into(),
             &decoder,
@@ -67,6 +67,10 @@ fn no_command_writes_over_any_of_its_inputs() {
         ("merge --adapter lora --out OUT".into(), &decoder, &[]),
         ("export --adapter lora --out OUT".into(), &decoder, &[]),
         ("export --adapter lora --adapter-only --out OUT".into(), &decoder, &[]),
+        ("combine --adapter lora --adapter lora --out OUT".into(), &decoder[4..], &[]),
+        ("resize --adapter lora --rank 1 --out OUT".into(), &decoder[4..], &[]),
+        ("extract --model base --from encoder --rank 1 --out OUT".into(), &encoder[..4], &["base"]),
+        ("sweep --adapter lora --data qa.jsonl --eval-split 0.4 --out OUT".into(), &decoder, &["qa.jsonl"]),
         ("demo --model base --out OUT".into(), &decoder[..4], &[]),
         (
             format!("{training} --eval-data held.jsonl --out OUT"),
@@ -176,7 +180,7 @@ fn a_run_replaces_no_file_of_the_users_own_unasked() {
     let before = work.adapter("lora");
     work.succeeds("train --config lora/run.toml --out lora --overwrite --rank 4");
     assert_eq!(work.adapter("lora").len(), 2 * before.len());
-    assert_mentions(&work.text("lora/run.toml"), &["\nrank = 4\n", "\nalpha = 8\n"]);
+    assert_mentions(&work.text("lora/run.toml"), &["\nrank = 4\n", "\nalpha = 32\n"]);
 }
 
 #[test]

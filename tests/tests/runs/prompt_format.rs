@@ -92,7 +92,7 @@ fn a_table_is_read_again_with_no_flags_and_its_json_is_scored() {
     let flags = "--prompt-field S,B --completion-field P,K --target all-linear,lm_head --lr 0.01 --steps 90";
     work.succeeds(&format!("train --model @qwen3 --data a.csv {flags} --out out"));
     fs::write(work.path("b.csv"), "S,B,P,K\nlate,box,high,ship\nwrong,bill,high,pay\n").unwrap();
-    let score = work.json("eval --adapter out --data b.csv --generate");
+    let score = work.json("eval --adapter out --data b.csv --generate --allow-overlap");
     assert_eq!(json!([score["valid_json"], score["fields"]]), json!([1.0, {"P": 0.5, "K": 1.0}]));
     fs::write(work.path("c.csv"), "B,S\nbill,wrong\n").unwrap();
     let expected = json!([{"B": "bill", "S": "wrong", "generated": r#"{"P": "low", "K": "pay"}"#}]);

@@ -49,7 +49,7 @@ fn answers_in_any_window_are_learnt_and_so_is_their_lack() {
         .zip(other)
         .map(|((question, _), answer)| json!({"question": question, "context": CONTEXT, "answer": answer}));
     work.write_records("qa.jsonl", changed);
-    let scores = work.json(&format!("eval --adapter out {data}"));
+    let scores = work.json(&format!("eval --adapter out {data} --allow-overlap"));
     assert_eq!([&scores["exact_match"], &scores["f1"]], [1.0 / 3.0, (2.0 / 3.0 + 1.0) / 3.0]);
 }
 

@@ -19,7 +19,7 @@ fn a_run_is_repeated_varied_and_resumed_from_its_file() {
     assert_eq!(metrics(&work.path("a"), "step").len(), 8);
     assert_mentions(
         &work.text("a/run.toml"),
-        &["\nlr = 0.01\n", "\nalpha = 4\n", "\nschedule = \"linear\"\n", "\ndora = false\n", "\nversion = "],
+        &["\nlr = 0.01\n", "\nalpha = 32\n", "\nschedule = \"linear\"\n", "\ndora = false\n", "\nversion = "],
     );
     assert_mentions(&work.text("a/README.md"), &["`train.jsonl`", "| lr | `0.01` |", "Held-out loss before training"]);
     assert_mentions(&work.text("a/loss.svg"), &["kept: step"]);
@@ -91,6 +91,8 @@ fn the_saved_rows_of_a_split_score_as_the_run_did() {
     for data in ["pairs.jsonl", "book.txt --max-len 8"] {
         let flags = "--eval-split 0.4 --save-eval-split held.jsonl --steps 1 --out out --overwrite";
         let trained = work.json(&format!("train --model @qwen3 --data {data} {flags}"));
-        assert_eq!(work.json("eval --adapter out --data held.jsonl")["loss"], trained["eval_loss"]);
+        // `eval` batches the records otherwise, and each batch's loss is an f32.
+        let losses = [&work.json("eval --adapter out --data held.jsonl")["loss"], &trained["eval_loss"]];
+        assert!((losses[0].as_f64().unwrap() - losses[1].as_f64().unwrap()).abs() < 1e-6);
     }
 }

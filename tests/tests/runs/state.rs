@@ -24,7 +24,7 @@ fn a_state_of_version_one_still_resumes() {
     }
     let train = format!("train --model @llama --data data.jsonl {FLAGS} --steps 7");
     assert_mentions(&work.succeeds(&format!("{train} --out old --resume")).stderr, &["resuming after step 4"]);
-    work.succeeds(&format!("{train} --out new --precision exact"));
+    work.succeeds(&format!("{train} --out new --alpha 4 --precision exact"));
     assert_mentions(&work.text("old/run.toml"), &["precision = \"exact\""]);
     assert_near(&work.adapter("old"), &work.adapter("new"), 1e-5);
     assert_eq!(metrics(&work.path("old"), "step"), [5., 6., 7.]);

@@ -150,7 +150,7 @@ fn random_choices_in_training_follow_the_seed_alone() {
     let work = Workspace::new();
     for (job, flag) in [
         ("@bert --data %pairs.jsonl", "--base-dropout"),
-        ("@mpnet --data %repeats.jsonl", "--base-dropout"),
+        ("@mpnet --data %repeats.jsonl --allow-overlap", "--base-dropout"),
         ("@flan-t5 --data %rewritings.jsonl --max-len 20", "--base-dropout"),
         ("@gpt2 --data train.jsonl", "--base-dropout"),
         ("@dinov2 --data %images", "--random-crop"),
