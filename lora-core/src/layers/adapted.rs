@@ -132,6 +132,17 @@ impl<L: LinearLayerLike> Adapted<L> {
         self.layer.score(crate::ops::Scoring::LogProbs, hidden, targets)
     }
 
+    /// The mean KL divergence between this head's distribution for `hidden` and that of a `teacher` for its own hidden states,
+    /// with as many rows. Neither head's logits are ever all in memory.
+    pub fn divergence(
+        &self,
+        hidden: &Tensor,
+        teacher: (&Self, &Tensor),
+        direction: crate::ops::Divergence,
+    ) -> Result<Tensor> {
+        self.layer.divergence(hidden, (&teacher.0.layer, &teacher.1.detach()), direction)
+    }
+
     /// Makes this head give `cap · tanh(logit / cap)`, adapters included, as Gemma's does.
     #[must_use]
     pub fn with_logit_cap(mut self, cap: impl Into<Option<f64>>) -> Self {

@@ -205,6 +205,28 @@ impl Layer {
         })
     }
 
+    /// The mean divergence between this head's distribution for `hidden`, and that of a `teacher` for its own. Only the
+    /// classes that both have count.
+    pub(super) fn divergence(
+        &self,
+        hidden: &Tensor,
+        (teacher, of_teacher): (&Self, &Tensor),
+        direction: ops::Divergence,
+    ) -> Result<Tensor> {
+        let classes = self.dims()[0].min(teacher.dims()[0]);
+        let params: Vec<Tensor> = self.vars().map(|var| var.as_tensor().clone()).collect();
+        ops::mean_in_chunks(hidden, (ops::chunk_rows(classes), &params), |rows| {
+            let (layers, masks, of_teacher) = ([self, teacher].map(Self::clone), self.masks.next(), of_teacher.clone());
+            move |hidden: &Tensor| {
+                let logits = |layer: &Self, hidden: &Tensor, masks| {
+                    ops::capped(layer.forward_with(hidden, masks)?, layer.cap())?.narrow(1, 0, classes)?.contiguous()
+                };
+                let wanted = ops::no_grad(|| logits(&layers[1], &of_teacher.narrow(0, rows.start, rows.len())?, None))?;
+                ops::kl_divergence(&logits(&layers[0], hidden, masks)?, &wanted, direction)
+            }
+        })
+    }
+
     /// The variables that a forward pass uses.
     pub(crate) fn vars(&self) -> impl Iterator<Item = &candle_core::Var> {
         let by_row = self.parts().filter(|_| self.rows.is_some());

@@ -236,6 +236,16 @@ fn cases() -> Vec<Case> {
             None,
             &targets(&x[0])?
         )),
+        twins!("divergence", &[&[7, 45]], super::kl_divergence, plain::kl_divergence, |x| (
+            &x[0],
+            &constant(&[7, 45], 9, &x[0])?,
+            super::Divergence::Forward
+        )),
+        twins!("reverse divergence", &[&[7, 45]], super::kl_divergence, plain::kl_divergence, |x| (
+            &x[0],
+            &constant(&[7, 45], 9, &x[0])?,
+            super::Divergence::Reverse
+        )),
         twins!("add", &[&[7, 45], &[7, 45]], add::add, Tensor::add, |x| (&x[0], &x[1])),
         // Each kind of device has masks of its own, so the mask that this one gives is taken out again.
         Case::new("dropout", &[&[64, 64]], |x, is_reference| {

@@ -5,6 +5,7 @@
 pub use super::activation::{plain_activate as activate, plain_gated as gated};
 pub use super::attention::plain_attention as attention;
 pub use super::clamp::plain_clamp as clamp;
+pub use super::divergence::plain_kl_divergence as kl_divergence;
 pub use super::dropout::plain_dropout as dropout;
 pub use super::linear::{plain_linear as linear, plain_lora_linear as lora_linear};
 pub use super::loss::{

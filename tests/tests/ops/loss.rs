@@ -21,6 +21,17 @@ proptest! {
     }
 
     #[test]
+    fn a_divergence_matches_its_twin(rows in 1..9usize, classes in 1..1500usize, is_forward: bool) {
+        let [logits, teacher] = [1, 2].map(|seed| (random(&[rows, classes], seed) * 4.0).unwrap());
+        let direction = if is_forward { ops::Divergence::Forward } else { ops::Divergence::Reverse };
+        assert_twins(
+            &[logits],
+            &|t| ops::kl_divergence(&t[0], &teacher, direction),
+            &|t| plain::kl_divergence(&t[0], &teacher.to_dtype(t[0].dtype())?, direction),
+        );
+    }
+
+    #[test]
     fn the_fused_head_matches_its_twin(
         (rows, classes) in prop_oneof![(1..9usize, 1..90usize), (510..530usize, 1..40usize), (1..9usize, 3500..4000usize)],
         width in 1..24usize, biased: bool, quantised: bool,
