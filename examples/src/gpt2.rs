@@ -33,11 +33,11 @@ impl Architecture for Gpt2 {
 
     fn load(loader: &mut Loader) -> lora_core::Result<Model> {
         let config = Config::read(loader)?;
-        let vb = loader.transposing_var_builder(|name| name.starts_with("transformer.h."));
+        loader.transposing_var_builder(|name| name.starts_with("transformer.h."));
         if loader.wants_text()? {
             loader.gguf(config.gguf_layout());
         }
-        finish_decoder(loader, config.hidden_size, |score| Decoder::new(&config, score, vb))
+        finish_decoder(loader, ("transformer", config.hidden_size), |score, vb| Decoder::new(&config, score, vb))
     }
 
     fn from_gguf(file: &Checkpoint) -> lora_core::Result<Option<(serde_json::Value, GgufLayout)>> {

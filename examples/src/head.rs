@@ -4,17 +4,21 @@ use candle_core::Result;
 use candle_nn::{Embedding, Linear, VarBuilder, linear_no_bias};
 use lora_core::{CausalLm, Loader, Model};
 
-/// Builds a decoder, with the `score` head that `build` is given if it is not to write text.
+/// Builds a decoder from the weights that `build` is given, and with the head that it is given if it is not to write text.
+/// All its tensors but the head's are below `prefix`.
 pub(crate) fn finish_decoder<D: CausalLm + Clone + 'static>(
     loader: &mut Loader,
-    hidden_size: usize,
-    build: impl FnOnce(Option<Linear>) -> Result<D>,
+    (prefix, hidden_size): (&'static str, usize),
+    build: impl FnOnce(Option<Linear>, VarBuilder<'static>) -> Result<D>,
 ) -> lora_core::Result<Model> {
     if loader.wants_text()? {
-        return loader.causal_lm(build(None)?);
+        return loader.causal_lm(build(None, loader.var_builder())?);
+    }
+    if loader.wants_embeddings() {
+        return loader.decoder_embedder(prefix, |head, vb| build(Some(head), vb));
     }
     let score = loader.score(hidden_size, loader.var_builder().pp("score"))?;
-    loader.decoder_classifier(build(Some(score))?)
+    loader.decoder_classifier(build(Some(score), loader.var_builder())?)
 }
 
 /// The head over `table`'s vocabulary, which shares its weight if the config calls them `tied`.

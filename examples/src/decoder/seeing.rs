@@ -20,7 +20,7 @@ struct Seeing<D, V> {
 pub(crate) fn finish_seeing<D, V>(
     loader: &mut Loader,
     hidden_size: usize,
-    build: impl FnOnce(Option<Linear>) -> Result<D>,
+    build: impl FnOnce(Option<Linear>, candle_nn::VarBuilder<'static>) -> Result<D>,
     vision: impl FnOnce(&mut Loader) -> lora_core::Result<Option<V>>,
 ) -> lora_core::Result<Model>
 where
@@ -30,8 +30,8 @@ where
     let is_wanted = loader.wants_text()? && loader.wants_vision();
     let loaded = is_wanted.then(|| vision(loader)).transpose();
     match loaded.map_err(|why| loader.without_vision(why)).ok().flatten().flatten() {
-        Some(vision) => loader.causal_lm(Seeing { decoder: build(None)?, vision }),
-        None => finish_decoder(loader, hidden_size, build),
+        Some(vision) => loader.causal_lm(Seeing { decoder: build(None, loader.var_builder())?, vision }),
+        None => finish_decoder(loader, ("model", hidden_size), build),
     }
 }
 

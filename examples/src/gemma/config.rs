@@ -77,11 +77,11 @@ impl Architecture for Gemma4 {
 
 fn build(loader: &mut Loader, generation: Generation) -> Result<Model> {
     towers::declare(loader);
-    let (gemma, vb) = (GemmaConfig::read(loader, generation)?, loader.var_builder());
+    let gemma = GemmaConfig::read(loader, generation)?;
     if loader.wants_text()? {
         loader.gguf(gguf::layout(&gemma));
     }
-    let (width, decoder) = (gemma.config.hidden_size, |score| Decoder::new(&gemma, score, vb));
+    let (width, decoder) = (gemma.config.hidden_size, |score, vb| Decoder::new(&gemma, score, vb));
     match generation {
         Generation::Third => finish_seeing(loader, width, decoder, |loader| third::Eyes::load(loader, &gemma)),
         Generation::Fourth => finish_seeing(loader, width, decoder, |loader| fourth::Eyes::load(loader, &gemma)),
@@ -109,6 +109,7 @@ pub(super) struct GemmaConfig {
     pub(super) per_layer_vocab_size: usize,
     /// Whether it takes images with no tower.
     pub(super) is_unified: bool,
+    pub(super) is_bidirectional: bool,
     has_bidirectional_images: bool,
     pub(super) placeholders: Placeholders,
 }
@@ -134,9 +135,10 @@ impl GemmaConfig {
         )?;
         settings.only("attn_logit_softcapping", Value::Null)?;
         settings.only("enable_moe_block", false)?;
-        // Text is causal where only images are not.
+        // Text is causal where only images are not. EmbeddingGemma sees all of a text.
         const BOTH_WAYS: &str = "use_bidirectional_attention";
-        settings.only(BOTH_WAYS, if is_fourth { Value::from("vision") } else { false.into() })?;
+        let is_bidirectional = !is_fourth && loader.wants_embeddings() && settings.flag(BOTH_WAYS, false)?;
+        settings.only(BOTH_WAYS, if is_fourth { Value::from("vision") } else { is_bidirectional.into() })?;
 
         let period = if is_fourth { 6 } else { settings.size_or("sliding_window_pattern", 6)? };
         let mut sliding =
@@ -201,6 +203,7 @@ impl GemmaConfig {
                 0
             },
             is_unified,
+            is_bidirectional,
             has_bidirectional_images: !is_fourth
                 || settings.0.setting::<Value>(BOTH_WAYS)?.is_some()
                 || (is_unified && !settings.is_stated(BOTH_WAYS)),

@@ -218,7 +218,7 @@ struct SelfAttention {
     q_norm: RmsNorm,
     own: Option<KeysAndValues>,
     o_proj: Linear,
-    /// With no mask, which the next two fields describe.
+    /// It has no mask if it sees whole images.
     attention: Attention,
     window: Option<usize>,
     sees_whole_images: bool,
@@ -235,14 +235,21 @@ impl SelfAttention {
         let attention =
             Attention::new(*heads, kv_heads, head_dim).scale(gemma.attention_scale).dropout(*attention_dropout);
         let attention = attention.rope(gemma.ropes[usize::from(is_sliding)].build());
+        let (window, sees_whole_images) = (is_sliding.then_some(gemma.window), gemma.sees_whole_images(block));
+        let attention = match (gemma.is_bidirectional, sees_whole_images) {
+            // Half of the window lies on each side.
+            (true, _) => attention.window(window.map_or(usize::MAX, |window| window / 2 + 1)),
+            (_, true) => attention,
+            _ => attention.causal().window(window.unwrap_or(usize::MAX)),
+        };
         Ok(Self {
             q_proj: linear_b(*hidden_size, heads * head_dim, gemma.attention_bias, vb.pp("q_proj"))?,
             q_norm: norm(head_dim, gemma, vb.pp("q_norm"))?,
             own: source.is_none().then(|| KeysAndValues::new(gemma, block, &vb)).transpose()?,
             o_proj: linear_b(heads * head_dim, *hidden_size, gemma.attention_bias, vb.pp("o_proj"))?,
             attention,
-            window: is_sliding.then_some(gemma.window),
-            sees_whole_images: gemma.sees_whole_images(block),
+            window,
+            sees_whole_images: sees_whole_images && !gemma.is_bidirectional,
             source,
             head_dim,
             index,
@@ -255,13 +262,7 @@ impl SelfAttention {
         self.o_proj.forward(&if self.sees_whole_images {
             pass.attend_with_images(&self.attention, self.window, self.index, [&q, k, v])?
         } else {
-            pass.attend(
-                &self.attention.clone().causal().window(self.window.unwrap_or(usize::MAX)),
-                self.index,
-                &q,
-                k,
-                v,
-            )?
+            pass.attend(&self.attention, self.index, &q, k, v)?
         })
     }
 }

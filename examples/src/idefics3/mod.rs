@@ -34,9 +34,9 @@ impl Architecture for Idefics3 {
     fn load(loader: &mut Loader) -> Result<Model> {
         towers::declare(loader);
         Settings(loader.checkpoint()).only("text_config.model_type", "llama")?;
-        let (variant, vb) = (llama::declare_plain(loader)?, loader.var_builder());
+        let variant = llama::declare_plain(loader)?;
         let width = variant.config.hidden_size;
-        finish_seeing(loader, width, |score| Decoder::new(&variant, score, vb), |loader| Eyes::load(loader, width))
+        finish_seeing(loader, width, |score, vb| Decoder::new(&variant, score, vb), |loader| Eyes::load(loader, width))
     }
 }
 

@@ -303,8 +303,7 @@ fn declare(loader: &mut Loader, design: Design, variant: &Variant) -> Result<()>
 
 fn build(loader: &mut Loader, design: Design, variant: Variant) -> Result<Model> {
     declare(loader, design, &variant)?;
-    let vb = loader.var_builder();
-    finish_decoder(loader, variant.config.hidden_size, |score| Decoder::new(&variant, score, vb))
+    finish_decoder(loader, ("model", variant.config.hidden_size), |score, vb| Decoder::new(&variant, score, vb))
 }
 
 fn has_llama_layout(checkpoint: &Checkpoint) -> bool {

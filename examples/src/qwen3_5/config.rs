@@ -24,12 +24,17 @@ impl Architecture for Qwen3_5 {
 
     fn load(loader: &mut Loader) -> Result<Model> {
         towers::declare(loader);
-        let (hybrid, builders) = (Hybrid::read(loader)?, [loader.var_builder(), loader.frozen_var_builder()]);
+        let (hybrid, frozen) = (Hybrid::read(loader)?, loader.frozen_var_builder());
         if loader.wants_text()? {
             loader.gguf(gguf::layout(&hybrid));
         }
         let width = hybrid.config.hidden_size;
-        finish_seeing(loader, width, |score| Decoder::new(&hybrid, score, builders), |loader| Eyes::load(loader, width))
+        finish_seeing(
+            loader,
+            width,
+            |score, vb| Decoder::new(&hybrid, score, [vb, frozen]),
+            |loader| Eyes::load(loader, width),
+        )
     }
 
     fn from_gguf(file: &Checkpoint) -> Result<Option<(Value, GgufLayout)>> {

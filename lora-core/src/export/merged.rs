@@ -136,7 +136,7 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
     }
     let config = merged_config(model, &checkpoint, float_type, !untied.is_empty());
     let further = heads::further_files(model, &checkpoint)?;
-    let copies = TOKENIZER_FILES.into_iter().chain(MODEL_SETTINGS).chain(further.iter().map(String::as_str));
+    let copies = TOKENIZER_FILES.into_iter().chain(MODEL_SETTINGS);
     let of_processor = model.usage()?.processor_settings;
     let copy = |name| {
         with_image_settings(&checkpoint, name, &of_processor)?.map_or_else(|| checkpoint.bytes(name), |it| Ok(Some(it)))
@@ -168,6 +168,7 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
     if let Some(generation) = generation {
         atomic::write(&out.join("generation_config.json"), format!("{generation:#}\n"))?;
     }
+    further.into_iter().try_for_each(|(name, bytes)| atomic::write(&out.join(name), bytes))?;
     atomic::write(&out.join(CONFIG), format!("{config:#}\n"))
 }
 

@@ -42,9 +42,15 @@ impl Loader {
         }
     }
 
-    /// Whether a decoder is to write text. If not, its head is [`score`](Self::score).
+    /// Whether a decoder is to [embed texts](Self::decoder_embedder).
+    pub fn wants_embeddings(&self) -> bool {
+        self.task().is_ok_and(|task| task == TaskName::Embed)
+    }
+
+    /// Whether a decoder is to write text. If not, its head is [`score`](Self::score), unless it is to embed texts.
     pub fn wants_text(&self) -> Result<bool> {
         Ok(self.options.task.is_none()
+            && !self.wants_embeddings()
             && !self.options.has_labelled_texts
             && task_of_checkpoint(self.checkpoint())?.is_none())
     }

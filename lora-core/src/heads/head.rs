@@ -49,6 +49,8 @@ impl Head {
     /// One number for a whole text. A decoder gives it at the last token.
     pub const NUMBER: Self =
         Self { like: Some(TaskName::Regress), outputs: Some(1), problem_type: Some("regression"), ..Self::CLASSES };
+    /// The same where that number is a logit, as a cross-encoder's is.
+    pub const LOGIT: Self = Self { problem_type: None, ..Self::NUMBER };
     /// Logits for each token.
     pub const TAGS: Self = Self {
         like: Some(TaskName::Tag),

@@ -1,6 +1,8 @@
 //! What follows a model's last block for each task: which head to build, where its weights come from, and its classes.
 
 mod choice;
+mod decoder_states;
+mod dense;
 mod finish;
 mod head;
 mod ids;
