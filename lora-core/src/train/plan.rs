@@ -52,6 +52,11 @@ impl Plan {
         })
     }
 
+    /// Makes each rank's batches of a step one.
+    pub(super) fn pool_batches(&mut self, trainer: &Trainer) {
+        self.batch_size = self.batch_size.saturating_mul(trainer.settings.grad_accum);
+    }
+
     pub(super) fn fix_batches(&mut self) -> Result<()> {
         self.is_fixed = true;
         let alone =
@@ -98,6 +103,12 @@ impl Trainer {
     /// How many steps a run on so many examples takes.
     pub(crate) fn total_steps(&self, examples: usize) -> Result<usize> {
         Ok(Plan::new(self, examples, self.settings.batch_size)?.total_steps)
+    }
+
+    /// How often a run passes over so many examples, if there are any.
+    pub(super) fn epochs_over(&self, examples: usize) -> Option<f64> {
+        let plan = Plan::new(self, examples, self.settings.batch_size).ok()?;
+        Some(plan.total_steps as f64 / plan.steps_per_epoch as f64)
     }
 
     /// Its settings, with the passes that it makes over so many examples, unless it counts in steps.

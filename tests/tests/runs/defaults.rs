@@ -12,12 +12,13 @@ fn the_rate_and_the_length_follow_the_task_and_alpha() {
         let plan = work.json(&format!("{line} --dry-run"));
         json!([plan["lr"], plan["epochs"]])
     };
-    assert_eq!(plan(&format!("{TRAIN} --rank 64")), json!([2e-3, 3.0]));
-    assert_eq!(plan(&format!("{TRAIN} --alpha 128")), json!([1e-3, 3.0]));
-    assert_eq!(plan(&format!("{TRAIN} --rslora")), json!([1e-3, 3.0]));
+    assert_eq!(plan(&format!("{TRAIN} --rank 64")), json!([1e-3, 3.0]));
+    assert_eq!(plan(&format!("{TRAIN} --epochs 2")), json!([2e-3, 2.0]));
+    assert_eq!(plan(&format!("{TRAIN} --alpha 128")), json!([5e-4, 3.0]));
+    assert_eq!(plan(&format!("{TRAIN} --rslora")), json!([5e-4, 3.0]));
     work.succeeds(&format!("{TRAIN} --rank 2 --out first"));
     assert_eq!(work.config("first")["lora_alpha"], 32);
-    assert_eq!(plan("train --config first/run.toml --alpha 512"), json!([5e-4, 3.0]));
+    assert_eq!(plan("train --config first/run.toml --alpha 512"), json!([2.5e-4, 3.0]));
     assert_eq!(plan("train --config first/run.toml --model @bert --data %pairs.jsonl"), json!([5e-4, 5.0]));
 }
 
