@@ -18,13 +18,13 @@ pub use crate::hash::Fnv;
 pub use crate::heads::Head;
 pub use crate::images::ImageFile;
 pub use crate::network::{Loss, Metrics, Scores};
-pub use crate::ops::log_sigmoid;
+pub use crate::ops::{Divergence, log_sigmoid};
 pub use crate::records::meaning::Meaning;
 pub use crate::records::values::Refusal;
 pub use crate::records::{AnyOf, Columns, Fields, Record};
 pub use crate::setting::{LABEL_FIELD, PAIR_FIELD, TEXT_FIELD};
 pub use crate::tasks::{
-    Answers, Batch, Decode, Encoder, Example, Input, LogProbs, Metric, Number, Preview, Reader, Records, Sequence,
-    Source, TrainingObjective, TrainingTask, Transcripts, chosen_and_rejected,
+    Answers, Batch, Decode, Encoder, Example, Input, LogProbs, Metric, Number, Preview, Reader, Records, Role,
+    Sequence, Source, TrainingObjective, TrainingTask, Transcripts, chosen_and_rejected,
 };
 pub use crate::tokenizer::{AnswerSyntax, CallSyntax, Chat, Message, Part};

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::generate::{Generator, writes_no_text};
 use crate::model::LoraOps;
 use crate::network::Model;
-use crate::runs::{self, Numbers, Purpose, Rewards, Sources};
+use crate::runs::{self, Numbers, Purpose, Rewards, Sources, TeacherFiles, Teaching};
 use crate::tasks::Records;
 use crate::tokenizer::Tokenizer;
 use crate::train::intervals::Blocks;
@@ -59,34 +59,42 @@ pub(super) struct Flags {
     #[command(flatten)]
     rewards: FlagsOf<Rewards>,
     #[command(flatten)]
+    teaching: FlagsOf<Teaching>,
+    #[command(flatten)]
     numbers: FlagsOf<Numbers>,
     #[command(flatten)]
     device: DeviceFlags,
 }
 
 pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
-    let load_options = flags.device.load_options()?.task(flags.purpose.task).class_names(flags.purpose.classes());
+    let mut load_options = flags.device.load_options()?.task(flags.purpose.task).class_names(flags.purpose.classes());
     flags.device.warn_of_idle(output);
     let asking = flags.generate.then(|| flags.generation.options(flags.batch_size, output)).transpose()?;
     let (reading, rewards) = flags.rewards.parsed(flags.numbers.added_to(flags.reading.clone()), &flags.device)?;
-    let is_sampled = reading.objective.is_some_and(|objective| objective.records() == Records::Sampled);
-    let max_tokens = flags.generation.max_tokens.filter(|_| is_sampled);
+    let is_sampled = reading.objective.map_or(flags.teaching.teacher.is_some(), |it| it.records() == Records::Sampled);
+    let max_tokens =
+        flags.generation.max_tokens.filter(|_| is_sampled && !(flags.generate && flags.teaching.teacher.is_some()));
     if !flags.generate && flags.generation != flags.generation.for_scoring(max_tokens) {
         output.warning("the flags of generation have no effect without --generate");
     }
     let data = DataFiles::open_held_out(&flags.sources.data)?;
     let (Sources { model, adapter, .. }, template) = (&*flags.sources, flags.purpose.chat_template.as_deref());
     let files = runs::open(model.as_deref(), adapter.as_deref(), template)?;
+    let teacher = flags.teaching.open(&files, &mut load_options)?;
     let mut outputs = flags.generation.outputs();
+    teacher.iter().for_each(|teacher| teacher.protect(&mut outputs));
     rewards.iter().for_each(|reward| reward.protect(&mut outputs));
     let file = if flags.purpose.dry_run { None } else { flags.out.claim(outputs, (&files, &load_options), &data)? };
     let data_options = reading
         .with(max_tokens, DataOptions::max_tokens)
         .with(flags.generation.system.as_ref(), DataOptions::system)
-        .recalling(&files.usage(), &data);
+        .recalling(&TeacherFiles::usage(teacher.as_ref(), &files), &data);
     let model = runs::load_by(&files, load_options, &|warning| output.warning(warning), |registry, options| {
         files.load_for_scoring(registry, options, &data, &data_options)
     })?;
+    let warn = |warning: &str| output.warning(warning);
+    let data_options =
+        teacher.iter().try_fold(data_options, |reading, teacher| teacher.teaching(reading, false, &warn))?;
     if flags.generate && model.task().decoder().is_none() {
         return Err(Error::invalid(format!("{}; leave out --generate", writes_no_text(&model))));
     }
@@ -94,6 +102,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     let mut warnings = runs::data_warnings(&[&dataset], template.is_some());
     let trained = adapter.as_deref().filter(|_| !flags.sources.allow_overlap).map(TrainedRecords::of).transpose()?;
     let (dataset, left_out, warning) = dataset.without(&trained.unwrap_or_default());
+    let dataset = dataset.for_scoring(&model)?;
     warnings.extend(warning);
     warnings.iter().for_each(|warning| output.warning(warning));
     if flags.purpose.dry_run {

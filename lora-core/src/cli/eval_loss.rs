@@ -56,7 +56,8 @@ impl Scorer<'_> {
             [&mut score.scores.metrics, &mut replicates.whole].into_iter().for_each(|all| _ = all.remove(ACCURACY));
         }
         let any = Metric::number(LOSS, 4);
-        let loss = if score.loss > 0.0 && dataset.objective().records() != Records::Sampled {
+        let loss = if score.loss > 0.0 && (dataset.objective().records() != Records::Sampled || self.rewards.is_empty())
+        {
             any.within([0.0, f64::INFINITY])
         } else {
             any

@@ -60,6 +60,9 @@ pub(super) struct EmbedFlags {
     /// Put the model's prompt of this name, such as query, before each text [default: its default prompt]
     #[arg(long, value_name = "NAME")]
     prompt_name: Option<String>,
+    /// Keep only the first so many dimensions [default: the checkpoint's]
+    #[arg(long, value_name = "SIZE")]
+    truncate_dim: Option<usize>,
 }
 
 #[derive(Debug, Args)]
@@ -112,7 +115,9 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
 }
 
 pub(super) fn embed(flags: &EmbedFlags, output: &Output) -> Result<()> {
-    let options = DataOptions::default().with(flags.prompt_name.as_ref(), DataOptions::prompt_name);
+    let options = DataOptions::default()
+        .with(flags.prompt_name.as_ref(), DataOptions::prompt_name)
+        .with(flags.truncate_dim, DataOptions::truncate_dim);
     let typed = flags.common.inputs.iter().map(|text| Input::new(text, None)).collect();
     let loading = flags.common.device.load_options()?.task(TaskName::Embed);
     flags.common.answer(typed, loading, options, Some("embedding"), output)

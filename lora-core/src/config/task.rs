@@ -12,8 +12,10 @@ impl TaskName {
     pub const Classify: Self = Self("classify");
     /// Any number of labels for each text.
     pub const MultiLabel: Self = Self("multi-label");
-    /// A number for each text or pair of texts, as a reranker gives.
+    /// A number for each text or pair of texts.
     pub const Regress: Self = Self("regress");
+    /// A logit for a query with a passage, by which passages are sorted.
+    pub const Rerank: Self = Self("rerank");
     /// A tag for each word.
     pub const Tag: Self = Self("tag");
     /// A vector for each text.

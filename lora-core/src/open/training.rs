@@ -31,7 +31,7 @@ impl ModelFiles {
         data: &DataFiles,
         reading: &DataOptions,
     ) -> Result<Model> {
-        let survey = self.survey(options.task.or(self.task_of_adapter()), data, reading)?;
+        let survey = self.survey_with_adapter(options.task, data, reading)?;
         let Some((path, saved)) = &self.adapter else {
             let options =
                 LoadOptions { has_labelled_texts: survey.has_labelled_texts, ..for_new_head(options, survey) };
@@ -70,7 +70,7 @@ impl ModelFiles {
         data: &DataFiles,
         reading: &DataOptions,
     ) -> Result<Model> {
-        let survey = self.survey(options.task.or(self.task_of_adapter()), data, reading)?;
+        let survey = self.survey_with_adapter(options.task, data, reading)?;
         self.load(registry, LoadOptions { task_of_data: survey.task, ..options })
     }
 
@@ -116,10 +116,15 @@ impl ModelFiles {
         Ok(tokens)
     }
 
-    /// An adapter says its task, unless that could also be one of several labels.
-    fn task_of_adapter(&self) -> Option<TaskName> {
+    /// An adapter says its task, unless its head could also be a multi-label classifier's or a reranker's.
+    fn survey_with_adapter(&self, given: Option<TaskName>, data: &DataFiles, reading: &DataOptions) -> Result<Survey> {
         let of_adapter = |likely| heads::task_of_adapter(&self.adapter.as_ref()?.1, likely);
-        of_adapter(None).filter(|&task| of_adapter(Some(TaskName::MultiLabel)) == Some(task))
+        let own = of_adapter(None).filter(|&task| of_adapter(Some(TaskName::MultiLabel)) == Some(task));
+        if given.is_none() && own != of_adapter(Some(TaskName::Rerank)) && own == Some(TaskName::Regress) {
+            let survey = self.survey(None, data, reading).ok().filter(|it| it.task == Ok(Some(TaskName::Rerank)));
+            return survey.map_or_else(|| self.survey(own, data, reading), Ok);
+        }
+        self.survey(given.or(own), data, reading)
     }
 
     fn survey(&self, stated: Option<TaskName>, data: &DataFiles, reading: &DataOptions) -> Result<Survey> {

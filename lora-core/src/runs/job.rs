@@ -5,7 +5,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::model::has_dropout;
 use crate::network::Model;
-use crate::tasks::{Dataset, Objective, Records};
+use crate::tasks::{Dataset, Records};
 use crate::terminal::size;
 use crate::train::memory::{self, Estimate};
 use crate::train::{Examples, Observer, Report, Reward, Trainer};
@@ -42,9 +42,9 @@ impl Job {
         let Some(available) = memory::available().filter(|_| self.model.device().is_cpu()) else { return Ok(None) };
         let (whole, was_checkpointing) = (self.trainer.settings().batch_size, self.checkpointing);
         // Dropout draws its masks for each batch, so a split would give others.
-        let drops =
-            self.dataset.objective() == Objective::Sft && (self.model.facts().has_dropout || has_dropout(&self.model));
-        let may_split = !drops && !self.dataset.compares_in_batch();
+        let drops = self.dataset.objective().records() == Records::Supervised
+            && (self.model.facts().has_dropout || has_dropout(&self.model));
+        let may_split = !drops && self.dataset.objective().records() != Records::Marked;
         let halved = |&size: &usize| (may_split && size > 1).then(|| size.div_ceil(2));
         let sizes = || std::iter::successors(Some(whole), halved);
         for (size, checkpointing) in

@@ -46,7 +46,7 @@ impl Machine {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Quantized(Option<Quantization>);
+pub(crate) struct Quantized(pub(super) Option<Quantization>);
 
 impl Choice for Quantized {
     fn all() -> Vec<(&'static str, Self)> {

@@ -11,6 +11,7 @@ mod prepare;
 mod settings;
 mod spec;
 mod sweep;
+mod teaching;
 
 pub use self::job::Trained;
 pub(crate) use self::job::{Job, examples};
@@ -22,3 +23,4 @@ pub(crate) use self::settings::{Purpose, Rewards, Sources, rows};
 pub use self::spec::RunSpec;
 pub(crate) use self::sweep::Sweep;
 pub use self::sweep::{Swept, Trial};
+pub(crate) use self::teaching::{TeacherFiles, Teaching};

@@ -25,7 +25,9 @@ type Declared = (Number, &'static str, &'static str);
 
 fn declared() -> Vec<Declared> {
     let of_objective = |entry: &'static ObjectiveEntry| {
-        let sampling = SAMPLING_SETTINGS.into_iter().filter(|_| entry.records == Records::Sampled);
+        let sampling = SAMPLING_SETTINGS.into_iter().filter(|usual| {
+            entry.records == Records::Sampled && entry.settings.iter().all(|own| own.setting != usual.setting)
+        });
         entry.settings.iter().copied().chain(sampling).map(|number| (number, entry.id, "Preferences and rewards"))
     };
     let of_task = |entry: &'static TaskEntry| entry.settings.iter().map(|&number| (number, entry.id, "Data"));
@@ -65,7 +67,7 @@ impl Table for Numbers {
                 kind: Kind::Number,
                 is_list: false,
                 // The examples record the values that hold.
-                rules: &[Rule::MayChange, Rule::Follows(&["task", "objective", "data", "reward"])],
+                rules: &[Rule::MayChange, Rule::Follows(&["task", "objective", "data", "reward", "teacher"])],
                 check: |words| f64::read(words).map(drop),
             };
             grouped(&declared(), |number| number.setting).into_iter().map(row).collect()

@@ -12,6 +12,7 @@ use super::new_adapter::NewAdapter;
 use super::numbers::Numbers;
 use super::settings::{Purpose, Rewards, Sources, rows};
 use super::spec::RunSpec;
+use super::teaching::{TeacherFiles, Teaching};
 use crate::adapter::{SavedAdapter, TrainedRecords, public_name};
 use crate::checkpoint::{Checkpoint, LoadOptions};
 use crate::error::{Error, Result};
@@ -25,7 +26,7 @@ use crate::records::DataFiles;
 use crate::setting::{
     ADAPTER, ALLOW_OVERLAP, ALPHA, DRY_RUN, EVAL_DATA, EVAL_SPLIT, Kind, LR, SAVE_EVAL_SPLIT, Table, Word,
 };
-use crate::tasks::{DataOptions, Dataset, Objective};
+use crate::tasks::{DataOptions, Dataset, Objective, Records};
 use crate::train::identity::{self, RunIdentity};
 use crate::train::{Cluster, Step, Trainer};
 use crate::{heads, ops, terminal};
@@ -115,7 +116,7 @@ impl Checked {
         let task = purpose.task.or_else(|| heads::task_of_adapter(resumed.as_ref()?, None));
         let saved_classes = resumed.as_ref().map(|saved| saved.config.labels.clone()).filter(|labels| labels.len() > 1);
         let loading = machine.load_options()?.seed(seed).task(task).base_dropout(sources.base_dropout);
-        let loading = loading.class_names(purpose.classes().or(saved_classes));
+        let mut loading = loading.class_names(purpose.classes().or(saved_classes));
 
         let data = DataFiles::open(&sources.data)?;
         let held_out_data = match &sources.eval_data[..] {
@@ -126,8 +127,11 @@ impl Checked {
         };
         let adapter = sources.adapter.as_ref().map(|adapter| trainer.starting_adapter(adapter));
         let files = open(sources.model.as_deref(), adapter.as_deref(), purpose.chat_template.as_deref())?;
-        let reading = reading.recalling(&files.usage(), &data);
+        let teacher = spec.table::<Teaching>()?.open(&files, &mut loading)?;
+        let reading = reading.recalling(&TeacherFiles::usage(teacher.as_ref(), &files), &data);
         let mut outputs = Outputs::default();
+        teacher.iter().for_each(|teacher| teacher.protect(&mut outputs));
+        reading.protect(&mut outputs)?;
         std::iter::once(&data).chain(&held_out_data).try_for_each(|data| data.protect(&mut outputs))?;
         rewards.iter().for_each(|reward| reward.protect(&mut outputs));
         spec.protect(sources.out.as_deref(), &mut outputs);
@@ -150,6 +154,12 @@ impl Checked {
             files.load_for_training(registry, options, &data, &reading)
         })?;
         ops::require_sound(model.device(), model.dtype())?;
+        let reading =
+            teacher.iter().try_fold(reading, |reading, teacher| teacher.teaching(reading, is_text_only, warn))?;
+        let trainer = match teacher.filter(|_| !purpose.dry_run) {
+            Some(teacher) => trainer.setting("the teacher's checksum", format_args!("{:016x}", teacher.checksum()?)),
+            None => trainer,
+        };
         let tokens = files.added_tokens(&model);
         if let Some((_, saved)) = &files.adapter {
             new_adapter.check_against(&saved.config, &tokens)?;
@@ -185,9 +195,13 @@ impl Checked {
                 Some((unseen, _, warning)) => (Some(unseen), warning),
                 None => (held_out, None),
             };
+        let (dataset, held_out) =
+            (dataset.for_training(&model)?, held_out.map(|it| it.for_scoring(&model)).transpose()?);
         let dataset = sources.class_weights.iter().try_fold(dataset, |all, weights| all.with_class_weights(weights))?;
-        let trainer = saved.into_iter().fold(trainer.tuned_for(&model, &dataset), Trainer::with_length_of);
-        let trainer = trainer.clone().with_settings(spec.applied_to(trainer.settings().clone())?);
+        let as_given =
+            |trainer: Trainer| spec.applied_to(trainer.settings().clone()).map(|it| trainer.with_settings(it));
+        let trainer = as_given(saved.into_iter().fold(trainer.with_length_for(&dataset), Trainer::with_length_of))?;
+        let trainer = as_given(trainer.with_rate_for(&model, &dataset))?;
         trainer.check_can_learn(&model, &dataset)?;
 
         let all = Vec::from_iter(std::iter::once(&dataset).chain(&held_out));
@@ -197,7 +211,7 @@ impl Checked {
             warnings.push("the data does not give the tokens of the run that these settings are from".to_owned());
         }
         warnings.extend(trainer.warnings(trainer.total_steps(dataset.len())?));
-        if objective != Objective::Sft && (sources.base_dropout || has_dropout(&model)) {
+        if objective.records() != Records::Supervised && (sources.base_dropout || has_dropout(&model)) {
             warnings
                 .push(format!("dropout has no effect under {objective}, which compares the probabilities of answers"));
         }
@@ -229,6 +243,7 @@ impl Checked {
             |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(|it| public_name(&it.to_string_lossy()))).join(", ");
         let data_in_words = [
             ("Files", Some(names(&sources.data))),
+            ("Teacher", self.spec.table::<Teaching>()?.teacher.map(|teacher| names(&[teacher]))),
             ("Hash", self.spec.data_hash.clone()),
             ("Training", Some(dataset.stats().to_string())),
             ("Held-out files", Some(names(&sources.eval_data)).filter(|names| !names.is_empty())),
@@ -238,7 +253,12 @@ impl Checked {
         trainer = trainer.described(vec![(run_files::SETTINGS, self.spec.text()?.into())], data_in_words);
 
         let (adapter, machine) = (self.spec.table::<NewAdapter>()?, self.spec.table::<Machine>()?);
-        let others = [self.spec.table::<Purpose>()?.values(), self.spec.table::<Rewards>()?.values(), adapter.values()];
+        let others = [
+            self.spec.table::<Purpose>()?.values(),
+            self.spec.table::<Rewards>()?.values(),
+            self.spec.table::<Teaching>()?.values(),
+            adapter.values(),
+        ];
         let values = [sources.values(), self.reading.values(), machine.values()].into_iter().chain(others).flatten();
         for (row, value) in values.filter(|(row, _)| row.is_compared()) {
             trainer = match row.kind {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::machine::Machine;
 use super::new_adapter::NewAdapter;
 use super::numbers::Numbers;
+use super::teaching::Teaching;
 use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::ops::Precision;
@@ -14,10 +15,12 @@ use crate::tasks::{DataOptions, Objective, Records};
 use crate::train::{Reward, Settings};
 
 /// The order of help and of `run.toml`.
-const HEADINGS: [&str; 9] = [
+const HEADINGS: [&str; 11] = [
     "",
     "New adapter",
     "Preferences and rewards",
+    "Distillation",
+    "Retrieval",
     "Optimiser (AdamW)",
     "Batches",
     "Evaluation",
@@ -34,6 +37,7 @@ pub(crate) fn rows() -> Vec<&'static Row> {
         Purpose::rows(),
         DataOptions::rows(),
         Rewards::rows(),
+        Teaching::rows(),
         Numbers::rows(),
         Settings::rows(),
         Machine::rows(),
@@ -116,7 +120,7 @@ impl Rewards {
         machine: &Machine,
     ) -> Result<(DataOptions, Vec<Reward<'static>>)> {
         reading.objective = reading.objective.or((!self.reward.is_empty()).then_some(Objective::Grpo));
-        let is_sampled = reading.objective.is_some_and(|objective| objective.records() == Records::Sampled);
+        let is_sampled = reading.objective.is_some_and(|it| it.records() == Records::Sampled && !it.needs_teacher());
         if !is_sampled && (!self.reward.is_empty() || self.reward_timeout.is_some()) {
             return Err(Error::invalid(format!("{REWARD} and {REWARD_TIMEOUT} are for {OBJECTIVE} grpo")));
         }

@@ -84,7 +84,7 @@ pub(super) fn read(served: &Served, route: Route, body: &[u8]) -> Result<(Vec<In
                 Form::Embeddings { dimensions, is_base64 },
             )
         }
-        (Route::Rerank, false) if task == Some(TaskName::Regress) => {
+        (Route::Rerank, false) if task.is_some_and(|task| [TaskName::Regress, TaskName::Rerank].contains(&task)) => {
             let query: String = parameters.require("query", "a text")?;
             let documents: Vec<Document> =
                 parameters.require("documents", r#"a list of texts, or of objects with a "text""#)?;

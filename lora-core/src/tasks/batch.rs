@@ -4,9 +4,9 @@ use candle_core::Tensor;
 
 use super::example::{Example, Sequence};
 use super::objectives::Reference;
+use super::parts::{in_parts, pack, tokens_in_part};
 use crate::error::{Error, Result};
 use crate::network::{Model, Pass, Task};
-use crate::ops::Packing;
 
 /// Some examples, and the model that is to run on them.
 #[derive(Debug)]
@@ -20,7 +20,10 @@ pub struct Batch<'a, T> {
 pub(super) struct Run<'a> {
     pub(super) model: &'a Model,
     pub(super) checkpointing: bool,
+    /// For examples that are compared with each other, how many may go through the model together.
+    pub(super) at_once: Option<usize>,
     pub(super) reference: &'a Reference,
+    pub(super) teacher: Option<&'a Model>,
     pub(super) indices: &'a [usize],
     /// Those of all examples that are trained on, or scored, with these. They are sorted.
     pub(super) members: &'a [usize],
@@ -41,7 +44,23 @@ impl<'a, T> Batch<'a, T> {
     /// What the head gives for the sequences of all examples, as [`Encoder::outputs`](super::Encoder::outputs) does, but
     /// with the dropout and the checkpointing of training.
     pub fn outputs(&self) -> Result<Tensor> {
-        head_outputs(self.model(), &self.sequences(), &self.pass())
+        self.outputs_of(&self.sequences())
+    }
+
+    /// The same for sequences that are made of the examples, such as a query with another's passage.
+    pub fn outputs_of(&self, sequences: &[&Sequence]) -> Result<Tensor> {
+        let (tokens, pass) = (sequences.iter().map(|sequence| sequence.ids.len()).sum(), self.pass());
+        match self.tokens_in_part(tokens) {
+            most if most < tokens => {
+                in_parts(self.model(), (sequences, most), &pass, |model, ids, pass, _| Ok(of_packed(model, ids, pass)?))
+            }
+            _ => head_outputs(self.model(), sequences, &pass),
+        }
+    }
+
+    /// How many of its `tokens` go through the model together.
+    pub(super) fn tokens_in_part(&self, tokens: usize) -> usize {
+        self.run.at_once.map_or(tokens, |at_once| tokens_in_part(tokens, self.run.indices.len(), at_once))
     }
 
     pub(super) fn sequences(&self) -> Vec<&'a Sequence> {
@@ -54,19 +73,15 @@ impl<'a, T> Batch<'a, T> {
     }
 }
 
-/// Lays sequences end to end.
-pub(super) fn pack(model: &Model, sequences: &[&Sequence], pass: &Pass) -> Result<(Tensor, Pass)> {
-    let ids = Tensor::from_iter(sequences.iter().flat_map(|it| it.ids.iter().copied()), model.device())?;
-    let types = sequences.iter().flat_map(|it| (0..it.ids.len()).map(|at| it.types.get(at).copied().unwrap_or(0)));
-    let types = types.clone().any(|it| it != 0).then(|| Tensor::from_iter(types, model.device())).transpose()?;
-    Ok((ids, pass.packed(Packing::new(sequences.iter().map(|it| it.ids.len()))).with_token_types(types)))
-}
-
 pub(super) fn head_outputs(model: &Model, sequences: &[&Sequence], pass: &Pass) -> Result<Tensor> {
     let (ids, pass) = pack(model, sequences, pass)?;
+    of_packed(model, &ids, &pass)
+}
+
+fn of_packed(model: &Model, ids: &Tensor, pass: &Pass) -> Result<Tensor> {
     match model.task() {
-        Task::TextClassifier(classifier) => Ok(classifier.logits(&ids, &pass)?),
-        Task::Tagger(encoder) | Task::Embedder(encoder) => Ok(encoder.encode(&ids, &pass)?),
+        Task::TextClassifier(classifier) => Ok(classifier.logits(ids, pass)?),
+        Task::Tagger(encoder) | Task::Embedder(encoder) => Ok(encoder.encode(ids, pass)?),
         other => Err(Error::invalid(format!("this model does {other}, and has no head for texts"))),
     }
 }

@@ -66,7 +66,7 @@ impl Columns for Chosen<'_> {
             let unused = namesake.and_then(|name| Some((format!("given {name}"), record.shift_remove(&name)?)));
             record.extend(unused.into_iter().chain([(composer.name.to_owned(), value)]));
         }
-        Ok(())
+        self.0.prepare(record)
     }
 
     fn tag_column(&self) -> Option<&str> {

@@ -14,7 +14,7 @@ use super::language_model::untrained_end_tokens;
 use super::next_token::LogProbs;
 use super::objectives::{Answers, Group, Objective, Records, Reference};
 use super::sampling::Sampling;
-use super::task::Preview;
+use super::task::{Preview, Role};
 use super::{Metric, Stats, weights};
 use crate::config::Usage;
 use crate::error::{Error, Result};
@@ -187,13 +187,40 @@ impl Dataset {
 
     /// Whether an example's loss depends on the others of its batch.
     pub(crate) fn compares_in_batch(&self) -> bool {
-        self.task.compares_in_batch || self.objective().records() == Records::Marked
+        self.pools_batches() || self.objective().records() == Records::Marked
+    }
+
+    /// Whether all batches of a step are one for its loss.
+    pub(crate) fn pools_batches(&self) -> bool {
+        self.examples.compares_in_batch()
+    }
+
+    pub(crate) fn teacher(&self) -> Option<&Model> {
+        self.facts.teacher.as_ref().map(|teacher| &teacher.model)
+    }
+
+    /// Ready to be trained on: with any hard negatives that were asked for, which `model` finds among these examples.
+    pub fn for_training(self, model: &Model) -> Result<Self> {
+        self.completed(model, Role::Training)
+    }
+
+    /// Ready to be scored: with the passages that its queries are ranked against, if its task has such.
+    pub fn for_scoring(self, model: &Model) -> Result<Self> {
+        self.completed(model, Role::HeldOut)
+    }
+
+    fn completed(self, model: &Model, role: Role) -> Result<Self> {
+        Ok(match crate::ops::no_grad(|| self.examples.completed(&self.members, model, role))? {
+            Some(examples) => Self { members: (0..self.len()).collect(), examples: examples.into(), ..self },
+            None => self,
+        })
     }
 
     /// One of the things that its loss is a mean of.
     pub(crate) fn unit(&self) -> &'static str {
         match self.objective().records() {
             Records::Supervised => self.task.unit,
+            _ if self.objective().needs_teacher() => "token",
             Records::Pairs => "pair",
             Records::Marked | Records::Sampled => "answer",
         }
@@ -292,20 +319,29 @@ impl Dataset {
     /// With `checkpointing`, the backward pass computes each block's activations again. To score without a backward
     /// pass, call this inside [`no_grad`](crate::ops::no_grad). The reference of preferences is the model's base.
     pub fn loss(&self, model: &Model, indices: &[usize], checkpointing: bool) -> Result<Loss> {
-        self.loss_against(&Reference::default(), model, indices, checkpointing)
+        self.loss_against(&Reference::default(), model, (indices, usize::MAX), checkpointing)
     }
 
     pub(crate) fn loss_against(
         &self,
         reference: &Reference,
         model: &Model,
-        indices: &[usize],
+        (indices, at_once): (&[usize], usize),
         checkpointing: bool,
     ) -> Result<Loss> {
         if !std::ptr::eq(TaskEntry::of(model)?, self.task) {
             return Err(Error::invalid("this data set was loaded for another kind of model"));
         }
-        let run = Run { model, checkpointing, reference, indices: &self.batch(indices)?, members: &self.members };
+        let (teacher, at_once) = (self.teacher(), self.pools_batches().then_some(at_once));
+        let run = Run {
+            model,
+            checkpointing,
+            at_once,
+            reference,
+            teacher,
+            indices: &self.batch(indices)?,
+            members: &self.members,
+        };
         let loss = self.examples.loss(run)?;
         let loss = match &self.class_weights {
             Some(of_class) => weights::apply(loss, of_class)?,
@@ -314,7 +350,7 @@ impl Dataset {
         let sum = |of: fn(&Self, usize) -> usize| indices.iter().map(|&index| of(self, index)).sum();
         let usual =
             if self.objective().records() == Records::Supervised { sum(Self::supervised) } else { indices.len() };
-        Ok(Loss { count: loss.count.or(Some(usual)), tokens: Some(sum(Self::tokens)), ..loss })
+        Ok(Loss { count: loss.count.or(Some(usual)), tokens: loss.tokens.or(Some(sum(Self::tokens))), ..loss })
     }
 
     /// The loss of answers that `model` has written to some of these prompts.
@@ -326,7 +362,8 @@ impl Dataset {
         checkpointing: bool,
     ) -> Result<Loss> {
         let (settings, (records, mismatched, means)) = (&self.facts.settings, Default::default());
-        let answers = Answers { model, checkpointing, reference, settings, records, mismatched, means };
+        let answers =
+            Answers { model, checkpointing, reference, teacher: self.teacher(), settings, records, mismatched, means };
         self.objective().entry().loss_of_groups(groups, answers)
     }
 

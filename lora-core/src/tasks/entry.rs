@@ -8,8 +8,9 @@ use super::example::Example;
 use super::inputs::{Input, Inputs};
 use super::number::Number;
 use super::source::Source;
-use super::task::{Decode, Preview, TrainingTask};
+use super::task::{Decode, Preview, Role, TrainingTask};
 use super::{DataOptions, Metric, Prediction, Stats};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::heads::{Head, HeadEntry};
@@ -26,13 +27,13 @@ pub struct TaskEntry {
     pub(super) head: Head,
     pub(super) unit: &'static str,
     pub(super) lr: f64,
-    pub(super) compares_in_batch: bool,
     pub(super) most_epochs: usize,
     pub(super) metrics: &'static [Metric],
     pub(crate) settings: &'static [Number],
     pub(super) fields: &'static [&'static str],
     pub(super) read: fn(&mut Source<'_>) -> Result<Box<dyn Examples>>,
     recognises: fn(&Fields, &DataOptions) -> bool,
+    suits: fn(&Checkpoint, &Fields, &DataFiles, &DataOptions) -> bool,
     pub(super) classes: fn(&DataFiles, &DataOptions) -> Result<Vec<String>>,
     pub(super) inputs: fn(&DataFiles, &DataOptions) -> Result<Inputs<Input>>,
     pub(super) predict: Predict,
@@ -49,13 +50,13 @@ impl TaskEntry {
             head: T::HEAD,
             unit: T::UNIT,
             lr: T::LR,
-            compares_in_batch: T::COMPARES_IN_BATCH,
             most_epochs: T::MOST_EPOCHS,
             metrics: T::METRICS,
             settings: T::SETTINGS,
             fields: T::FIELDS,
             read: |source| T::read(source).map(|(task, all)| Box::new(Typed { task, all }) as _),
             recognises: T::recognises,
+            suits: T::suits,
             classes: T::classes,
             inputs: T::inputs,
             predict: T::predict,
@@ -87,6 +88,16 @@ impl TaskEntry {
         }
     }
 
+    /// The one that `checkpoint` calls for, on data with this first `record`.
+    pub(super) fn suiting(
+        checkpoint: &Checkpoint,
+        record: &Fields,
+        files: &DataFiles,
+        options: &DataOptions,
+    ) -> Option<&'static Self> {
+        Self::linked().into_iter().find(|entry| (entry.suits)(checkpoint, record, files, options))
+    }
+
     /// The one that `record` is for: the first that recognises it, unless another that does is to come before.
     pub(super) fn recognising(record: &Fields, options: &DataOptions) -> Option<&'static Self> {
         let all = Vec::from_iter(Self::linked().into_iter().filter(|entry| (entry.recognises)(record, options)));
@@ -104,6 +115,8 @@ pub(super) trait Examples: Debug + Send + Sync {
     fn describe(&self, indices: &[usize], stats: &Stats) -> String;
     fn fingerprint(&self, index: usize, hash: &mut Fnv);
     fn tokens_at_once(&self, indices: &[usize], model: &Model) -> usize;
+    fn compares_in_batch(&self) -> bool;
+    fn completed(&self, indices: &[usize], model: &Model, role: Role) -> Result<Option<Box<dyn Examples>>>;
 }
 
 #[derive(Debug)]
@@ -149,5 +162,18 @@ impl<T: TrainingTask> Examples for Typed<T> {
 
     fn tokens_at_once(&self, indices: &[usize], model: &Model) -> usize {
         self.task.tokens_at_once(&self.at(indices), model)
+    }
+
+    fn compares_in_batch(&self) -> bool {
+        self.task.compares_in_batch()
+    }
+
+    fn completed(&self, indices: &[usize], model: &Model, role: Role) -> Result<Option<Box<dyn Examples>>> {
+        match self.task.completed(&self.at(indices), model, role)? {
+            Some((_, all)) if all.len() != indices.len() => {
+                Err(Error::invalid("a task must complete each example once"))
+            }
+            completed => Ok(completed.map(|(task, all)| Box::new(Self { task, all }) as _)),
+        }
     }
 }

@@ -80,6 +80,12 @@ impl<T> Example<T> {
         Self { subjects: subjects.into_iter().map(|text| Fnv::of(text.as_bytes())).collect(), ..self }
     }
 
+    /// The same example with `more` sequences after its own, and another target.
+    pub fn extended(&self, more: impl IntoIterator<Item = Sequence>, target: T) -> Self {
+        let (own, subjects) = (Self::new(self.sequences.iter().cloned().chain(more), target), self.subjects.clone());
+        Self { lost: self.lost, continues: self.continues, record: self.record, subjects, ..own }
+    }
+
     /// An image or a clip counts as one token.
     #[cfg(any(feature = "image", feature = "audio"))]
     pub(super) fn of_media(self, media: Media, digest: u64) -> Self {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::encoder::Encoder;
 use super::objectives::Objective;
 use super::sampling::Sampling;
+use super::teacher::Teacher;
 use crate::checkpoint::Checkpoint;
 use crate::config::Usage;
 use crate::format::Decided;
@@ -34,6 +35,7 @@ pub(super) struct Facts {
     pub(super) least_batch: usize,
     /// The names of the classes, and the class of each example, if examples have one.
     pub(super) classes: Option<(Vec<String>, Vec<u32>)>,
+    pub(super) teacher: Option<Arc<Teacher>>,
     /// The examples as prompts, if their answers are to be sampled.
     pub(super) sampling: Option<Arc<Sampling>>,
     /// Each record as JSON, if they were to be kept.
@@ -56,6 +58,7 @@ impl Facts {
             settings: Vec::new(),
             least_batch: 1,
             classes: None,
+            teacher: encoder.options.teacher.clone(),
             sampling: None,
             records: encoder.options.keeps_records.then(Vec::new),
         }

@@ -55,6 +55,7 @@ impl Dataset {
         let options = &options.for_model(model);
         let (entry, mut source) =
             (TaskEntry::of(model)?, Source::new(files, Encoder::new(model, checkpoint, options)?));
+        options.teacher.iter().try_for_each(|teacher| teacher.check_fits(model, source.encoder.tokenizer().ok()))?;
         entry.settings.iter().try_for_each(|&number| source.derive(number, number.default).map(drop))?;
         let examples = (entry.read)(&mut source)?;
 
@@ -68,6 +69,7 @@ impl Dataset {
         heeded.extend(heeded.contains(&PROMPT_FIELD).then_some(PROMPT_TEMPLATE));
         let has_images = (0..examples.count()).any(|index| examples.get(index).images().next().is_some());
         heeded.extend(has_images.then_some(IMAGE_SIZE));
+        options.teacher.iter().filter(|_| has_images).try_for_each(|teacher| teacher.check_sees_as(model))?;
         options.warn_of_idle(&heeded, &mut warnings);
 
         let task = model.task_name().filter(|&task| task != TaskName::Classify).map(|task| task.to_string());
@@ -86,9 +88,12 @@ impl Dataset {
             given => given,
         };
         let own = entry.settings.iter().chain(facts.objective.entry().settings).chain(&SAMPLING_SETTINGS);
-        let is_chosen =
-            |&&(setting, value): &&(_, f64)| own.clone().any(|it| it.setting == setting && it.default != value);
-        let is_pair = |index| examples.get(index).sequences.first().is_some_and(|first| !first.types.is_empty());
+        let is_chosen = |&&(setting, value): &&(_, f64)| {
+            own.clone().find(|it| it.setting == setting).is_some_and(|it| it.default != value)
+        };
+        let is_pair = |index| {
+            facts.usage.has_pairs || examples.get(index).sequences.first().is_some_and(|first| !first.types.is_empty())
+        };
         let format = if has_text { encoder.usage() } else { earlier.format_alone() };
         let image_size = options.image_size.filter(|_| has_images).or(earlier.image_size);
         let of_processor = model.vision().zip(image_size).map(|(vision, edge)| vision.processor_settings(edge));

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::images::{Occasion, PlacedImage, embeddings, image_tokens};
 use crate::model::is_dropping;
 use crate::network::{CausalLm, Model, Pass};
-use crate::ops::{Packing, grad_enabled};
+use crate::ops::{Divergence, Packing, grad_enabled, no_grad};
 use crate::records::values::IGNORED;
 use crate::tasks::example::Sequence;
 
@@ -53,6 +53,26 @@ pub(super) fn next_token_loss(model: &Model, batch: &[&Sequence], pass: &Pass) -
     let layout = Layout::of(model, batch, pass)?;
     let (hidden, targets) = layout.head_inputs(decoder, &layout.targets, device)?;
     Ok(decoder.head().cross_entropy(&hidden, &targets)?)
+}
+
+/// The mean over the targets of `batch` of how the two models' distributions differ.
+pub(super) fn divergence(
+    [student, teacher]: [&Model; 2],
+    batch: &[&Sequence],
+    pass: &Pass,
+    direction: Divergence,
+) -> Result<Tensor> {
+    let hidden = |model: &Model, pass: &Pass| {
+        let layout = Layout::of(model, batch, pass)?;
+        Ok::<_, Error>(layout.head_inputs(decoder(model)?, &layout.targets, model.device())?.0)
+    };
+    // The teacher goes first, and has let go of its activations when the student keeps its own.
+    let of_teacher = no_grad(|| hidden(teacher, &teacher.pass(false)))?;
+    Ok(decoder(student)?.head().divergence(
+        &hidden(student, pass)?,
+        (decoder(teacher)?.head(), &of_teacher),
+        direction,
+    )?)
 }
 
 /// The log-probabilities of some answers' tokens, with their gradient. It gives them in f64 on the CPU.

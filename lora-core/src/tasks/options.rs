@@ -1,7 +1,11 @@
 //! What the user can say about how to read a data set.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Teacher;
+use crate::checkpoint::Checkpoint;
 
 use super::objectives::Objective;
 use crate::format::{Decided, PromptFormat};
@@ -19,6 +23,7 @@ settings! {
         pub(crate) date: Option<String>,
         /// The values of tasks' and objectives' own settings.
         pub(super) numbers: BTreeMap<String, f64>,
+        pub(crate) teacher: Option<Arc<Teacher>>,
         /// Whether the records are kept, to be written out again.
         pub(crate) keeps_records: bool,
         /// Whether a run is to train on the records.
@@ -78,8 +83,16 @@ settings! {
     "Preferences and rewards" {
         // The examples record it.
         /// Learn from right answers (sft), from pairs (dpo), from answers marked good or bad (kto), from rewards (grpo), or
-        /// by another loss. Default: grpo with a `reward`, or else what the records' fields say.
-        objective(objective: Objective) "OBJECTIVE": Option<Objective> = None, [MayChange, Follows(&["data", "reward"])];
+        /// by another loss. Default: grpo with a `reward`, or else what the records' fields and a `teacher` say.
+        objective(objective: Objective) "OBJECTIVE": Option<Objective> = None, [MayChange, Follows(&["data", "reward", "teacher"])];
+    }
+    "Retrieval" {
+        /// Rank held-out queries against the passages of this file too: records with a text, or one on each line.
+        corpus(path: impl Into<PathBuf>) "PATH": Option<PathBuf> = None, [MayChange];
+        /// Also train the first so many dimensions of an embedding to work by themselves, as in 256,64 (Matryoshka).
+        matryoshka_dims(sizes: Vec<usize>) "SIZES": Vec<usize> = Vec::new(), [Commas];
+        /// Keep only the first so many dimensions of an embedding. Default: the checkpoint's.
+        truncate_dim(size: usize) "SIZE": Option<usize> = None, [];
     }
 }
 
@@ -88,6 +101,11 @@ impl DataOptions {
     /// image, is otherwise used or refused.
     pub fn ignore_fields(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { ignore_field: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Has the model learn from the distribution of a `teacher` with the same tokens, which was loaded from `checkpoint`.
+    pub fn teacher(self, teacher: Model, checkpoint: &Checkpoint) -> Self {
+        Self { teacher: Some(Teacher::new(teacher, checkpoint).into()), ..self }
     }
 
     /// Embeds texts after the checkpoint's prompt of this name, such as `query`, instead of its default one.

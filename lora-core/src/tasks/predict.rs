@@ -13,7 +13,9 @@ use crate::error::{Error, Result};
 use crate::heads::Recipe;
 use crate::network::{Model, Task};
 use crate::records::{DataFiles, Warnings};
-use crate::setting::{DATA, ENCODING, MAX_LEN, PAIR, PAIR_FIELD, PROMPT, PROMPT_NAME, TEXT_FIELD, THRESHOLD};
+use crate::setting::{
+    DATA, ENCODING, MAX_LEN, PAIR, PAIR_FIELD, PROMPT, PROMPT_NAME, TEXT_FIELD, THRESHOLD, TRUNCATE_DIM,
+};
 
 impl DataFiles {
     /// Each record's prompt or chat, less its answer. In a file of plain text, each line is a prompt.
@@ -119,7 +121,7 @@ pub(crate) fn doubts_of_predicting(
     heeded.extend(predictor(model)?.settings.iter().map(|number| number.setting));
     heeded.extend((model.task_name() == Some(TaskName::MultiLabel)).then_some(THRESHOLD));
     if model.task_name() == Some(TaskName::Embed) {
-        heeded.insert(PROMPT_NAME);
+        heeded.extend([PROMPT_NAME, TRUNCATE_DIM]);
         Recipe::read(checkpoint)?.doubts(options.prompt_name.is_none()).iter().for_each(|it| warnings.add("", it));
     }
     options.warn_of_idle(&heeded, &mut warnings);

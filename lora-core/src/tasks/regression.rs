@@ -1,4 +1,4 @@
-//! Regression: a number for each text, or pair of texts. A reranker's one logit is such a number.
+//! Regression: a number for each text, or pair of texts.
 
 use candle_core::{DType, Tensor};
 use lora_derive::task;
@@ -60,12 +60,7 @@ impl TrainingTask for Regression {
     }
 
     fn score(&self, outputs: &[(&Example<f32>, &[f32])], scores: &mut Scores) -> Result<()> {
-        let sides = outputs.iter().map(|(example, given)| (f64::from(example.target), f64::from(given[0])));
-        let sides: [Vec<f64>; 2] = <(Vec<_>, Vec<_>)>::from_iter(sides).into();
-        let both = [("pearson", correlation(&sides)), ("spearman", correlation(&sides.each_ref().map(|it| ranks(it))))];
-        // Where either side is constant, there is none.
-        let defined = both.into_iter().filter(|(_, value)| value.is_finite());
-        scores.metrics.extend(defined.map(|(name, value)| (name.to_owned(), value)));
+        add_correlations(outputs.iter().map(|(example, given)| (example.target, given[0])), scores);
         Ok(())
     }
 
@@ -86,7 +81,10 @@ impl TrainingTask for Regression {
 
 /// `input` is the field that the number belongs to.
 fn number(record: &Record<'_>, options: &DataOptions, input: &str) -> Result<f32, Refusal> {
-    let name = labels::field(record.fields, options);
+    number_in(record, labels::field(record.fields, options), input)
+}
+
+pub(super) fn number_in(record: &Record<'_>, name: &str, input: &str) -> Result<f32, Refusal> {
     let value = record.need(name, LABEL_FIELD, [input, name])?;
     let text = value.as_str().unwrap_or_default();
     match values::number(value).or_else(|| numbers::decimal(text, record.expects_decimal_commas())) {
@@ -97,7 +95,7 @@ fn number(record: &Record<'_>, options: &DataOptions, input: &str) -> Result<f32
             quoted(text)
         )),
         _ => Err(format!(
-            "{} is {}, but a regression needs a number such as 3.5; correct it, or empty it to skip the record",
+            "{} is {}, but this task needs a number such as 3.5; correct it, or empty it to skip the record",
             quoted(name),
             values::describe(value)
         )),
@@ -113,6 +111,16 @@ fn names_a_total(record: &Record<'_>, input: &str) -> bool {
 /// A spreadsheet sums the numbers before it rounds them for show.
 fn is_near(number: f64, total: f64) -> bool {
     (number - total).abs() <= 0.01 * total.abs()
+}
+
+/// Adds Pearson's and Spearman's correlation between what is wanted and what was given.
+pub(super) fn add_correlations(pairs: impl Iterator<Item = (f32, f32)>, scores: &mut Scores) {
+    let sides: [Vec<f64>; 2] =
+        <(Vec<_>, Vec<_>)>::from_iter(pairs.map(|(left, right)| (f64::from(left), f64::from(right)))).into();
+    let both = [("pearson", correlation(&sides)), ("spearman", correlation(&sides.each_ref().map(|it| ranks(it))))];
+    // Where either side is constant, there is none.
+    let defined = both.into_iter().filter(|(_, value)| value.is_finite());
+    scores.metrics.extend(defined.map(|(name, value)| (name.to_owned(), value)));
 }
 
 fn correlation(sides: &[Vec<f64>; 2]) -> f64 {

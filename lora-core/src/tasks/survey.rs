@@ -33,7 +33,10 @@ impl Survey {
             let names = Vec::from_iter(first.keys().cloned());
             Names::new(options).make_a_record(&names) && !language_model::is_for_writing(first, options)
         });
-        let recognised = || Some(TaskName(TaskEntry::recognising(first.as_ref()?, options)?.id));
+        let recognised = || {
+            let suiting = TaskEntry::suiting(checkpoint, first.as_ref()?, files, options);
+            Some(TaskName(suiting.or(TaskEntry::recognising(first.as_ref()?, options))?.id))
+        };
         let task = match stated.or_else(recognised) {
             #[cfg(feature = "image")]
             None if !super::image_classes::folder_names(files)?.is_empty() => Some(TaskName::Classify),

@@ -11,6 +11,7 @@ use super::inputs::{Input, Inputs};
 use super::number::Number;
 use super::source::Source;
 use super::{DataOptions, Metric, Prediction, Stats};
+use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::heads::Head;
@@ -19,6 +20,18 @@ use crate::records::{DataFiles, Fields};
 
 /// Turns token ids into text.
 pub type Decode<'a> = &'a dyn Fn(&[u32]) -> Result<String>;
+
+/// A task with its examples.
+pub(super) type Completed<T> = (T, Vec<Example<<T as TrainingTask>::Target>>);
+
+/// What some examples are for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// They are trained on.
+    Training,
+    /// They are only scored.
+    HeldOut,
+}
 
 /// What a model can be trained for. `#[task(id = "..")]` on the `impl` registers it.
 ///
@@ -36,12 +49,10 @@ pub trait TrainingTask: Debug + Send + Sync + Sized + 'static {
     const HEAD: Head;
     /// One of the things that the loss is a mean of.
     const UNIT: &'static str = "example";
-    /// Its default learning rate. A run lowers it for a wide model, and for a large alpha.
-    const LR: f64 = 5e-4;
+    /// Its default learning rate. A run lowers it for a wide model, a large alpha and many epochs.
+    const LR: f64 = 1e-3;
     /// How often a run repeats a small data set, at the most, unless it is told how long to train.
     const MOST_EPOCHS: usize = 5;
-    /// Whether an example's loss depends on the others of its batch, which must then never be split.
-    const COMPARES_IN_BATCH: bool = false;
     /// The metrics that a line of progress shows, in their order. JSON has all.
     const METRICS: &'static [Metric] = &[];
     /// Its own settings. Each becomes a flag and a key of `run.toml`, and the adapter remembers its value.
@@ -63,6 +74,23 @@ pub trait TrainingTask: Debug + Send + Sync + Sized + 'static {
         Ok(())
     }
 
+    /// Whether an example's loss depends on the others of its batch. All batches of a step then come as one, of which
+    /// [`Batch::outputs`] runs a part at a time.
+    fn compares_in_batch(&self) -> bool {
+        false
+    }
+
+    /// Completes the `examples` of one side of a split, such as with negatives that `model` finds among them. It gives one
+    /// example for each, made by [`Example::extended`], and the task for those.
+    fn completed(
+        &self,
+        _examples: &[&Example<Self::Target>],
+        _model: &Model,
+        _role: Role,
+    ) -> Result<Option<Completed<Self>>> {
+        Ok(None)
+    }
+
     /// One line on some of the examples.
     fn describe(&self, _examples: &[&Example<Self::Target>], stats: &Stats) -> String {
         stats.with_details("", "")
@@ -70,6 +98,11 @@ pub trait TrainingTask: Debug + Send + Sync + Sized + 'static {
 
     /// Whether a record can be for no other task, so that the user need not name this one.
     fn recognises(_record: &Fields, _options: &DataOptions) -> bool {
+        false
+    }
+
+    /// Whether this checkpoint calls for this task on data with such a first record, whichever other recognises that.
+    fn suits(_checkpoint: &Checkpoint, _record: &Fields, _files: &DataFiles, _options: &DataOptions) -> bool {
         false
     }
 

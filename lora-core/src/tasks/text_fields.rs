@@ -2,7 +2,7 @@
 
 use super::DataOptions;
 use super::inputs::{Input, Inputs};
-use super::pairs::{self, GLUE_LABELS, GLUE_PAIRS};
+use super::pairs::{self, GLUE_LABELS, KNOWN_PAIRS};
 use crate::error::Result;
 use crate::records::values::{self, Refusal, same_name};
 use crate::records::{Columns, DataFiles, Record};
@@ -51,7 +51,7 @@ impl<'a> Names<'a> {
     }
 
     fn texts(&self, record: &Record<'_>) -> Result<Input, Refusal> {
-        let of_glue = pairs::of_glue(record.fields).filter(|_| !self.names_texts());
+        let of_glue = pairs::known(record.fields).filter(|_| !self.names_texts());
         for name in record.fields.keys().filter(|name| of_glue.is_some() && pairs::describes_glue_record(name)) {
             record.take(name);
         }
@@ -73,12 +73,12 @@ impl<'a> Names<'a> {
 impl Columns for Names<'_> {
     fn is_wanted(&self, name: &str) -> bool {
         let own = [self.text, self.pair, self.label(), "labels", "input_ids", "attention_mask", "token_type_ids"];
-        own.iter().chain(GLUE_PAIRS.as_flattened()).chain(&GLUE_LABELS).any(|wanted| same_name(name, wanted))
+        own.iter().chain(KNOWN_PAIRS.as_flattened()).chain(&GLUE_LABELS).any(|wanted| same_name(name, wanted))
     }
 
     fn make_a_record(&self, names: &[String]) -> bool {
         let has = |wanted: &&str| names.iter().any(|name| same_name(name, wanted));
-        let is_glue = GLUE_PAIRS.iter().any(|pair| pair.iter().all(has));
+        let is_glue = KNOWN_PAIRS.iter().any(|pair| pair.iter().all(has));
         let has_label = [self.label(), "labels"].iter().any(has) || (is_glue && GLUE_LABELS.iter().any(has));
         ([self.text, "input_ids"].iter().any(has) || is_glue) && (has_label || !self.needs_label)
     }

@@ -3,9 +3,9 @@
 use candle_core::Tensor;
 use lora_derive::task;
 
-use super::batch::pack;
 use super::next_token::{after_start, next_token_loss};
 use super::opening::{Asking, Opening, Rules};
+use super::parts::pack;
 use super::prompt::Content;
 use super::{
     Batch, DataOptions, Decode, Encoder, Example, Preview, Reader, Sequence, Source, Stats, TrainingTask,

@@ -10,7 +10,7 @@ mod encode;
 mod gguf;
 mod literal;
 mod markup;
-mod pair;
+pub(crate) mod pair;
 mod sentencepiece;
 mod syntax;
 mod template;

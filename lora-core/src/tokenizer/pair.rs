@@ -8,24 +8,20 @@ use crate::error::Result;
 /// A token of the frame around a pair, or with `Err` the place of its first or second text. Each has its token type.
 type Slot = (Result<u32, usize>, u32);
 
-impl Tokenizer {
-    /// At most `max_len` ids, their token types, and how many were cut. The longer text is cut first.
-    pub(crate) fn encode_pair_within(&self, texts: [&str; 2], max_len: usize) -> Result<([Vec<u32>; 2], usize)> {
-        let texts = [self.ids_in_pieces(texts[0], false)?, self.ids_in_pieces(texts[1], false)?];
-        let kept = longest_first(texts.each_ref().map(Vec::len), self.room_of_pair(max_len)?);
-        let (pair, _) = self.joined([0, 1].map(|text| &texts[text][..kept[text]]))?;
-        Ok((pair, texts[0].len() + texts[1].len() - kept[0] - kept[1]))
+/// The special tokens around and between two texts.
+#[derive(Debug, Clone)]
+pub(crate) struct PairFrame(Vec<Slot>);
+
+impl PairFrame {
+    /// How many ids fit beside it.
+    pub(crate) fn room(&self, max_len: usize) -> Result<usize> {
+        room(max_len, self.0.iter().filter(|(slot, _)| slot.is_ok()).count())
     }
 
-    /// How many ids fit beside the special tokens of a pair.
-    pub(crate) fn room_of_pair(&self, max_len: usize) -> Result<usize> {
-        room(max_len, self.pair_frame()?.iter().filter(|(slot, _)| slot.is_ok()).count())
-    }
-
-    /// The ids of both texts with the special tokens, their token types, and where the second starts.
-    pub(crate) fn joined(&self, texts: [&[u32]; 2]) -> Result<([Vec<u32>; 2], usize)> {
+    /// The ids of both texts in it, their token types, and where the second starts.
+    pub(crate) fn joined(&self, texts: [&[u32]; 2]) -> ([Vec<u32>; 2], usize) {
         let (mut ids, mut types, mut starts) = (Vec::new(), Vec::new(), [0; 2]);
-        for (slot, token_type) in self.pair_frame()? {
+        for &(slot, token_type) in &self.0 {
             match slot {
                 Ok(id) => ids.push(id),
                 Err(text) => {
@@ -35,10 +31,28 @@ impl Tokenizer {
             }
             types.resize(ids.len(), token_type);
         }
-        Ok(([ids, types], starts[1]))
+        ([ids, types], starts[1])
     }
 
-    fn pair_frame(&self) -> Result<Vec<Slot>> {
+    /// The same with at most `room` ids of the texts, and how many were cut. The longer text is cut first.
+    pub(crate) fn joined_within(&self, texts: [&[u32]; 2], room: usize) -> ([Vec<u32>; 2], usize) {
+        let kept = longest_first(texts.map(<[u32]>::len), room);
+        (
+            self.joined([0, 1].map(|text| &texts[text][..kept[text]])).0,
+            texts[0].len() + texts[1].len() - kept[0] - kept[1],
+        )
+    }
+}
+
+impl Tokenizer {
+    /// At most `max_len` ids, their token types, and how many were cut.
+    pub(crate) fn encode_pair_within(&self, texts: [&str; 2], max_len: usize) -> Result<([Vec<u32>; 2], usize)> {
+        let (texts, frame) =
+            ([self.ids_in_pieces(texts[0], false)?, self.ids_in_pieces(texts[1], false)?], self.pair_frame()?);
+        Ok(frame.joined_within([&texts[0], &texts[1]], frame.room(max_len)?))
+    }
+
+    pub(crate) fn pair_frame(&self) -> Result<PairFrame> {
         let around = |ids: &[u32], token_type| Vec::from_iter(ids.iter().map(|&id| (Ok(id), token_type)));
         let (before, after) = (&self.frame.before[..], &self.frame.after[..]);
         // transformers goes by these two classes, whatever tokenizer.json says.
@@ -53,11 +67,13 @@ impl Tokenizer {
                     pair.get_ids().iter().zip(pair.get_sequence_ids()).zip(pair.get_type_ids()).map(slot),
                 );
                 slots.dedup_by(|next, slot| next.0.is_err() && next.0 == slot.0);
-                return Ok(slots);
+                return Ok(PairFrame(slots));
             }
         };
-        Ok([around(before, 0), vec![(Err(0), 0)], around(&between, 0), vec![(Err(1), second)], around(after, second)]
-            .concat())
+        Ok(PairFrame(
+            [around(before, 0), vec![(Err(0), 0)], around(&between, 0), vec![(Err(1), second)], around(after, second)]
+                .concat(),
+        ))
     }
 }
 

@@ -21,17 +21,19 @@ impl<'a> Examples<'a, Model> {
     /// The reference of preferences is the model as a run on these examples starts, and until then the model's base.
     pub fn from_dataset(dataset: &'a Dataset, checkpointing: bool) -> Self {
         let reference = Rc::<Reference>::default();
-        let start = (dataset.objective() != Objective::Sft).then(|| reference.clone());
-        let loss =
-            move |model: &Model, indices: &[usize]| dataset.loss_against(&reference, model, indices, checkpointing);
+        let start = (dataset.objective() != Objective::Sft && dataset.teacher().is_none()).then(|| reference.clone());
+        let loss = move |model: &Model, indices: &[usize], at_once| {
+            dataset.loss_against(&reference, model, (indices, at_once), checkpointing)
+        };
         let of_batch = loss.clone();
-        let mut examples = Self::with_loss(dataset.len(), move |model, indices, _| of_batch(model, indices));
+        let mut examples =
+            Self::with_loss(dataset.len(), move |model, indices, occasion| of_batch(model, indices, occasion.at_once));
         // A fault shows in any example, and the shortest cost least.
         examples.checked_loss = Some(Box::new(move |model, indices| {
             let mut indices = indices.to_vec();
             indices.sort_by_key(|&index| (dataset.supervised(index) == 0, dataset.tokens(index)));
             indices.truncate(dataset.least_batch().max(1));
-            Ok(loss(model, &indices)?.mean)
+            Ok(loss(model, &indices, usize::MAX)?.mean)
         }));
         examples.described_by(dataset, start)
     }
@@ -42,6 +44,7 @@ impl<'a> Examples<'a, Model> {
         self.usage = dataset.usage().clone();
         self.settings = dataset.settings();
         self.regime = match dataset.objective().records() {
+            _ if dataset.pools_batches() => Regime::Pooled,
             Records::Supervised => Regime::Supervised,
             Records::Marked => Regime::ComparedInFixedBatches,
             Records::Pairs | Records::Sampled => Regime::Compared,
@@ -69,7 +72,9 @@ impl Trainer {
     /// Refuses settings with which `model` could learn nothing from `dataset`.
     pub(crate) fn check_can_learn(&self, model: &Model, dataset: &Dataset) -> Result<()> {
         let (least, config) = (dataset.least_batch(), model.adapter_config(DEFAULT_ADAPTER));
-        if self.settings.batch_size < least {
+        if self.settings.batch_size.saturating_mul(if dataset.pools_batches() { self.settings.grad_accum } else { 1 })
+            < least
+        {
             let why = "these records learn from the others in their batch, so a batch of one teaches nothing";
             return Err(Error::invalid(format!("{why}; {BATCH_SIZE} must be at least {least}")));
         }

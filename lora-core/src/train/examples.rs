@@ -14,14 +14,28 @@ use crate::network::{Confusion, F1, Loss, Metrics, Scores};
 use crate::ops;
 use crate::setting::Setting;
 
-/// Also gets the key of the step's random choices.
-type LossFn<'a, M> = Box<dyn Fn(Access<'_, M>, &[usize], u64) -> Result<Loss> + 'a>;
+type LossFn<'a, M> = Box<dyn Fn(Access<'_, M>, &[usize], Occasion) -> Result<Loss> + 'a>;
 /// The loss whose gradient is checked, given the first batch.
 type CheckedLoss<'a, M> = Box<dyn Fn(&M, &[usize]) -> Result<Tensor> + 'a>;
 /// Sees the model as a run starts. It may give a checksum of that, which a resumed run must match.
 type Begin<'a, M> = Box<dyn Fn(&M) -> Result<Option<u64>> + 'a>;
 /// Adds what follows from the outputs of all examples, each after its index.
 type Judge<'a> = Box<dyn Fn(&[(usize, Vec<f32>)], &mut Scores) -> Result<()> + 'a>;
+
+/// What a loss is told beside its batch.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Occasion {
+    /// That of the step's random choices.
+    pub(super) key: u64,
+    /// How many examples of a pooled batch may go through the model together.
+    pub(super) at_once: usize,
+}
+
+impl Occasion {
+    pub(super) fn keyed(key: u64) -> Self {
+        Self { key, at_once: usize::MAX }
+    }
+}
 
 /// A model as its owner lends it.
 pub(super) enum Access<'m, M: ?Sized> {
@@ -44,7 +58,9 @@ pub(super) enum Regime {
     Supervised,
     /// Answers are compared by their probabilities, so there is no dropout.
     Compared,
-    /// Also with the others of their batch, which therefore stays the same in every epoch.
+    /// They are compared with the others of their step, whose batches are therefore pooled.
+    Pooled,
+    /// Answers are also compared with the others of their batch, which therefore stays the same in every epoch.
     ComparedInFixedBatches,
 }
 
@@ -73,10 +89,10 @@ impl<'a, M: ?Sized> Examples<'a, M> {
         Self::with_loss(count, move |model, indices, _| Ok(loss(model, indices)?.into()))
     }
 
-    pub(super) fn with_loss(count: usize, loss: impl Fn(&M, &[usize], u64) -> Result<Loss> + 'a) -> Self {
-        Self::with_access(count, move |model, indices, key| match model {
-            Access::Shared(model) => loss(model, indices, key),
-            Access::Mutable(model) => loss(model, indices, key),
+    pub(super) fn with_loss(count: usize, loss: impl Fn(&M, &[usize], Occasion) -> Result<Loss> + 'a) -> Self {
+        Self::with_access(count, move |model, indices, occasion| match model {
+            Access::Shared(model) => loss(model, indices, occasion),
+            Access::Mutable(model) => loss(model, indices, occasion),
         })
     }
 
@@ -85,7 +101,7 @@ impl<'a, M: ?Sized> Examples<'a, M> {
         Ok((self.begin)(reference)?.map(|checksum| format!("{checksum:016x}")))
     }
 
-    fn with_access(count: usize, loss: impl Fn(Access<'_, M>, &[usize], u64) -> Result<Loss> + 'a) -> Self {
+    fn with_access(count: usize, loss: impl Fn(Access<'_, M>, &[usize], Occasion) -> Result<Loss> + 'a) -> Self {
         Self {
             count,
             fingerprint: None,
@@ -122,11 +138,11 @@ impl<'a, M: ?Sized> Examples<'a, M> {
         &self,
         model: Access<'_, M>,
         indices: &[usize],
-        key: u64,
+        occasion: Occasion,
         totals: &mut Totals,
     ) -> Result<Option<(Tensor, f64)>> {
         let Loss { mean, count, tokens, metrics, weight, classified, outputs } =
-            ops::keep_cache_gradients(|| (self.loss)(model, indices, key))?;
+            ops::keep_cache_gradients(|| (self.loss)(model, indices, occasion))?;
         if mean.elem_count() != 1 {
             let dims = mean.dims();
             return Err(Error::invalid(format!("the loss has shape {dims:?}; return one number, as `mean_all` does")));
@@ -186,7 +202,7 @@ impl<'a, M: LoraModel + ?Sized> Examples<'a, M> {
     pub(super) fn check_gradient(&self, model: &mut M, indices: &[usize], key: u64) -> Result<Finding> {
         spot_check(model, |model| match &self.checked_loss {
             Some(loss) => loss(model, indices),
-            None => Ok((self.loss)(Access::Mutable(model), indices, key)?.mean),
+            None => Ok((self.loss)(Access::Mutable(model), indices, Occasion::keyed(key))?.mean),
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::examples::Examples;
+use super::examples::{Examples, Occasion};
 use super::reward::{Answer, Reward};
 use crate::error::{Error, Result};
 use crate::generate::sample;
@@ -16,12 +16,13 @@ impl<'a> Examples<'a, Model> {
     /// GRPO: each batch samples answers to its prompts, and learns from how they differ in the sum of `rewards`.
     ///
     /// `prompts` must have been read with [`Objective::Grpo`](crate::data::Objective::Grpo). When such examples are
-    /// scored, the loss is minus the mean reward.
+    /// scored, the loss is minus the mean reward. Prompts that were read with a teacher need no rewards.
     pub fn from_rewards(prompts: &'a Dataset, rewards: &'a [Reward<'_>], checkpointing: bool) -> Result<Self> {
         let no_prompts =
             || Error::invalid("rewards need data that was read with `DataOptions::objective(Objective::Grpo)`");
         let (sampling, members) = prompts.prompts().ok_or_else(no_prompts)?;
-        if rewards.is_empty() {
+        let is_taught = prompts.objective().needs_teacher();
+        if rewards.is_empty() && !is_taught {
             return Err(Error::invalid(format!(
                 "GRPO needs a reward; pass {REWARD} equals:FIELD, regex:PATTERN, json, model:ADAPTER or program:COMMAND"
             )));
@@ -31,7 +32,7 @@ impl<'a> Examples<'a, Model> {
         }
         let (tokenizer, reference) = (Tokenizer::required(&sampling.checkpoint)?, Rc::<Reference>::default());
         let (start, count) = (reference.clone(), sampling.generations);
-        let examples = Self::with_loss(prompts.len(), move |model, indices, key| {
+        let examples = Self::with_loss(prompts.len(), move |model, indices, Occasion { key, .. }| {
             let seeded = Vec::from_iter(
                 indices.iter().map(|&index| (&sampling.prompts[members[index]], mix(key, index as u64))),
             );
@@ -52,7 +53,7 @@ impl<'a> Examples<'a, Model> {
             });
             prompts.loss_of_groups(&reference, model, &Vec::from_iter(groups), checkpointing)
         });
-        let is_free = prompts.numbers().any(|number| number == (BETA, 0.0));
+        let is_free = is_taught || prompts.numbers().any(|number| number == (BETA, 0.0));
         let mut examples = examples.described_by(prompts, (!is_free).then_some(start));
         let specs = Vec::from_iter(rewards.iter().filter_map(|reward| reward.spec.as_deref()));
         examples.settings.extend((!specs.is_empty()).then(|| (REWARD, specs.join(" + "))));

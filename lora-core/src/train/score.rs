@@ -1,7 +1,7 @@
 //! Scores examples without training.
 
 use super::cluster::Cluster;
-use super::examples::{Access, Examples, Totals};
+use super::examples::{Access, Examples, Occasion, Totals};
 use crate::error::{Error, Result};
 use crate::network::{ACCURACY, Confusion, Metrics, Scores};
 use crate::ops;
@@ -111,7 +111,7 @@ pub(super) fn sum_losses<M: ?Sized>(
     let mut totals = Totals::default();
     let outcome = ops::no_grad(|| {
         for (_, batch) in cluster.share(indices.chunks(examples.batch_size(batch_size))) {
-            examples.run(model.again(), batch, 0, &mut totals)?;
+            examples.run(model.again(), batch, Occasion::keyed(0), &mut totals)?;
             if !go_on(batch.len() * cluster.size()) {
                 totals.stopped = 1.0;
                 break;

@@ -83,6 +83,14 @@ impl Census {
         self.labels.is_empty()
     }
 
+    /// Whether every label is a number from 0 to 1, or a truth.
+    pub(in crate::tasks) fn are_probabilities(&self) -> bool {
+        let is_one = |label: &str| {
+            numbers::decimal(label, self.expects_decimal_commas).is_some_and(|it| (0.0..=1.0).contains(&it))
+        };
+        self.labels.keys().all(|label| is_one(label) || ["true", "false"].contains(&&**label) || may_be_missing(label))
+    }
+
     fn count(&self, is_it: impl Fn(&str) -> bool) -> usize {
         self.labels.iter().filter(|(label, _)| is_it(label)).map(|(_, seen)| seen.count).sum()
     }

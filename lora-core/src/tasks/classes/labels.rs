@@ -12,7 +12,7 @@ pub(in crate::tasks) const JOINERS: [char; 3] = [',', ';', '|'];
 
 /// The name of the field that holds the record's label.
 pub(in crate::tasks) fn field<'a>(fields: &Fields, options: &'a DataOptions) -> &'a str {
-    let of_glue = if pairs::of_glue(fields).is_some() { &pairs::GLUE_LABELS[..] } else { &[] };
+    let of_glue = if pairs::known(fields).is_some() { &pairs::GLUE_LABELS[..] } else { &[] };
     let mut usual = ["label", "labels"].iter().chain(of_glue);
     let found = usual.clone().find(|name| present(fields, name).is_some());
     let found = found.or_else(|| usual.find(|name| values::find(fields, name).is_some()));

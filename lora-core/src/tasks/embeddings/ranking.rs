@@ -9,7 +9,7 @@ use crate::network::Scores;
 use crate::ops;
 
 /// The scores of this many anchors are held at once.
-const ANCHORS_AT_ONCE: usize = 256;
+const ANCHORS_AT_ONCE: usize = 64;
 
 pub(super) struct Embedded<'a> {
     pub(super) ids: &'a [u32],

@@ -46,7 +46,14 @@ pub struct Encoder<'a> {
 impl<'a> Encoder<'a> {
     pub(super) fn new(model: &'a Model, checkpoint: &'a Checkpoint, options: &'a DataOptions) -> Result<Self> {
         options.composers().and(crate::images::check_longest_edge(options.image_size))?;
-        let max_len = options.token_limit(model.context_len().unwrap_or(usize::MAX));
+        let teacher = options.teacher.as_ref().map(|teacher| &teacher.model);
+        let context = [model].into_iter().chain(teacher).filter_map(Model::context_len).min();
+        let max_len = options.token_limit(context.unwrap_or(usize::MAX));
+        // A student that has no prompt format of its own takes its teacher's.
+        let trained = match (model.usage()?, teacher) {
+            (own, Some(teacher)) if own == Usage::default() => teacher.usage()?.without_objective(),
+            (own, _) => own,
+        };
         if max_len < 2 {
             return Err(Error::setting(MAX_LEN, format!("must be at least 2, not {max_len}")));
         }
@@ -65,7 +72,7 @@ impl<'a> Encoder<'a> {
             options,
             max_len,
             tokenizer,
-            trained: model.usage()?,
+            trained,
             objective: Objective::Sft,
             format,
             shared,
@@ -117,12 +124,12 @@ impl<'a> Encoder<'a> {
 
     /// How many tokens two texts may have together, so that their pair has no more than `max_len`.
     pub fn room_of_pair(&self, max_len: usize) -> Result<usize> {
-        self.tokenizer()?.room_of_pair(max_len)
+        self.tokenizer()?.pair_frame()?.room(max_len)
     }
 
     /// The tokens of two texts as a pair, and where in it the second starts.
     pub fn joined(&self, first: &[u32], second: &[u32]) -> Result<(Sequence, usize)> {
-        let ([ids, types], start) = self.tokenizer()?.joined([first, second])?;
+        let ([ids, types], start) = self.tokenizer()?.pair_frame()?.joined([first, second]);
         Ok((self.checked(Sequence { types: types.into(), ..Sequence::new(ids, 0) })?, start))
     }
 

@@ -1,6 +1,7 @@
 //! Writing text, which is learnt from right answers, from preferences or from rewards.
 
 mod end_token;
+mod generated;
 pub(super) mod images;
 pub(super) mod judging_fields;
 mod marks;
@@ -30,7 +31,7 @@ use crate::heads::Head;
 use crate::model::has_dropout;
 use crate::network::{Loss, Model, Scores, Task};
 use crate::records::values::IGNORED;
-use crate::setting::Setting;
+use crate::setting::{OBJECTIVE, Setting, TEACHER};
 use crate::terminal::with_commas;
 
 /// How far back a marked answer's prompt looks for another, so that a file with only one takes no quadratic time.
@@ -60,6 +61,16 @@ impl TrainingTask for LanguageModel {
             options,
             source.encoder.trained.objective.as_ref().and_then(|id| id.parse().ok()),
         );
+        match (objective.needs_teacher(), &options.teacher) {
+            (true, None) => return Err(Error::setting(OBJECTIVE, format!("{objective} needs a {TEACHER}"))),
+            (false, Some(_)) => {
+                return Err(Error::setting(
+                    TEACHER,
+                    format!("is for distillation, and not for {OBJECTIVE} {objective}"),
+                ));
+            }
+            _ => {}
+        }
         (source.facts.objective, source.encoder.objective) = (objective, objective);
         objective.entry().settings.iter().try_for_each(|&number| source.derive(number, number.default).map(drop))?;
         let examples = match objective.records() {
@@ -87,6 +98,7 @@ impl TrainingTask for LanguageModel {
             model: run.model,
             checkpointing: run.checkpointing,
             reference: run.reference,
+            teacher: run.teacher,
             settings: &self.settings,
             records: run.indices.iter().zip(batch.examples()).map(judged).collect(),
             mismatched: if is_marked { self.mismatched(batch) } else { Vec::new() },
@@ -142,7 +154,8 @@ impl TrainingTask for LanguageModel {
             (Verdict::Unanswered(index), Some(all)) => example.tokens + all.generations * all.prompts[index].room,
             _ => 0,
         };
-        let drops = self.objective == Objective::Sft && (model.facts().has_dropout || has_dropout(model));
+        let drops =
+            self.objective.records() == Records::Supervised && (model.facts().has_dropout || has_dropout(model));
         let sequences = Vec::from_iter(examples.iter().flat_map(|example| &example.sequences));
         let given = model.task().decoder().map_or(0, |decoder| inputs(decoder, &sequences, drops).0.tokens());
         given + examples.iter().map(sampled).sum::<usize>()

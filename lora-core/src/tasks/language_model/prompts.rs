@@ -15,14 +15,18 @@ use crate::tasks::{DataOptions, Example, Number, Sequence, Source, check_vocabul
 use crate::terminal::with_commas;
 use crate::tokenizer::{Chat, Message};
 
-/// Every objective that samples its answers has these.
+/// Every objective that samples its answers has these, unless it declares one of the same name.
 pub(crate) const SAMPLING_SETTINGS: [Number; 2] = [
     Number::new("generations", 8.0, "The answers that are sampled for each prompt").whole(2, 256),
     Number::new("max-tokens", 512.0, "The most tokens of a sampled answer").whole(1, usize::MAX),
 ];
 
 pub(super) fn read(source: &mut Source<'_>) -> Result<Vec<Example<Verdict>>> {
-    let [generations, max_tokens] = SAMPLING_SETTINGS.map(|number| source.derive(number, number.default));
+    let own = source.facts.objective.entry().settings;
+    let [generations, max_tokens] = SAMPLING_SETTINGS.map(|usual| {
+        let number = own.iter().copied().find(|own| own.setting == usual.setting).unwrap_or(usual);
+        source.derive(number, number.default)
+    });
     let (generations, max_tokens, options) = (generations? as usize, max_tokens? as usize, source.encoder.options);
     source.heed_limit();
     source.heeded.extend([PROMPT_FIELD, PROMPT_TEMPLATE, INSTRUCTION]);

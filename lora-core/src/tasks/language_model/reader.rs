@@ -20,11 +20,15 @@ pub(super) fn objective_of(files: &DataFiles, options: &DataOptions, trained: Op
     let usual = || match options.find_record(files, &schema, |_| true) {
         Some(first) if schema.is_preference(&Record::new(&first)) => Objective::Dpo,
         Some(first) if schema.has_bad_answers(files, &first) => Objective::Kto,
+        Some(first) if options.teacher.is_some() && schema.lacks_answer(&first) => Objective::DistillOnPolicy,
+        _ if options.teacher.is_some() => Objective::Distill,
         _ => Objective::Sft,
     };
     options.objective.unwrap_or_else(|| {
         let usual = usual();
-        trained.filter(|trained| trained.records() == usual.records()).unwrap_or(usual)
+        trained
+            .filter(|it| (it.records(), it.needs_teacher()) == (usual.records(), usual.needs_teacher()))
+            .unwrap_or(usual)
     })
 }
 

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::generated;
 use super::images::{has_images, is_image_field, may_hold_image};
 use super::judging_fields::{CHOSEN, MARKS, REJECTED, chosen_field, rejected_field};
 use super::messages::{chat, messages};
@@ -306,12 +307,19 @@ impl Columns for Transcripts<'_> {
     fn is_wanted(&self, name: &str) -> bool {
         let is_among = |names: &[&str]| names.iter().any(|wanted| same_name(name, wanted));
         let named = [self.prompt, self.completion, self.text, self.options.label_field.as_deref().unwrap_or(MARKS[0])];
-        [&named[..], &FIXED_NAMES, &MASKS, &MARKS, &CHOSEN, &REJECTED].into_iter().any(is_among)
+        [&named[..], &FIXED_NAMES, &MASKS, &MARKS, &CHOSEN, &REJECTED, &generated::FIELDS].into_iter().any(is_among)
             || (self.options.sees_images && is_image_field(name))
     }
 
+    fn prepare(&self, record: &mut Fields) -> Result<(), Refusal> {
+        self.adopt_generated(record);
+        Ok(())
+    }
+
     fn make_a_record(&self, names: &[String]) -> bool {
-        let has = |wanted: &str| names.iter().any(|name| same_name(name, wanted));
+        let named = |wanted: &str| names.iter().any(|name| same_name(name, wanted));
+        let has =
+            |wanted: &str| named(wanted) || (["completion", "output"].contains(&wanted) && named(generated::FIELDS[0]));
         let is_pair = (has(self.prompt) && has(self.completion))
             || (CHOSEN.into_iter().any(has) && REJECTED.into_iter().any(has));
         if self.names_pair() {

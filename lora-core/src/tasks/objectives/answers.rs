@@ -8,10 +8,11 @@ use super::reference::Reference;
 use crate::error::{Error, Result};
 use crate::model::LoraOps;
 use crate::network::Model;
+use crate::ops::Divergence;
 use crate::records::values::IGNORED;
 use crate::setting::Setting;
 use crate::tasks::example::Sequence;
-use crate::tasks::next_token::{LogProbs, next_token_loss};
+use crate::tasks::next_token::{LogProbs, divergence, next_token_loss};
 use crate::tasks::number::Number;
 
 /// A record's answers, each after its prompt. `key` tells them from all others of their data set, unless they
@@ -31,6 +32,7 @@ pub struct Answers<'a> {
     pub(crate) model: &'a Model,
     pub(crate) checkpointing: bool,
     pub(crate) reference: &'a Reference,
+    pub(crate) teacher: Option<&'a Model>,
     pub(crate) settings: &'a [(Setting, f64)],
     pub(crate) records: Vec<Judged>,
     /// For marked answers, each prompt with the answer to another.
@@ -73,6 +75,13 @@ impl Answers<'_> {
     /// The mean over all tokens of the answers, which never holds their log-probabilities. It is on the model's device.
     pub fn cross_entropy(&self) -> Result<Tensor> {
         next_token_loss(self.model, &self.sequences(), &self.model.pass(self.checkpointing))
+    }
+
+    /// The mean over those tokens of the KL divergence between the model's distribution and the teacher's. It never holds
+    /// their logits, and is on the model's device.
+    pub fn divergence(&self, direction: Divergence) -> Result<Tensor> {
+        let teacher = self.teacher.ok_or_else(|| Error::invalid("this objective must declare NEEDS_TEACHER"))?;
+        divergence([self.model, teacher], &self.sequences(), &self.model.pass(self.checkpointing), direction)
     }
 
     /// Runs the reference, which is the model as the run started.

@@ -15,7 +15,7 @@ struct Dpo;
 #[objective(id = "dpo")]
 impl TrainingObjective for Dpo {
     const RECORDS: Records = Records::Pairs;
-    const LR: f64 = 5e-5;
+    const LR: f64 = 4e-4;
     const SETTINGS: &[Number] = &[BETA];
 
     fn loss(answers: &Answers<'_>) -> Result<Loss> {

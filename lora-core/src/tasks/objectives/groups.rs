@@ -21,8 +21,8 @@ pub(crate) struct Group<'a> {
 }
 
 impl ObjectiveEntry {
-    /// The loss of `groups`, which take the place of the records in `answers`. Without gradients it is minus the mean
-    /// reward instead, which is lower for a better model.
+    /// The loss of `groups`, which take the place of the records in `answers`. Without gradients, that of rewards is
+    /// minus their mean instead, which is lower for a better model.
     pub(crate) fn loss_of_groups(&self, groups: &[Group<'_>], answers: Answers<'_>) -> Result<Loss> {
         let (mut rewards, mut lengths, mut ties) = (Vec::new(), Vec::new(), Vec::new());
         for group in groups {
@@ -33,9 +33,12 @@ impl ObjectiveEntry {
             lengths.extend(given.iter().map(|(answer, _)| answer.len() as f64));
             ties.extend(vec![f64::from(given.iter().all(|(_, reward)| *reward == given[0].1)); given.len()]);
         }
-        let loss = if grad_enabled() {
+        if self.needs_teacher {
+            lengths = groups.iter().flat_map(|group| &group.answers).map(|answer| answer.len() as f64).collect();
+        }
+        let loss = if grad_enabled() || self.needs_teacher {
             // A batch with no reward at all teaches as little as one of ties.
-            ties.resize(ties.len().max(1), 1.0);
+            ties.resize(ties.len().max(usize::from(!self.needs_teacher)), 1.0);
             let judged = |Group { prompt, answers, rewards }: &Group<'_>| Judged {
                 key: None,
                 sequences: answers

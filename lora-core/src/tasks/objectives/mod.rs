@@ -1,6 +1,7 @@
 //! What a language model learns from its records.
 
 mod answers;
+mod distill;
 mod dpo;
 mod groups;
 mod grpo;

@@ -37,6 +37,8 @@ pub trait TrainingObjective {
     const LR: f64;
     /// Its default number of records in a batch.
     const BATCH_SIZE: usize = 8;
+    /// Whether it learns from a teacher, through [`Answers::divergence`]. Sampled answers then need no rewards.
+    const NEEDS_TEACHER: bool = false;
     /// Its own settings. Each becomes a flag and a key of `run.toml`.
     const SETTINGS: &'static [Number] = &[];
     /// The metrics that a line of progress shows, in their order. JSON has all.
@@ -55,6 +57,7 @@ pub struct ObjectiveEntry {
     pub(crate) id: &'static str,
     pub(crate) records: Records,
     pub(crate) lr: f64,
+    pub(crate) needs_teacher: bool,
     pub(crate) batch_size: usize,
     pub(crate) settings: &'static [Number],
     pub(crate) metrics: &'static [Metric],
@@ -71,6 +74,7 @@ impl ObjectiveEntry {
             id,
             records: O::RECORDS,
             lr: O::LR,
+            needs_teacher: O::NEEDS_TEACHER,
             batch_size: O::BATCH_SIZE,
             settings: O::SETTINGS,
             metrics: O::METRICS,
@@ -82,7 +86,7 @@ impl ObjectiveEntry {
     /// In the order of their records' kinds, and then of their ids.
     pub(crate) fn linked() -> Vec<&'static Self> {
         let mut all = Vec::from_iter(inventory::iter::<Self>);
-        all.sort_by_key(|entry| (entry.records as usize, entry.id));
+        all.sort_by_key(|entry| (entry.needs_teacher, entry.records as usize, entry.id));
         all
     }
 
@@ -111,6 +115,10 @@ impl Objective {
     pub const Kto: Self = Self("kto");
     /// Group relative policy optimisation, on the rewards of answers that the model writes itself.
     pub const Grpo: Self = Self("grpo");
+    /// Distillation from a teacher's distribution over each token of the data's answers.
+    pub const Distill: Self = Self("distill");
+    /// The same over the answers that the model writes itself.
+    pub const DistillOnPolicy: Self = Self("distill-on-policy");
 
     fn ids() -> Vec<&'static str> {
         ObjectiveEntry::linked().into_iter().map(|entry| entry.id).collect()
@@ -119,6 +127,10 @@ impl Objective {
     pub(crate) fn entry(self) -> &'static ObjectiveEntry {
         let mut all = inventory::iter::<ObjectiveEntry>.into_iter();
         all.find(|entry| entry.id == self.0).expect("only the id of a linked objective becomes a name")
+    }
+
+    pub(crate) fn needs_teacher(self) -> bool {
+        self.entry().needs_teacher
     }
 
     pub(crate) fn records(self) -> Records {

@@ -40,6 +40,8 @@ impl TrainingTask for Speech {
     type Target = f64;
 
     const HEAD: Head = Head::writing(|network| matches!(network, Task::SpeechToText(_)));
+    const LR: f64 = 2e-3;
+    const MOST_EPOCHS: usize = 3;
     const UNIT: &str = "supervised token";
 
     /// Decodes every clip once, so that a damaged one stops the run before its first step.

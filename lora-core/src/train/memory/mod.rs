@@ -12,7 +12,7 @@ use super::trainer::Trainer;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::layers::Kind;
-use crate::model::{self, LoraOps, NamedLayer};
+use crate::model::{self, LoraOps};
 use crate::network::{Model, Task};
 use crate::ops::{self, Quantization};
 use crate::tasks::Dataset;
@@ -21,6 +21,8 @@ use crate::tasks::Dataset;
 const FIXED_BYTES: f64 = 70e6;
 /// What the allocator and the estimate's own error may add to all that a step allocates.
 const MARGIN: f64 = 1.25;
+/// Both heads' logits, and their gradient.
+const BYTES_PER_TAUGHT_LOGIT: f64 = 16.0;
 /// A token's id and its target.
 const BYTES_PER_TOKEN: f64 = 8.0;
 const BYTES_PER_EXAMPLE: f64 = 100.0;
@@ -51,10 +53,10 @@ impl Estimate {
         checkpointing: bool,
     ) -> Result<Self> {
         let layers = model::layers(model)?;
-        let is_copy = |(index, named): &(usize, &NamedLayer)| {
-            named.head && layers[..*index].iter().any(|earlier| earlier.layer.is_tied_to(&named.layer))
-        };
-        let weights = layers.iter().enumerate().filter(|it| !is_copy(it)).map(|(_, named)| named.layer.weight());
+        // A head may share the embedding's weight, and a teacher all of the student's.
+        let (of_teacher, mut seen) = (dataset.teacher().map(model::layers).transpose()?, BTreeSet::new());
+        let distinct = layers.iter().chain(of_teacher.iter().flatten()).filter(|it| seen.insert(it.layer.storage_id()));
+        let weights = distinct.map(|named| named.layer.weight());
         let weights = weights.map(|weight| (weight.elem_count() * weight.dtype().size_in_bytes()) as f64).sum();
 
         let trainable: usize = model.trainable_vars().iter().map(|var| var.elem_count()).sum();
@@ -81,11 +83,15 @@ impl Estimate {
             let of_text = outline.bytes(batch, checkpointing);
             if is_adapted { of_text + of_tiles(batch.patches[1]) } else { of_text.max(of_tiles(batch.patches[0])) }
         };
+        let classes = dataset.teacher().and_then(Model::vocab_size).unwrap_or(0);
+        let of_teaching = |batch: &Batch| {
+            BYTES_PER_TAUGHT_LOGIT * classes as f64 * batch.targets.min(ops::chunk_rows(classes) as f64)
+        };
         Ok(Self {
             weights,
             adapter: (4 * copies * trainable) as f64,
             data,
-            activations: batches.iter().map(in_all).fold(0.0, f64::max),
+            activations: batches.iter().map(|batch| in_all(batch) + of_teaching(batch)).fold(0.0, f64::max),
             is_convolutional: layers
                 .iter()
                 .filter(|it| matches!(it.layer.kind(), Kind::Conv1d(_) | Kind::Conv2d(_)))

@@ -9,7 +9,7 @@ mod scoring;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use super::examples::{Access, Examples, Regime, Totals};
+use super::examples::{Access, Examples, Occasion, Regime, Totals};
 use super::folder::Folder;
 use super::gradients::Gradients;
 use super::identity::{
@@ -102,8 +102,10 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
     ) -> Result<Self> {
         let checked = trainer.check_settings(held_out.is_some()).and_then(|()| {
             let mut plan = Plan::new(trainer, examples.count, examples.batch_size(trainer.settings.batch_size))?;
-            if examples.regime == Regime::ComparedInFixedBatches {
-                plan.fix_batches()?;
+            match examples.regime {
+                Regime::ComparedInFixedBatches => plan.fix_batches()?,
+                Regime::Pooled => plan.pool_batches(trainer),
+                Regime::Supervised | Regime::Compared => {}
             }
             let mut identity = trainer.identity(plan.total_steps);
             identity.set(DATA, describe(examples));
@@ -310,25 +312,29 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
         }))
     }
 
+    /// How many examples a loss is given at a time.
+    fn examples_in_call(&self) -> usize {
+        self.progress.micro_batch.filter(|_| self.examples.regime != Regime::Pooled).unwrap_or(self.plan.batch_size)
+    }
+
     fn own_gradients(&mut self) -> Result<(Totals, Gradients)> {
         let (mut totals, mut gradients) = (Totals::default(), Gradients::new(&self.parameters));
         let indices = self.plan.examples(self.progress.step);
-        self.model.set_training(self.examples.regime == Regime::Supervised);
-        let key = self.plan.sampling_key(self.progress.step);
+        self.model.set_training(matches!(self.examples.regime, Regime::Supervised | Regime::Pooled));
+        let at_once = self.progress.micro_batch.unwrap_or(self.trainer.settings.batch_size);
+        let occasion = Occasion { key: self.plan.sampling_key(self.progress.step), at_once };
         // Also asked before the loop, for a rank that has no batch in this step.
         let must_stop = || f64::from(must_stop(self.trainer, self.interrupt.as_ref()));
         totals.stopped = must_stop();
         let (batches, size) =
-            (self.trainer.cluster.share(indices.chunks(self.plan.batch_size)), self.progress.micro_batch);
-        for (place, batch) in
-            batches.flat_map(|(place, all)| all.chunks(size.unwrap_or(usize::MAX)).map(move |it| (place, it)))
-        {
+            (self.trainer.cluster.share(indices.chunks(self.plan.batch_size)), self.examples_in_call());
+        for (place, batch) in batches.flat_map(|(place, all)| all.chunks(size).map(move |it| (place, it))) {
             totals.stopped = must_stop();
             if totals.stopped > 0.0 {
                 break;
             }
             self.model.reseed_dropout(self.plan.dropout_key(self.progress.step, place));
-            if let Some((loss, count)) = self.examples.run(Access::Mutable(self.model), batch, key, &mut totals)? {
+            if let Some((loss, count)) = self.examples.run(Access::Mutable(self.model), batch, occasion, &mut totals)? {
                 gradients.add(loss, count, &self.parameters)?;
             }
         }

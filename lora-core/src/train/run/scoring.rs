@@ -46,7 +46,7 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         let indices: Vec<usize> = (0..held_out.count).collect();
         self.model.set_training(false);
         self.observer.scoring(0, indices.len());
-        let batch_size = self.progress.micro_batch.unwrap_or(trainer.settings.batch_size);
+        let batch_size = self.examples_in_call();
         let go_on = |batch| {
             done += batch;
             self.observer.scoring(done.min(indices.len()), indices.len());

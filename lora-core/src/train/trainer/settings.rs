@@ -10,7 +10,7 @@ settings! {
 
     "Optimiser (AdamW)" {
         /// The peak learning rate. Default: 5e-4; in a run, by the task, the objective and the model's width.
-        lr(lr: f64) "LR": f64 = 5e-4, [NotNegative, Follows(&["objective", "data", "reward", "alpha", "rslora"])];
+        lr(lr: f64) "LR": f64 = 5e-4, [NotNegative, Follows(&["objective", "data", "reward", "teacher", "alpha", "rslora"])];
         /// How the rate changes after the warm-up. Default: linear.
         schedule(schedule: Schedule) "SCHEDULE": Schedule = Schedule::Linear, [];
         /// Raise the rate from zero over this many steps, or this share of them, such as 0.05. Default: 0.
@@ -22,8 +22,8 @@ settings! {
     }
     "Batches" {
         /// Examples that go through the model at once. Default: 8, or in a run its objective's.
-        batch_size(examples: usize) "N": usize = 8, [AtLeastOne, Follows(&["objective", "data", "reward"])];
-        /// Batches that each rank adds up for one step. Default: 1.
+        batch_size(examples: usize) "N": usize = 8, [AtLeastOne, Follows(&["objective", "data", "reward", "teacher"])];
+        /// Batches that each rank adds up for one step. In retrieval, they are each other's negatives too. Default: 1.
         grad_accum(batches: usize) "N": usize = 1, [AtLeastOne];
         // For these two, `Trainer::identity` records the number of steps that they come to.
         /// Passes over the data, such as 2 or 0.5. Default: enough for 100 steps, at most 5; in a run on a language model, 3.
