@@ -1,4 +1,4 @@
-"""PEFT's half of the benchmark for embeddings, text to text and speech: one work in one process.
+"""PEFT's half of the benchmark for embeddings, rerankers, text to text and speech: one work in one process.
 
 Takes the flags of `lora train` that those works use, and prints the seconds of each step as JSON.
 """
@@ -12,6 +12,7 @@ import peft
 import torch
 from peers import Embeddings, Peer, Speech, TextToText, batches, read_records
 from reference import train
+from retrieving import Reranking
 
 
 def main() -> None:
@@ -23,7 +24,8 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["f32", "bf16"], default="f32")
     args = parser.parse_args()
     records = read_records(args.data)
-    task: type[Peer] = Embeddings if "anchor" in records[0] else Speech if "path" in records[0] else TextToText
+    tasks: dict[str, type[Peer]] = {"anchor": Embeddings, "query": Reranking, "path": Speech, "prompt": TextToText}
+    task = next(task for field, task in tasks.items() if field in records[0])
     peer, targets = task(args.model, records), args.target if args.target == "all-linear" else args.target.split(",")
     config = peft.LoraConfig(r=args.rank, lora_alpha=args.alpha, target_modules=targets, **peer.adapter)
     is_narrow = args.dtype == "bf16"

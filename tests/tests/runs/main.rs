@@ -10,6 +10,7 @@ mod command;
 mod declared;
 mod decoders;
 mod defaults;
+mod distillation;
 mod evaluation;
 mod exporting;
 mod gguf;
@@ -33,6 +34,7 @@ mod recovery;
 #[cfg(unix)]
 mod replacing;
 mod results;
+mod retrieval;
 mod run_file;
 mod saving;
 mod seeing;
