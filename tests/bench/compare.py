@@ -143,6 +143,11 @@ class Bench:
         reward = ["--reward", "program:" + shlex.join([sys.executable, "-S", "-c", LENGTH]), "--max-tokens", "48"]
         return Work("prompts/s", {"TRL f32": Floor(3)}, self.with_trl("grpo", data, 1, len(topics), *reward))
 
+    def distill(self) -> Work | None:
+        teacher = ["--teacher", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+        sides = self.e2e_data and self.with_trl("distill", self.e2e_data, 8, 16, *teacher)
+        return Work("examples/s", {"TRL f32": Floor(3, 0.35), "TRL bf16": Floor(1.5)}, sides) if sides else None
+
     def fixed(self) -> Work:
         data = write_tokens(self.scratch / "fixed.jsonl", [(0, 256)] * 14)
         return Work("tokens/s", {"PEFT f32": Floor(1.9, 0.27)}, self.training(SMOL, data, "all-linear", 2, 7, 512))
@@ -180,6 +185,20 @@ class Bench:
         data.write_text("\n".join(random.Random(0).sample(lines, len(lines))))
         sides = self.training("sentence-transformers/all-MiniLM-L6-v2", data, "all-linear", 16, 7, 16)
         return Work("examples/s", {"PEFT f32": Floor(1.3, 0.5)}, sides)
+
+    def rerank(self) -> Work | None:
+        if not self.xquad_data:
+            return None
+        records, rng = [json.loads(line) for line in self.xquad_data.read_text().splitlines()], random.Random(0)
+        pairs = [(it, it if rng.random() < 0.5 else rng.choice(records)) for it in rng.sample(records, 112)]
+        labelled = (
+            {"query": own["anchor"], "passage": other["positive"], "label": int(own["positive"] == other["positive"])}
+            for own, other in pairs
+        )
+        data = self.scratch / "labelled.jsonl"
+        data.write_text("".join(json.dumps(record) + "\n" for record in labelled))
+        sides = self.training("cross-encoder/ms-marco-MiniLM-L6-v2", data, "all-linear", 16, 7, 16)
+        return Work("pairs/s", {"PEFT f32": Floor(2, 0.35), "PEFT bf16": Floor(1.2)}, sides)
 
     def flan_t5(self) -> Work | None:
         sides = self.e2e_data and self.training("google/flan-t5-small", self.e2e_data, "all-linear", 8, 9, 8)
@@ -317,7 +336,7 @@ def main() -> int:
     works: dict[str, Callable[[Bench], Work | None]]
     works = {"Fixed": Bench.fixed, "E2E": Bench.e2e, "ViT": Bench.vit, "Long": Bench.long, "Large": Bench.large}
     works |= {"Prompted": Bench.prompted, "MiniLM": Bench.minilm, "Flan-T5": Bench.flan_t5, "Whisper": Bench.whisper}
-    works |= {"VQA": Bench.vqa, "LaTeX": Bench.latex}
+    works |= {"VQA": Bench.vqa, "LaTeX": Bench.latex, "Rerank": Bench.rerank, "Distill": Bench.distill}
     works |= {"DPO": Bench.dpo, "GRPO": Bench.grpo, "Decode": Bench.decode, "Decode-q8_0": Bench.decode_q8_0}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=list(works), default=list(works))
@@ -337,7 +356,7 @@ def main() -> int:
         help="512 prompt and completion records of the E2E data set; by default, random tokens of like lengths",
     )
     parser.add_argument("--e2e-test", type=Path, help="further records, on which to score what the E2E work trains")
-    parser.add_argument("--xquad-data", type=Path, help="records of an anchor and a positive, for the MiniLM work")
+    parser.add_argument("--xquad-data", type=Path, help="records of an anchor and a positive, for MiniLM and Rerank")
     parser.add_argument("--fsdd-data", type=Path, help="a folder of clips with a metadata.jsonl, for the Whisper work")
     parser.add_argument("--vqa-data", type=Path, help="a folder of images with prompts and completions, for VQA")
     parser.add_argument("--latex-data", type=Path, help="a folder of formulas' images with their texts, for LaTeX")

@@ -1,9 +1,10 @@
-"""TRL's half of the benchmark: DPO or GRPO with PEFT and no checkpointing, otherwise with TRL's defaults.
+"""TRL's half of the benchmark: DPO, GRPO or distillation with PEFT and no checkpointing, otherwise with TRL's defaults.
 
 Takes the flags of `lora` that the works use, and prints the time of each step as JSON.
 """
 
 import argparse
+import importlib
 import json
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ import peft
 import torch
 import transformers
 import trl
+from peft_side import text_batches
 from safetensors.torch import load_file
 
 
@@ -35,7 +37,7 @@ def length(completions: list[list[dict[str, str]]], **_: Any) -> list[float | No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag in ["--model", "--objective", "--reward"]:
+    for flag in ["--model", "--objective", "--reward", "--teacher"]:
         parser.add_argument(flag)
     for flag in ["--data", "--adapter", "--out"]:
         parser.add_argument(flag, type=Path)
@@ -60,6 +62,13 @@ def main() -> None:
     if args.objective == "dpo":
         config = trl.DPOConfig(per_device_train_batch_size=args.batch_size, **settings)
         trainer = trl.DPOTrainer(model, args=config, callbacks=[clock], **parts)
+    elif args.objective == "distill":
+        gkd, batch = importlib.import_module("trl.experimental.gkd"), text_batches(args)
+        config = gkd.GKDConfig(per_device_train_batch_size=args.batch_size, lmbda=0.0, beta=0.0, **settings)
+        parts["train_dataset"] = data.add_column("index", list(range(len(data))))
+        parts["data_collator"] = lambda records: batch(records[0]["index"] // args.batch_size)
+        teacher = transformers.AutoModelForCausalLM.from_pretrained(args.teacher, dtype=dtype)
+        trainer = gkd.GKDTrainer(model, teacher, args=config, callbacks=[clock], **parts)
     else:
         settings |= {"max_completion_length": args.max_tokens, "shuffle_dataset": False}
         config = trl.GRPOConfig(per_device_train_batch_size=8 * args.batch_size, **settings)
