@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::plan::USUAL_MOST_EPOCHS;
-use super::trainer::Trainer;
+use super::trainer::{Trainer, USUAL_MOST_EPOCHS};
 use crate::config::USUAL_ALPHA;
 use crate::layers::Kind;
 use crate::model::{DEFAULT_ADAPTER, LoraOps, layers};

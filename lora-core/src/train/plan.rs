@@ -9,8 +9,6 @@ use crate::setting::BATCH_SIZE;
 
 /// With no length given, a small data set is repeated until it makes this many steps.
 const WANTED_STEPS: usize = 100;
-/// But no more often than this, unless its task says otherwise.
-pub(super) const USUAL_MOST_EPOCHS: usize = 5;
 
 #[derive(Debug)]
 pub(super) struct Plan {

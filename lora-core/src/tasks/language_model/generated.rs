@@ -2,12 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::records::Transcripts;
+use super::records::{GENERATED, Transcripts};
 use crate::records::Fields;
 use crate::records::values::{self, filled, find, same_name};
 
-/// What `generate` adds to a record.
-pub(super) const FIELDS: [&str; 3] = ["generated", "reasoning", "tool_calls"];
 const CHATS: [&str; 2] = ["messages", "conversations"];
 const ANSWERS: [&str; 3] = ["completion", "output", "response"];
 
@@ -24,14 +22,17 @@ impl Transcripts<'_> {
 
     /// Puts a generated answer in the place of the record's own. That one stays under another name, to be reported as unused.
     pub(super) fn adopt_generated(&self, record: &mut Fields) {
-        let is_chosen = self.options.completion_field.as_deref().is_none_or(|name| same_name(name, FIELDS[0]));
+        let is_chosen = self.options.completion_field.as_deref().is_none_or(|name| same_name(name, GENERATED[0]));
         let has_own = self.options.completion_field.is_none() && !self.lacks_answer(record);
         let is_asked = [self.prompt, "instruction"].into_iter().chain(CHATS).any(|name| find(record, name).is_some());
-        if !is_chosen || find(record, FIELDS[0]).is_none() || (has_own && !(self.options.is_for_training && is_asked)) {
+        if !is_chosen
+            || find(record, GENERATED[0]).is_none()
+            || (has_own && !(self.options.is_for_training && is_asked))
+        {
             return;
         }
-        let has_rest = FIELDS[1..].iter().any(|name| filled(record, name).is_some());
-        let [text, reasoning, calls] = FIELDS.map(|name| take(record, name).unwrap_or_default());
+        let has_rest = GENERATED[1..].iter().any(|name| filled(record, name).is_some());
+        let [text, reasoning, calls] = GENERATED.map(|name| take(record, name).unwrap_or_default());
         let message = json!({ "role": "assistant", "content": text, "reasoning": reasoning, "tool_calls": calls });
         for name in ANSWERS.into_iter().filter(|_| has_own) {
             take(record, name).into_iter().for_each(|own| _ = record.insert(format!("given {name}"), own));
@@ -47,7 +48,7 @@ impl Transcripts<'_> {
                 (name, messages.into_iter().chain([message]).collect())
             }
             None if is_instruction => {
-                record.extend(FIELDS[1..].iter().map(|&name| (name.to_owned(), message[name].clone())));
+                record.extend(GENERATED[1..].iter().map(|&name| (name.to_owned(), message[name].clone())));
                 ("output", text)
             }
             None => (self.completion, if has_rest { json!([message]) } else { text }),

@@ -2,7 +2,6 @@
 
 use serde_json::Value;
 
-use super::generated;
 use super::images::{has_images, is_image_field, may_hold_image};
 use super::judging_fields::{CHOSEN, MARKS, REJECTED, chosen_field, rejected_field};
 use super::messages::{chat, messages};
@@ -39,6 +38,8 @@ const MASKS: [&str; 3] = ["completion_mask", "assistant_masks", "loss_mask"];
 /// Without these, an answer would be taught as if it could be known from its prompt alone.
 pub(super) const TEXT_CONTEXT: [&str; 3] = ["input", "context", "passage"];
 const LISTED_CONTEXT: [&str; 3] = ["history", "tools", "documents"];
+/// What `generate` adds to a record.
+pub(super) const GENERATED: [&str; 3] = ["generated", "reasoning", "tool_calls"];
 /// The fields of record kinds that no flag renames.
 const FIXED_NAMES: [&str; 16] = [
     "input_ids",
@@ -307,7 +308,7 @@ impl Columns for Transcripts<'_> {
     fn is_wanted(&self, name: &str) -> bool {
         let is_among = |names: &[&str]| names.iter().any(|wanted| same_name(name, wanted));
         let named = [self.prompt, self.completion, self.text, self.options.label_field.as_deref().unwrap_or(MARKS[0])];
-        [&named[..], &FIXED_NAMES, &MASKS, &MARKS, &CHOSEN, &REJECTED, &generated::FIELDS].into_iter().any(is_among)
+        [&named[..], &FIXED_NAMES, &MASKS, &MARKS, &CHOSEN, &REJECTED, &GENERATED].into_iter().any(is_among)
             || (self.options.sees_images && is_image_field(name))
     }
 
@@ -318,8 +319,7 @@ impl Columns for Transcripts<'_> {
 
     fn make_a_record(&self, names: &[String]) -> bool {
         let named = |wanted: &str| names.iter().any(|name| same_name(name, wanted));
-        let has =
-            |wanted: &str| named(wanted) || (["completion", "output"].contains(&wanted) && named(generated::FIELDS[0]));
+        let has = |wanted: &str| named(wanted) || (["completion", "output"].contains(&wanted) && named(GENERATED[0]));
         let is_pair = (has(self.prompt) && has(self.completion))
             || (CHOSEN.into_iter().any(has) && REJECTED.into_iter().any(has));
         if self.names_pair() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::pool::Text;
+use super::records::Text;
 use crate::error::Result;
 use crate::outputs::Outputs;
 use crate::parallel;

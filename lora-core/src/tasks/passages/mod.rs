@@ -7,5 +7,5 @@ mod records;
 
 pub(super) use self::corpus::read_corpus;
 pub(super) use self::lexical::LexicalIndex;
-pub(super) use self::pool::{HARD_NEGATIVES, Pool, Text, highest};
-pub(super) use self::records::{Hashes, Layout, POSITIVES, Texts, has_positive};
+pub(super) use self::pool::{HARD_NEGATIVES, Pool, highest};
+pub(super) use self::records::{Hashes, Layout, POSITIVES, Text, Texts, has_positive};

@@ -2,9 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::records::Hashes;
-use crate::hash::Fnv;
-use crate::tasks::{Example, Number, Sequence};
+use super::records::{Hashes, Text};
+use crate::tasks::{Example, Number};
 
 pub(in crate::tasks) const HARD_NEGATIVES: Number = Number::new(
     "hard-negatives",
@@ -12,19 +11,6 @@ pub(in crate::tasks) const HARD_NEGATIVES: Number = Number::new(
     "Give each query so many of the wrong passages that the model ranks highest",
 )
 .whole(0, 256);
-
-#[derive(Debug, Clone)]
-pub(in crate::tasks) struct Text {
-    pub(in crate::tasks) sequence: Sequence,
-    /// Of the text without any prompt.
-    pub(in crate::tasks) hash: u64,
-}
-
-impl Text {
-    pub(in crate::tasks) fn new(text: &str, sequence: Sequence) -> Self {
-        Self { sequence, hash: Fnv::of(text.trim().as_bytes()) }
-    }
-}
 
 #[derive(Debug, Default)]
 pub(in crate::tasks) struct Pool {

@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::pool::Text;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::records::meaning::{self, Meaning};
@@ -21,6 +20,19 @@ const ANCHORS: [&str; 3] = ["anchor", "query", "question"];
 pub(in crate::tasks) const POSITIVES: [&str; 3] = ["positive", "positives", "pos"];
 /// Each positive's example repeats the negatives, so their product is bounded.
 const MOST_TOKENS: usize = 1 << 24;
+
+#[derive(Debug, Clone)]
+pub(in crate::tasks) struct Text {
+    pub(in crate::tasks) sequence: Sequence,
+    /// Of the text without any prompt.
+    pub(in crate::tasks) hash: u64,
+}
+
+impl Text {
+    pub(in crate::tasks) fn new(text: &str, sequence: Sequence) -> Self {
+        Self { sequence, hash: Fnv::of(text.trim().as_bytes()) }
+    }
+}
 
 /// The fields that such records have.
 pub(in crate::tasks) struct Layout<'a>(pub(in crate::tasks) &'a DataOptions);

@@ -14,12 +14,14 @@ pub(crate) use self::settings::Settings;
 use super::cluster::Cluster;
 use super::folder::{Extras, Folder, IfUsed, NamedFile};
 use super::identity::{MOST_EPOCHS, RunIdentity};
-use super::plan::USUAL_MOST_EPOCHS;
 use super::report::Report;
 use super::schedule::Schedule;
 use super::state::SavedState;
 use crate::error::{Error, Result};
 use crate::setting::{EPOCHS, LR, STEPS, Setting, Table, WARMUP};
+
+/// How often a small data set is repeated at the most, unless its task says otherwise.
+pub(super) const USUAL_MOST_EPOCHS: usize = 5;
 
 /// Trains a model's adapter with AdamW (betas 0.9 and 0.999, epsilon 1e-8), step for step as torch does.
 ///
