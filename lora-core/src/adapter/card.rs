@@ -14,8 +14,8 @@ const LISTED_NAMES: usize = 50;
 /// A table under a heading. Its values may be anyone's text.
 #[derive(Debug, Clone)]
 pub(crate) struct Section {
-    heading: &'static str,
-    rows: Vec<(String, String)>,
+    pub(crate) heading: &'static str,
+    pub(crate) rows: Vec<(String, String)>,
 }
 
 impl Section {

@@ -67,8 +67,15 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<ExitCode> {
 
     let before = answer(&model, "Before training")?;
     model.inject(&LoraConfig::new(16, 32.0, None).seed(0))?;
-    let mut job =
-        Job { trainer, model, dataset, held_out: None, rewards: Vec::new(), checkpointing: flags.device.checkpointing };
+    let mut job = Job {
+        trainer,
+        model,
+        dataset,
+        held_out: None,
+        rewards: Vec::new(),
+        checkpointing: flags.device.checkpointing,
+        probes: None,
+    };
     job.describe(&files.checkpoint, output)?;
     if job.train_showing(output)?.ending() == Ending::Interrupted {
         return Ok(ExitCode::from(INTERRUPTED));

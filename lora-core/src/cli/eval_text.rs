@@ -12,7 +12,7 @@ use crate::generate::{Answered, GenerateOptions, Generator, JsonScores, TextScor
 use crate::network::{Metrics, Model};
 use crate::records::Row;
 use crate::results::ResultsFile;
-use crate::tasks::{Content, Metric};
+use crate::tasks::Metric;
 use crate::terminal::counted;
 use crate::train::intervals::Blocks;
 
@@ -114,12 +114,7 @@ impl Exam {
     pub(super) fn samples(&self) -> String {
         let mut text = String::new();
         for (index, question) in self.questions.inputs().iter().enumerate().take(SHOWN_ANSWERS) {
-            let prompt = match &question.prompt().content {
-                Content::Text(text) | Content::Plain(text) => text.clone(),
-                Content::Tokens(ids) => format!("{ids:?}"),
-                Content::Audio(path, _) => path.display().to_string(),
-                Content::Chat(chat) => chat.messages.last().map(|last| last.text()).unwrap_or_default(),
-            };
+            let prompt = question.in_words();
             let answers = Vec::from_iter(self.answers.iter().map(|answers| answers[index].with_calls()));
             let answers = ["answer", "base"].into_iter().zip(answers.iter().map(String::as_str));
             text.push('\n');

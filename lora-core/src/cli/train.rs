@@ -11,6 +11,7 @@ use super::table_flags::{typed, with_flags};
 use super::{INTERRUPTED, conclude, eval, memory, program_name};
 use crate::error::{Error, Result};
 use crate::ops::Precision;
+use crate::outputs::run_files::REPORT;
 use crate::runs::{self, Checked, Job, RunSpec};
 use crate::setting::KEEP_BEST;
 use crate::tasks;
@@ -183,7 +184,7 @@ fn sum_up(job: &Job, report: &Report, output: &Output) -> Result<ExitCode> {
             output.note("Saved", format!("{}; {how} to go on", out.display()));
         }
         _ => {
-            output.note("Saved", out.display());
+            output.note("Saved", format!("{}, with {REPORT}", out.display()));
             output.note("Try", way_to_ask(job, out));
         }
     }

@@ -11,7 +11,7 @@ const MOST_STOP_BYTES: usize = 256;
 /// trained. With no adapter, or one that does not say, it asks through the chat template.
 #[derive(Debug, Clone)]
 pub struct GenerateOptions {
-    pub(super) max_tokens: usize,
+    pub(crate) max_tokens: usize,
     pub(super) temperature: f64,
     pub(super) top_p: f64,
     pub(super) seed: u64,

@@ -12,7 +12,8 @@ pub(crate) const TRAINED: &str = "trained.hashes";
 pub(crate) const SETTINGS: &str = "run.toml";
 pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const PLOT: &str = "loss.svg";
+pub(crate) const REPORT: &str = "report.html";
 /// TensorBoard reads every file with `tfevents` in its name. With one name, a resumed run shows each step once.
 pub(crate) const EVENTS: &str = "events.out.tfevents.0.lora";
 
-pub(crate) const ALL: [&str; 9] = [TRAINED, REFERENCE, STATE, PENDING, START, SETTINGS, METRICS, PLOT, EVENTS];
+pub(crate) const ALL: [&str; 10] = [TRAINED, REFERENCE, STATE, PENDING, START, SETTINGS, METRICS, PLOT, REPORT, EVENTS];

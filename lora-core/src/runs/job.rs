@@ -1,5 +1,6 @@
 //! A run that is ready to start.
 
+use super::samples::Probes;
 use super::spec::RunSpec;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -29,6 +30,7 @@ pub(crate) struct Job {
     pub(crate) held_out: Option<Dataset>,
     pub(crate) rewards: Vec<Reward<'static>>,
     pub(crate) checkpointing: bool,
+    pub(crate) probes: Option<Probes>,
 }
 
 impl Job {
@@ -72,7 +74,11 @@ impl Job {
 
     pub(crate) fn train(&mut self, observer: &mut dyn Observer) -> Result<Report> {
         let held_out = self.held_out.as_ref().map(|held_out| examples(held_out, &self.rewards, false)).transpose()?;
-        let examples = examples(&self.dataset, &self.rewards, self.checkpointing)?;
+        let mut examples = examples(&self.dataset, &self.rewards, self.checkpointing)?;
+        if let Some(probes) = &self.probes {
+            // A record that cannot be answered, such as one that fills the context, is no fault of the run.
+            examples.samples = Some(Box::new(|model| crate::ops::exactly(|| probes.samples(model)).ok()));
+        }
         self.trainer.run(&mut self.model, &examples, held_out.as_ref(), observer)
     }
 }

@@ -8,6 +8,7 @@ mod migration;
 mod new_adapter;
 mod numbers;
 mod prepare;
+mod samples;
 mod settings;
 mod spec;
 mod sweep;

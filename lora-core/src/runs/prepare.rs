@@ -10,6 +10,7 @@ use super::loading::{Warn, data_warnings, load_by, open};
 use super::machine::Machine;
 use super::new_adapter::NewAdapter;
 use super::numbers::Numbers;
+use super::samples::Probes;
 use super::settings::{Purpose, Rewards, Sources, rows};
 use super::spec::RunSpec;
 use super::teaching::{TeacherFiles, Teaching};
@@ -218,7 +219,11 @@ impl Checked {
         warnings.iter().for_each(|warning| warn(warning));
         spec.date = spec.date.filter(|_| all.iter().any(|dataset| dataset.is_dated()));
 
-        let job = Job { trainer, model, dataset, held_out, rewards, checkpointing: machine.checkpointing };
+        let shown = (held_out.as_ref().unwrap_or(&dataset), held_out_data.as_ref().unwrap_or(&data));
+        let probes = (sources.out.is_some() && !purpose.dry_run)
+            .then(|| Probes::of(shown, (&model, &files.checkpoint), &as_read, held_out.is_some()))
+            .flatten();
+        let job = Job { trainer, model, dataset, held_out, rewards, checkpointing: machine.checkpointing, probes };
         let (is_dry, fitted) = (purpose.dry_run, None);
         Ok(Self { job, files, loading, warnings, end_tokens, fitted, is_dry, spec, data, reading, outputs, trained })
     }
@@ -273,8 +278,10 @@ impl Checked {
         trainer = self.spec.date.iter().fold(trainer, |trainer, date| trainer.setting(identity::DATE, date));
         trainer = trainer.setting(identity::BASE_CHECKSUM, format_args!("{checksum:016x}"));
         self.job.trainer = trainer.setting("the model", model_in_words(model, &files.checkpoint));
-        self.job.trainer.watches_trend = true;
+        (self.job.trainer.watches_trend, self.job.trainer.starts_from_base) = (true, files.adapter.is_none());
         self.fitted = self.job.fit_in_memory(&files.checkpoint)?;
+        // Answering takes a tokenizer and caches, for which there may be no room.
+        self.job.probes.take_if(|_| self.fitted.is_some());
         self.job.trainer.check(self.job.held_out.is_some())
     }
 

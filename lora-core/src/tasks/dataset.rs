@@ -394,19 +394,22 @@ impl Dataset {
             Records::Pairs | Records::Marked => "The answers that are judged stand between ⟦ and ⟧.\n",
             Records::Sampled => "The model writes its own answers after these prompts.\n",
         });
+        for (index, Preview { size, text }) in self.previews(0..count.min(self.len()))?.into_iter().enumerate() {
+            let size = size.unwrap_or_else(|| format!(": {} tokens", self.at(index).tokens));
+            let cut = if self.at(index).lost > 0 { ", cut" } else { "" };
+            preview += &format!("\n--- example {}{size}{cut}\n{}\n", index + 1, printable(&text));
+        }
+        Ok(preview)
+    }
+
+    pub(crate) fn previews(&self, indices: impl Iterator<Item = usize>) -> Result<Vec<Preview>> {
         let has_tokens = self.each().any(|example| !example.sequences.is_empty());
         let tokenizer = has_tokens.then(|| Tokenizer::from_checkpoint(&self.facts.checkpoint)).transpose()?.flatten();
         let decode = |ids: &[u32]| match &tokenizer {
             Some(tokenizer) => tokenizer.decode(ids, false),
             None => Ok(Vec::from_iter(ids.iter().map(u32::to_string)).join(" ")),
         };
-        for (index, &member) in self.members.iter().enumerate().take(count) {
-            let (Preview { size, text }, example) = (self.examples.preview(member, &decode)?, self.at(index));
-            let size = size.unwrap_or_else(|| format!(": {} tokens", example.tokens));
-            let cut = if example.lost > 0 { ", cut" } else { "" };
-            preview += &format!("\n--- example {}{size}{cut}\n{}\n", index + 1, printable(&text));
-        }
-        Ok(preview)
+        indices.map(|index| self.examples.preview(self.members[index], &decode)).collect()
     }
 
     pub(super) fn at(&self, index: usize) -> &Example<dyn Debug> {

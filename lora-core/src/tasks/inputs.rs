@@ -92,6 +92,16 @@ impl Question {
         &self.prompt
     }
 
+    /// The last thing that it says.
+    pub(crate) fn in_words(&self) -> String {
+        match &self.prompt.content {
+            Content::Text(text) | Content::Plain(text) => text.clone(),
+            Content::Tokens(ids) => format!("{ids:?}"),
+            Content::Audio(path, _) => path.file_name().unwrap_or_default().display().to_string(),
+            Content::Chat(chat) => chat.messages.last().map(|last| last.text()).unwrap_or_default(),
+        }
+    }
+
     /// The record's completion, or the answer that its chat ends with.
     pub fn reference(&self) -> Option<&str> {
         self.reference.as_deref()
@@ -129,6 +139,16 @@ impl<T> Inputs<T> {
         &self.places[index]
     }
 
+    /// The inputs at these `indices`, if it has them all, without their records.
+    pub(crate) fn only(&self, indices: &[usize]) -> Option<Self>
+    where
+        T: Clone,
+    {
+        let each = indices.iter().map(|&index| Some((self.inputs.get(index)?.clone(), self.places[index].clone())));
+        let (inputs, places) = each.collect::<Option<_>>()?;
+        Some(Self { inputs, places, ..Self::empty() })
+    }
+
     pub(super) fn empty() -> Self {
         let (inputs, pairs, records, parsed, places, warnings) = Default::default();
         Self { inputs, pairs, records, parsed, places, warnings }
@@ -159,11 +179,14 @@ impl<T> Inputs<T> {
             all.push(input, fields, place.name(path));
             Ok(())
         };
+        let wants_more = |all: &Self| options.first_records.is_none_or(|count| all.inputs.len() < count);
         for entry in files.entries(&mut warnings)? {
             let (file, first) =
                 (DataFile::open(&entry, options.encoding.as_deref(), &mut warnings)?, all.records.0.len());
             file.for_each(&EveryColumn(columns), &mut warnings, |place, fields| {
-                let Place::Document = place else { return add(&mut all, &file.path, place, fields).map(|()| true) };
+                let Place::Document = place else {
+                    return add(&mut all, &file.path, place, fields).map(|()| wants_more(&all));
+                };
                 let lines = (1..).zip(fields["text"].as_str().unwrap_or_default().lines());
                 for (number, line) in lines.filter(|(_, line)| !line.trim().is_empty()) {
                     add(
@@ -175,6 +198,9 @@ impl<T> Inputs<T> {
                 }
                 Ok(true)
             })?;
+            if !wants_more(&all) {
+                break;
+            }
             let written = file.records_as_written(&EveryColumn(columns));
             if let Some(written) = written.filter(|written| first + written.len() == all.records.0.len()) {
                 all.records.0.splice(first.., written.into_iter().map(String::into_boxed_str));

@@ -26,6 +26,8 @@ settings! {
         pub(crate) teacher: Option<Arc<Teacher>>,
         /// Whether the records are kept, to be written out again.
         pub(crate) keeps_records: bool,
+        /// Where only the first so many are to be asked.
+        pub(crate) first_records: Option<usize>,
         /// Whether a run is to train on the records.
         pub(crate) is_for_training: bool,
         /// Whether the model that reads them has a vision tower.

@@ -137,7 +137,7 @@ pub trait TrainingTask: Debug + Send + Sync + Sized + 'static {
 pub struct Preview {
     /// What follows the example's number. Without it, that is the count of its tokens.
     pub(super) size: Option<String>,
-    pub(super) text: String,
+    pub(crate) text: String,
 }
 
 impl From<String> for Preview {

@@ -7,12 +7,15 @@ use candle_core::{DType, Tensor};
 
 use super::cluster::Cluster;
 use super::metrics::check_metric_name;
+use super::page::Samples;
 use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::model::{Finding, LoraModel, spot_check, with_empty_caches};
 use crate::network::{Confusion, F1, Loss, Metrics, Scores};
 use crate::ops;
 use crate::setting::Setting;
+
+type Sampler<'a, M> = Box<dyn Fn(&M) -> Option<Samples> + 'a>;
 
 type LossFn<'a, M> = Box<dyn Fn(Access<'_, M>, &[usize], Occasion) -> Result<Loss> + 'a>;
 /// The loss whose gradient is checked, given the first batch.
@@ -79,6 +82,8 @@ pub struct Examples<'a, M: ?Sized> {
     pub(super) class_weights: Option<String>,
     /// Stands in for the loss of the whole batch.
     pub(super) checked_loss: Option<CheckedLoss<'a, M>>,
+    /// What the trained model makes of a few records, for the report.
+    pub(crate) samples: Option<Sampler<'a, M>>,
     is_batched: bool,
     loss: LossFn<'a, M>,
 }
@@ -113,6 +118,7 @@ impl<'a, M: ?Sized> Examples<'a, M> {
             settings: Vec::new(),
             class_weights: None,
             checked_loss: None,
+            samples: None,
             is_batched: false,
             loss: Box::new(loss),
         }

@@ -145,7 +145,7 @@ impl Folder {
         parameters: &[Parameter],
     ) -> Result<()> {
         self.metrics.iter().try_for_each(MetricsFile::sync)?;
-        let kept = progress.best.filter(|_| parameters.iter().any(|parameter| !parameter.best.is_empty()));
+        let kept = kept_step(progress, parameters);
         atomic::write(&target.join(PLOT), plot::svg(self.records(), progress.initial_eval_loss, kept))?;
         state::write(&target.join(STATE), identity, progress, parameters)?;
         if self.is_replacing() { self.take_over(target, progress) } else { self.claim.remove(PENDING) }
@@ -251,6 +251,11 @@ impl Folder {
         };
         Err(Error::file(self.path(), format!("already holds {why}")))
     }
+}
+
+/// The step and the held-out loss of the saved adapter, if the run keeps its best.
+pub(super) fn kept_step(progress: &Progress, parameters: &[Parameter]) -> Option<(usize, f64)> {
+    progress.best.filter(|_| parameters.iter().any(|parameter| !parameter.best.is_empty()))
 }
 
 #[cfg(test)]

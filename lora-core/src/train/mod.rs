@@ -48,6 +48,7 @@ mod migration;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod optimizer;
+pub(crate) mod page;
 mod parameter;
 mod plan;
 mod plot;

@@ -1,4 +1,4 @@
-//! The loss plot.
+//! The plots of a run.
 
 use super::metrics::StepRecord;
 use super::svg::{Axis, BOTTOM, KEPT, LEFT, Point, RIGHT, TOP, frame, line, marker, number, ring, text};
@@ -55,6 +55,17 @@ pub(super) fn svg(records: &[StepRecord], initial_eval_loss: Option<f64>, kept: 
         parts.push(text(at + 27.0, 32.0, "start", label));
     }
     parts.push("</svg>\n".to_owned());
+    parts.join("\n")
+}
+
+/// One number by step. `title` is markup.
+pub(super) fn curve(title: &str, points: Vec<Point>) -> String {
+    let (x, points) = (Axis::steps(points.last().map_or(1, |last| last.0 as usize)), thinned(points));
+    let values = || points.iter().map(|point| point.1);
+    let y = Axis::around(values().reduce(f64::min).unwrap_or(0.0), values().reduce(f64::max).unwrap_or(1.0));
+    let mut parts = frame(title, "step", &y, x.ticks().map(|(step, label)| (x.place(step, LEFT, RIGHT), label)));
+    let placed = points.iter().map(|&(step, value)| (x.place(step, LEFT, RIGHT), y.place(value, BOTTOM, TOP)));
+    parts.extend([line(&Vec::from_iter(placed), TRAINING, 2.2), "</svg>\n".to_owned()]);
     parts.join("\n")
 }
 

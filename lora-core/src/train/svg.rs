@@ -1,4 +1,4 @@
-//! The parts of a plot, as SVG. A plot holds numbers and fixed words only, so there is nothing to escape.
+//! The parts of a plot, as SVG. Their words are markup, so any that are not fixed must come escaped.
 
 const WIDTH: f64 = 760.0;
 const HEIGHT: f64 = 420.0;

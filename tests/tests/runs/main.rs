@@ -33,6 +33,7 @@ mod qa;
 mod recovery;
 #[cfg(unix)]
 mod replacing;
+mod report;
 mod results;
 mod retrieval;
 mod run_file;

@@ -9,10 +9,11 @@ use super::report;
 use super::trial::Trial;
 use crate::checkpoint::read_text;
 use crate::error::{Error, Result};
-use crate::outputs::run_files::{PENDING, SETTINGS, STATE};
+use crate::outputs::run_files::{PENDING, REPORT, SETTINGS, STATE};
 use crate::outputs::{FolderClaim, Handover};
 use crate::setting::{OUT, OVERWRITE};
 use crate::train::identity::RunIdentity;
+use crate::train::page;
 use crate::{adapter, atomic};
 
 const HIDDEN: &str = ".sweep";
@@ -93,6 +94,11 @@ impl SweepFolder {
             copy_folder(&self.of_trial(best), &staged).map_err(|cause| Error::io(self.of_trial(best), cause))?;
             if card.exists() && !adapter::is_card(&card) {
                 let _ = fs::remove_file(staged.join(adapter::CARD_FILE));
+            }
+            if page::may_replace(self.0.path()) {
+                page::keep_from_uploads(self.0.path())?;
+            } else {
+                let _ = fs::remove_file(staged.join(REPORT));
             }
             atomic::write(&staged.join(TABLE), report::table(&log.trials, best))?;
             atomic::write(&staged.join(PLOT), report::plot(&log.trials, best))?;

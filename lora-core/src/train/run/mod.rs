@@ -178,6 +178,10 @@ impl<'r, 'e, 'h, M: LoraModel + ?Sized> Run<'r, 'e, 'h, M> {
             self.save()?;
         }
         self.parameters.iter_mut().try_for_each(Parameter::swap_best)?;
+        // They take time, so they come once all else is saved.
+        let is_shown = self.folder.is_some() && ending != Ending::Interrupted;
+        let samples = self.examples.samples.as_ref().filter(|_| is_shown).and_then(|ask| ask(self.model));
+        self.trainer.cluster.agree(samples.map_or(Ok(()), |samples| self.write_report(None, Some(samples))))?;
         let records = self.folder.as_ref().filter(|_| ending != Ending::Interrupted).map_or(&[][..], Folder::records);
         Ok(Report { ending, trend: Trend::of(records, &self.progress), progress: self.progress })
     }

@@ -5,9 +5,10 @@ use std::path::Path;
 use super::Run;
 use crate::adapter;
 use crate::error::Result;
-use crate::model::LoraModel;
+use crate::model::{DEFAULT_ADAPTER, LoraModel, LoraOps};
 use crate::train::card;
-use crate::train::folder::Folder;
+use crate::train::folder::{Folder, kept_step};
+use crate::train::page::{Page, Samples};
 use crate::train::parameter::Parameter;
 
 impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
@@ -34,6 +35,7 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         let Some(folder) = &mut self.folder else { return Ok(()) };
         let target = folder.start_save(self.progress.step)?;
         self.write_adapter(&target)?;
+        self.write_report(Some(&target), None)?;
         let run = (&self.identity, &self.progress);
         self.folder.as_mut().map_or(Ok(()), |folder| folder.finish_save(&target, run, &self.parameters))
     }
@@ -44,6 +46,24 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         let target = folder.start_save(self.progress.step)?;
         self.write_adapter(&target)?;
         self.folder.iter().try_for_each(Folder::finish_without_state).map(|()| true)
+    }
+
+    /// Into `target`, or else into the run's folder.
+    pub(super) fn write_report(&self, target: Option<&Path>, samples: Option<Samples>) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        let (records, progress) = (folder.records(), &self.progress);
+        let [data, training, _] = card::sections(self.trainer, self.examples, &self.identity, progress, records);
+        let config = self.model.adapter_config(DEFAULT_ADAPTER);
+        let page = Page {
+            base: config.as_ref().and_then(|it| Some(adapter::public_name(it.base_and_revision()?.0))),
+            start: if self.trainer.starts_from_base { "The base" } else { "Before training" },
+            sections: &[data, training],
+            records,
+            progress,
+            kept: kept_step(progress, &self.parameters),
+            samples,
+        };
+        page.write(folder.path(), target.unwrap_or(folder.path()))
     }
 
     fn write_adapter(&mut self, target: &Path) -> Result<()> {

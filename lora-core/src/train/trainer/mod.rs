@@ -37,6 +37,8 @@ pub struct Trainer {
     pub(crate) micro_batch: Option<usize>,
     /// Whether a run that is scored only at its end is also scored a little before, to see where it is heading.
     pub(crate) watches_trend: bool,
+    /// Whether the adapter is known to be new.
+    pub(crate) starts_from_base: bool,
     /// The step after which the run is scored and saved, and returns as if it were interrupted.
     pub(crate) pause_at: Option<usize>,
     /// Of another run that began with the same model, whose score before training holds for this one too.
@@ -67,6 +69,7 @@ impl Trainer {
             most_epochs: USUAL_MOST_EPOCHS,
             micro_batch: None,
             watches_trend: false,
+            starts_from_base: false,
             pause_at: None,
             same_start: None,
             allow_missing_gradients: false,
@@ -79,7 +82,7 @@ impl Trainer {
         }
     }
 
-    /// The folder for the adapter, `metrics.jsonl`, `loss.svg` and `resume.state`. One that holds any of these
+    /// The folder for the adapter, `metrics.jsonl`, `loss.svg`, `report.html` and `resume.state`. One that holds any of these
     /// is refused, unless [`resume`](Self::resume) or [`overwrite`](Self::overwrite) is set.
     ///
     /// While such a run lasts, Ctrl-C, `SIGTERM` and `SIGHUP` make it save and return, unless it has a
