@@ -199,10 +199,8 @@ impl Checked {
         let (dataset, held_out) =
             (dataset.for_training(&model)?, held_out.map(|it| it.for_scoring(&model)).transpose()?);
         let dataset = sources.class_weights.iter().try_fold(dataset, |all, weights| all.with_class_weights(weights))?;
-        let as_given =
-            |trainer: Trainer| spec.applied_to(trainer.settings().clone()).map(|it| trainer.with_settings(it));
-        let trainer = as_given(saved.into_iter().fold(trainer.with_length_for(&dataset), Trainer::with_length_of))?;
-        let trainer = as_given(trainer.with_rate_for(&model, &dataset))?;
+        let trainer = saved.into_iter().fold(trainer.tuned_for(&model, &dataset), Trainer::with_length_of);
+        let trainer = trainer.clone().with_settings(spec.applied_to(trainer.settings().clone())?);
         trainer.check_can_learn(&model, &dataset)?;
 
         let all = Vec::from_iter(std::iter::once(&dataset).chain(&held_out));

@@ -49,7 +49,7 @@ pub trait TrainingTask: Debug + Send + Sync + Sized + 'static {
     const HEAD: Head;
     /// One of the things that the loss is a mean of.
     const UNIT: &'static str = "example";
-    /// Its default learning rate. A run lowers it for a wide model, a large alpha and many epochs.
+    /// Its default learning rate. A run lowers it for a wide model, a large alpha and a small data set.
     const LR: f64 = 1e-3;
     /// How often a run repeats a small data set, at the most, unless it is told how long to train.
     const MOST_EPOCHS: usize = 5;

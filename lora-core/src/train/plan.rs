@@ -103,12 +103,6 @@ impl Trainer {
         Ok(Plan::new(self, examples, self.settings.batch_size)?.total_steps)
     }
 
-    /// How often a run passes over so many examples, if there are any.
-    pub(super) fn epochs_over(&self, examples: usize) -> Option<f64> {
-        let plan = Plan::new(self, examples, self.settings.batch_size).ok()?;
-        Some(plan.total_steps as f64 / plan.steps_per_epoch as f64)
-    }
-
     /// Its settings, with the passes that it makes over so many examples, unless it counts in steps.
     pub(crate) fn settings_for(&self, examples: usize) -> Result<Settings> {
         let plan = Plan::new(self, examples, self.settings.batch_size)?;

@@ -13,7 +13,8 @@ fn the_rate_and_the_length_follow_the_task_and_alpha() {
         json!([plan["lr"], plan["epochs"]])
     };
     assert_eq!(plan(&format!("{TRAIN} --rank 64")), json!([1e-3, 3.0]));
-    assert_eq!(plan(&format!("{TRAIN} --epochs 2")), json!([2e-3, 2.0]));
+    work.write_records("many.jsonl", (0..400).map(|at| json!({"input_ids": [at % 300, at / 300, 5]})));
+    assert_eq!(plan("train --model @llama --data many.jsonl"), json!([2e-3, 2.0]));
     assert_eq!(plan(&format!("{TRAIN} --alpha 128")), json!([5e-4, 3.0]));
     assert_eq!(plan(&format!("{TRAIN} --rslora")), json!([5e-4, 3.0]));
     work.succeeds(&format!("{TRAIN} --rank 2 --out first"));

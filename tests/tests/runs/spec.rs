@@ -32,7 +32,7 @@ fn what_was_derived_follows_what_is_given_anew() -> lora_core::Result<()> {
     let given = RunSpec::new().set("model", fixture("models/llama"))?.set("data", work.path("train.jsonl"))?;
     let first = given.set("steps", 1)?.set("out", work.path("out"))?.run(|_| ())?.spec;
     let values = |spec: &RunSpec| json!(["rank", "alpha", "lr", "objective"].map(|name| spec.get(name)));
-    assert_eq!(values(&first), json!([16, 32, 2e-3, null]));
+    assert_eq!(values(&first), json!([16, 32, 1e-3, null]));
     assert!(first.is_given("steps") && !first.is_given("alpha"));
     assert_eq!(
         serde_json::from_value::<RunSpec>(json!(first)).unwrap().set("dora", false)?.get("alpha"),
@@ -44,11 +44,11 @@ fn what_was_derived_follows_what_is_given_anew() -> lora_core::Result<()> {
         spec.set("out", work.path("varied"))?.set("overwrite", true)?.run(|_| ()).map(|trained| values(&trained.spec))
     };
     let file = work.path("out/run.toml");
-    assert_eq!(varied(RunSpec::open(&file)?)?, json!([4, 32, 5e-5, "dpo"]));
+    assert_eq!(varied(RunSpec::open(&file)?)?, json!([4, 32, 2e-4, "dpo"]));
     // A value that was given stays, though it is the default. So does one that was edited.
     assert_eq!(varied(first.set("alpha", 32)?.set("lr", 2e-3)?)?, json!([4, 32, 2e-3, "dpo"]));
     fs::write(&file, work.text("out/run.toml").replace("\nalpha = 32", "\nalpha = 5")).unwrap();
-    assert_eq!(varied(RunSpec::open(&file)?)?, json!([4, 5, 5e-5, "dpo"]));
+    assert_eq!(varied(RunSpec::open(&file)?)?, json!([4, 5, 2e-4, "dpo"]));
     // The second release did not say what it had derived.
     assert_eq!(RunSpec::open(fixture("formats/runs-e1165f4/dpo/run.toml"))?.set("rank", 4)?.get("alpha"), None);
     Ok(())

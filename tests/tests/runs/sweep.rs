@@ -48,7 +48,7 @@ fn the_best_trial_is_left_as_the_run_that_its_settings_repeat() {
 fn it_searches_around_the_default_and_outlives_a_trial_that_diverges() -> lora_core::Result<()> {
     let work = Workspace::new();
     let around = work.json(&format!("{SWEEP} --target v_proj --out around"));
-    assert_eq!(column(&around, "lr"), json!([5e-4, 1e-3, 2e-3, 4e-3, 8e-3]));
+    assert_eq!(column(&around, "lr"), json!([2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3]));
 
     // Each trial starts from the loaded adapter, and measures preferences against it.
     let spec =

@@ -9,7 +9,7 @@ settings! {
     pub(crate) struct Settings, set by Trainer [.settings] {}
 
     "Optimiser (AdamW)" {
-        /// The peak learning rate. Default: 5e-4; in a run, by the task, the objective and the model's width.
+        /// The peak learning rate. Default: 5e-4; in a run, by the task, the objective, the data's size and the model's width.
         lr(lr: f64) "LR": f64 = 5e-4, [NotNegative, Follows(&["objective", "data", "reward", "teacher", "alpha", "rslora"])];
         /// How the rate changes after the warm-up. Default: linear.
         schedule(schedule: Schedule) "SCHEDULE": Schedule = Schedule::Linear, [];
