@@ -10,6 +10,8 @@ const FALL_IN_A_QUARTER: f64 = 0.05;
 /// So is one that keeps this share of the whole run's pace. That is measured against the sum of the rates, since a
 /// schedule flattens every curve.
 const PACE: f64 = 0.5;
+/// A fall below this share of the whole run's is not worth more steps, however steep it is near zero.
+const LEAST_GAIN: f64 = 0.005;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Trend {
@@ -33,7 +35,8 @@ impl Trend {
         let (fall, whole_fall) = (before - last, progress.initial_eval_loss? - last);
         let is_steep = fall > FALL_IN_A_QUARTER * before.abs() * (4 * (end - step)) as f64 / end as f64;
         let keeps_pace = fall > PACE * whole_fall * rates_after(step) / rates_after(0);
-        (whole_fall > 0.0 && last <= lowest && (is_steep || keeps_pace)).then_some(Self::Falling(step, before))
+        let matters = whole_fall > 0.0 && fall > LEAST_GAIN * whole_fall;
+        (matters && last <= lowest && (is_steep || keeps_pace)).then_some(Self::Falling(step, before))
     }
 }
 
@@ -54,6 +57,7 @@ fn a_rise_and_a_fast_fall_are_told_from_a_plateau() {
     assert_eq!(trend([2.6, 1.6, 1.5, 1.55, 1.6]), Some(Trend::Rising(20, 1.5)));
     assert_eq!(trend([2.6, 1.6, 1.5, 1.41, 1.4]), None);
     assert_eq!(trend([2.6, 1.6, 1.5, 1.4, 1.401]), None);
+    assert_eq!(trend([3.5, 0.1, 0.02, 0.008, 0.004]), None);
     assert_eq!(trend([9.0, 1.0, 0.5, 0.2, 0.1]), Some(Trend::Falling(30, 0.2)));
     assert_eq!(trend([5.0, 4.93, 4.88, 4.85, 4.84]), Some(Trend::Falling(30, 4.85)));
 }
