@@ -122,7 +122,12 @@ impl ModelFiles {
         if let Some(Err(unknown)) = saved.usage.task.as_deref().map(str::parse::<TaskName>) {
             return Err(Error::file(path, format!("{unknown}; use the program that trained it")));
         }
-        let likely = options.task_of_data.clone().ok().flatten().filter(|&task| task == TaskName::MultiLabel);
+        let likely = options
+            .task_of_data
+            .clone()
+            .ok()
+            .flatten()
+            .filter(|task| [TaskName::MultiLabel, TaskName::Rerank].contains(task));
         let own =
             heads::task_of_adapter(saved, likely.or(options.task).or(heads::task_of_checkpoint(&self.checkpoint)?));
         if let Some((asked, own)) = options.task.zip(own).filter(|(asked, own)| asked != own) {

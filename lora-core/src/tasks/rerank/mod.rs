@@ -116,7 +116,8 @@ impl TrainingTask for Reranker {
 
     fn recognises(record: &Fields, options: &DataOptions) -> bool {
         let label = Layout(options).score_field(record).filter(|name| !meaning::names_a_score(name));
-        let is_binary = |value| values::truth(value).is_some();
+        let is_binary =
+            |value| values::truth(value).is_some() || values::number(value).is_some_and(|it| it == 0.0 || it == 1.0);
         pairs::known(record).is_some_and(|[first, _]| same_name(first, "query") && options.text_field.is_none())
             && label.and_then(|name| values::find(record, name)).is_some_and(is_binary)
     }
