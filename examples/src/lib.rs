@@ -2,9 +2,9 @@
 //!
 //! | Task | Architectures |
 //! |---|---|
-//! | Text generation, and classes from the last token | [`Llama`], [`Mistral`], [`Qwen2`], [`Qwen3`], [`Qwen3_5`], [`Gemma3`], [`Gemma4`], [`Phi3`], [`SmolLm3`], [`Qwen3Moe`], [`Mixtral`], [`Gpt2`] |
+//! | Text generation, and classification and embeddings from the last token | [`Llama`], [`Mistral`], [`Qwen2`], [`Qwen3`], [`Qwen3_5`], [`Gemma3`], [`Gemma4`], [`Phi3`], [`SmolLm3`], [`Qwen3Moe`], [`Mixtral`], [`Gpt2`] |
 //! | Text about images | [`Idefics3`], [`Gemma3`], [`Gemma4`], [`Qwen3_5`] |
-//! | Classes, labels, numbers, tags and embeddings | [`Bert`], [`Roberta`], [`XlmRoberta`], [`DistilBert`], [`MpNet`], [`ModernBert`] |
+//! | Classification, regression, NER, reranking and embeddings | [`Bert`], [`Roberta`], [`XlmRoberta`], [`DistilBert`], [`MpNet`], [`ModernBert`] |
 //! | Text to text | [`T5`] |
 //! | Speech to text | [`Whisper`] |
 //! | Image classification | [`Vit`], [`Dinov2`], [`ResNet`] |

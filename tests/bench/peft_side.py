@@ -1,6 +1,6 @@
-"""PEFT's half of the benchmark: one work in one process, written as PEFT's documentation would have it.
+"""PEFT's half of the benchmark: one workload in one process, written as PEFT's documentation would have it.
 
-Takes the flags of `lora` that the works use, and prints the same figures as JSON.
+Takes the flags of `lora` that the workloads use, and prints the same figures as JSON.
 """
 
 import argparse

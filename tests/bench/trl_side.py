@@ -1,6 +1,6 @@
 """TRL's half of the benchmark: DPO, GRPO or distillation with PEFT and no checkpointing, otherwise with TRL's defaults.
 
-Takes the flags of `lora` that the works use, and prints the time of each step as JSON.
+Takes the flags of `lora` that the workloads use, and prints the time of each step as JSON.
 """
 
 import argparse

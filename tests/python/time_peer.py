@@ -1,6 +1,6 @@
-"""PEFT's half of the benchmark for embeddings, rerankers, text to text and speech: one work in one process.
+"""PEFT's half of the benchmark for embeddings, rerankers, text to text and speech: one workload in one process.
 
-Takes the flags of `lora train` that those works use, and prints the seconds of each step as JSON.
+Takes the flags of `lora train` that those workloads use, and prints the seconds of each step as JSON.
 """
 
 import argparse

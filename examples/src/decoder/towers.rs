@@ -1,4 +1,4 @@
-//! Checkpoints that also have a tower for images or sound.
+//! Checkpoints that also have a tower for images or audio.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! The tokens that hold the place of an image, a video or a sound.
+//! The tokens that hold the place of an image, a video or audio.
 
 use candle_core::Tensor;
 use lora_core::Result;

@@ -68,7 +68,7 @@ fn attach_renewed(
             Some(format!("{other}, which scores each token, but this model gives a text one class"))
         }
         (Some("TOKEN_CLS"), Some(other @ ("SEQ_CLS" | "QUESTION_ANS"))) => {
-            Some(format!("{other}, but this model tags words"))
+            Some(format!("{other}, but this model is for token classification"))
         }
         _ => None,
     };
@@ -83,7 +83,7 @@ fn attach_renewed(
     let of_towers = saved.shapes().filter(|(name, _)| snapshot.lacks_tower_of(name)).count();
     if of_towers > 0 {
         warn(format!(
-            "{} of the adapter are for images or sound, and are left out; text does not use them",
+            "{} of the adapter are for images or audio, and are left out; text does not use them",
             counted(of_towers, "tensor")
         ));
     }

@@ -68,7 +68,7 @@ pub(super) fn write_files(
     sections: &[Section],
 ) -> Result<()> {
     write_pair(folder, tensors, config, usage)?;
-    let asking = Section::new("Asked in training", usage.facts());
+    let asking = Section::new("Prompt format", usage.facts());
     let parameters = tensors.iter().map(|(_, tensor)| tensor.elem_count()).sum();
     let has_towers = has_towers || tensors.iter().any(|(name, _)| name.contains(".language_model."));
     let snippet = crate::format::python_snippet(config, usage, has_towers).unwrap_or_default();

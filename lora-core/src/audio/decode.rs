@@ -26,7 +26,7 @@ impl Sound {
         wav::fill_in_lengths(&mut bytes);
         let unreadable = |fault: Fault| match fault {
             Fault::IoError(cause) if cause.kind() == ErrorKind::UnexpectedEof => {
-                "ends before its sound does; replace or remove it".to_owned()
+                "ends before its audio does; replace or remove it".to_owned()
             }
             other => format!("cannot be read as WAV, FLAC, MP3 or Ogg Vorbis ({other}); convert, replace or remove it"),
         };
@@ -36,11 +36,9 @@ impl Sound {
             probe.probe(&Default::default(), stream, Default::default(), Default::default()).map_err(unreadable)?;
         let track = file.default_track(TrackType::Audio);
         let (id, codec) =
-            track.and_then(|it| Some((it.id, it.codec_params.as_ref()?.audio()?))).ok_or("holds no sound")?;
+            track.and_then(|it| Some((it.id, it.codec_params.as_ref()?.audio()?))).ok_or("holds no audio")?;
         if codec.codec == CODEC_ID_OPUS {
-            return Err(
-                "holds Opus, which cannot be decoded; convert it, as with `ffmpeg -i CLIP CLIP.flac`".to_owned()
-            );
+            return Err("holds Opus, which cannot be decoded; convert it, as with `ffmpeg -i IN OUT.flac`".to_owned());
         }
         let mut decoder =
             symphonia::default::get_codecs().make_audio_decoder(codec, &Default::default()).map_err(unreadable)?;
@@ -53,7 +51,7 @@ impl Sound {
             let decoded = decoder.decode(&packet).map_err(unreadable)?;
             let (rate, channels) = (decoded.spec().rate() as usize, decoded.spec().channels().count().max(1));
             if !RATES.contains(&rate) {
-                return Err(format!("has a rate of {rate} Hz, which is not one of sound; convert it"));
+                return Err(format!("has a rate of {rate} Hz, which is not one of audio; convert it"));
             } else if *layout.get_or_insert((rate, channels)) != (rate, channels) {
                 return Err("changes its rate or its channels on the way; convert it".to_owned());
             }
@@ -63,7 +61,7 @@ impl Sound {
                 return Err(format!("is longer than the {most_seconds} seconds that this model hears; split it"));
             }
         }
-        let (rate, channels) = layout.filter(|_| !samples.is_empty()).ok_or("holds no sound; replace or remove it")?;
+        let (rate, channels) = layout.filter(|_| !samples.is_empty()).ok_or("holds no audio; replace or remove it")?;
         match channels::mixed(samples, channels) {
             samples if samples.iter().all(|it| it.is_finite()) => Ok(Self { samples, rate }),
             _ => Err("has samples that are not finite".to_owned()),

@@ -45,7 +45,7 @@ impl Features {
                 return Self::new(&settings["feature_extractor"]).map_err(|why| Error::file(path, why));
             }
             let fix = "copy it from the model that this one is based on";
-            return Err(checkpoint.error(format!("has no {FILE}, so how to prepare sound is unknown; {fix}")));
+            return Err(checkpoint.error(format!("has no {FILE}, so how to prepare audio is unknown; {fix}")));
         };
         Self::new(&settings).map_err(|why| Error::file(path, why))
     }

@@ -102,7 +102,7 @@ impl LoadOptions {
     }
 
     /// What the model is for. Without it, that is classifying if there are [`labels`](Self::labels), and else what the
-    /// checkpoint was made for. With it, a decoder gets a head for classes or numbers in place of its own.
+    /// checkpoint was made for. With it, a decoder gets a classification or regression head in place of its own.
     #[must_use]
     pub fn task(self, task: impl Into<Option<TaskName>>) -> Self {
         Self { task: task.into(), ..self }

@@ -49,7 +49,7 @@ impl Exam {
         file: Option<ResultsFile>,
         output: &Output,
     ) -> Result<Self> {
-        generator.doubts(&questions, usage, &options).iter().for_each(|doubt| output.warning(doubt));
+        generator.warnings(&questions, usage, &options).iter().for_each(|warning| output.warning(warning));
         references(&questions)?;
         let options = if has_limit { options } else { generator.with_room_for(&questions, options)? };
         Ok(Self { generator, questions, options, file, answers: Vec::new() })

@@ -36,7 +36,7 @@ Examples:
 pub(super) struct Flags {
     #[command(flatten)]
     model: ModelFlags,
-    /// What the user says, or the text to continue. It is asked the way that the adapter was trained
+    /// What the user says, or the text to continue. It is put in the adapter's prompt format
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present_any = ["data", "image"])]
     #[arg(conflicts_with_all = ["data", "out", "overwrite", "prompt_field", "prompt_template", "completion_field", "ignore_field", "encoding", "batch_size", "language"])]
     prompt: Option<String>,
@@ -49,7 +49,7 @@ pub(super) struct Flags {
     /// The prompt of images that have none [default: the adapter's]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "prompt")]
     instruction: Option<String>,
-    /// Answer each record of these files or each line of a .txt file; or take these clips or images, or folders of them
+    /// Answer each record of these files or each line of a .txt file; or take these audio files or images, or folders of them
     #[arg(long, value_name = "PATH", num_args = 1..)]
     data: Vec<PathBuf>,
     #[command(flatten)]
@@ -60,7 +60,7 @@ pub(super) struct Flags {
     /// The prompt as a text with columns in it, such as '{Subject}: {Body}' [default: the adapter's]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = unescaped, conflicts_with = "prompt_field")]
     prompt_template: Option<String>,
-    /// Whether a prompt goes through the chat template [default: as the adapter was trained]
+    /// Whether a prompt goes through the chat template [default: the adapter's prompt format]
     #[arg(long, value_parser = choice::<PromptFormat>(), conflicts_with = "raw")]
     format: Option<PromptFormat>,
     /// The field or column that holds the answer, which is not shown to the model
@@ -76,7 +76,7 @@ pub(super) struct Flags {
     /// The encoding of text files, such as windows-1250 [default: detected]
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
-    /// The language of clips whose records name none, such as en [default: the adapter's, or detected]
+    /// The language of audio files whose records name none, such as en [default: the adapter's, or detected]
     #[arg(long, value_name = "CODE")]
     language: Option<String>,
     /// Records that are answered at once [default: 16]
@@ -143,7 +143,7 @@ pub(super) fn run(flags: &Flags, output: &Output) -> Result<()> {
     questions
         .warnings()
         .iter()
-        .chain(&generator.doubts(&questions, &usage, &options))
+        .chain(&generator.warnings(&questions, &usage, &options))
         .for_each(|it| output.warning(it));
     let answers = answer_all(&generator, &model, &questions, (&usage, &options), (file.as_ref(), FIELD), output)?;
     let (count, answer) = (questions.inputs().len(), |index| answers.get::<Answered>(index));

@@ -82,15 +82,15 @@ enum Command {
     Sweep(Box<sweep::Flags>),
     /// Score a data set
     Eval(Box<eval::Flags>),
-    /// Answer or continue a prompt or each one in a file, or transcribe clips
+    /// Answer or continue a prompt or each one in a file, or transcribe audio
     Generate(Box<generate::Flags>),
     /// Talk with a model
     Chat(chat::Flags),
     /// Serve a model and its adapters with OpenAI's API
     Serve(serve::Flags),
-    /// Give texts or image files their classes, labels, numbers or entities
+    /// Run a classifier, a regression, NER, question answering or a reranker
     Predict(Box<predict::Flags>),
-    /// Give texts their vectors
+    /// Embed texts
     Embed(Box<predict::EmbedFlags>),
     /// Write a model with its adapter merged in, for transformers
     Merge(export::MergeFlags),

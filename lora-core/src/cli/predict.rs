@@ -40,7 +40,7 @@ pub(super) struct Flags {
     /// What the model is for [default: what the adapter or the model says]
     #[arg(long, value_parser = choice::<TaskName>())]
     task: Option<TaskName>,
-    /// With several labels a text, the probability above which one is given [default: 0.5]
+    /// In multi-label classification, the probability above which a label is given [default: 0.5]
     #[arg(long, value_name = "PROBABILITY")]
     threshold: Option<f64>,
     #[command(flatten)]
@@ -87,7 +87,7 @@ struct CommonFlags {
     /// Inputs that go through the model at once
     #[arg(long, value_name = "N", default_value_t = 8)]
     batch_size: usize,
-    /// Cut each text after this many tokens; a tagger reads it in parts of as many [default: the model's context]
+    /// Cut each text after this many tokens; token classification reads it in parts of as many [default: the model's context]
     #[arg(long, value_name = "TOKENS")]
     max_len: Option<usize>,
     #[command(flatten)]
@@ -149,8 +149,8 @@ impl CommonFlags {
             .with(self.text_field.as_ref(), DataOptions::text_field)
             .with(self.encoding.as_ref(), DataOptions::encoding);
         let read = data.map(|data| data.inputs_for(&model, &options.clone().as_trained(&model, &data)?)).transpose()?;
-        let doubts = tasks::doubts_of_predicting(&model, &files.checkpoint, &options)?;
-        read.iter().flat_map(|read| read.warnings()).chain(&doubts).for_each(|warning| output.warning(warning));
+        let warnings = tasks::warnings_of_predicting(&model, &files.checkpoint, &options)?;
+        read.iter().flat_map(|read| read.warnings()).chain(&warnings).for_each(|warning| output.warning(warning));
         let inputs = read.as_ref().map_or(&typed[..], |read| read.inputs());
         let count = inputs.len();
 

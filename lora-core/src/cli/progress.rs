@@ -92,7 +92,7 @@ impl TrainingProgress {
             dataset: dataset.clone(),
             unit: match model.task() {
                 Task::ImageClassifier(_) => "images",
-                Task::SpeechToText(_) => "clips",
+                Task::SpeechToText(_) => "files",
                 _ => "tokens",
             },
             bar,

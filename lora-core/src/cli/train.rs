@@ -132,7 +132,10 @@ pub(super) fn describe(
         output.note("End token", format!("{} is trained too, since the base never learnt it", listed(end_tokens)));
     }
     if loading.precision == Precision::Fast {
-        output.note("Products", "fast, in 16-bit integers; --precision exact gives f32's numbers");
+        output.note(
+            "Precision",
+            "fast, with matrix multiplications in 16-bit integers; --precision exact gives f32's numbers",
+        );
     }
     fitted.iter().for_each(|fitted| output.note("Memory", fitted));
     let batch_size = job.trainer.micro_batch.unwrap_or(job.trainer.settings().batch_size);

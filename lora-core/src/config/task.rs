@@ -8,15 +8,15 @@ pub struct TaskName(pub(crate) &'static str);
 
 #[allow(non_upper_case_globals, reason = "they read, and match, as an enum's variants")]
 impl TaskName {
-    /// One class for each text, pair of texts or image.
+    /// Classification: one class for each text, pair of texts or image.
     pub const Classify: Self = Self("classify");
-    /// Any number of labels for each text.
+    /// Multi-label classification: any number of labels for each text.
     pub const MultiLabel: Self = Self("multi-label");
-    /// A number for each text or pair of texts.
+    /// Regression: a number for each text or pair of texts.
     pub const Regress: Self = Self("regress");
     /// A logit for a query with a passage, by which passages are sorted.
     pub const Rerank: Self = Self("rerank");
-    /// A tag for each word.
+    /// Token classification, such as NER.
     pub const Tag: Self = Self("tag");
     /// A vector for each text.
     pub const Embed: Self = Self("embed");

@@ -58,7 +58,7 @@ impl Agreement {
 }
 
 impl Reference {
-    /// Runs `model` on a fixed text, image or sound, with and without its low-rank updates.
+    /// Runs `model` on a fixed text, image or audio, with and without its low-rank updates.
     pub fn of(model: &Model, checkpoint: &Checkpoint) -> Result<Self> {
         let (probe, snapshot) = (Probe::new(model, checkpoint)?, Snapshot::of(model)?);
         let mut reference = Self { adapted: probe.outputs(model)?, probe, effect: 0.0 };

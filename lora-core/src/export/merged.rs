@@ -175,7 +175,7 @@ fn write_merged(model: &Model, checkpoint: &Checkpoint, out: &Path, dtype: Optio
 #[cfg(feature = "text")]
 type Files<'a> = Vec<(&'a str, Option<Vec<u8>>)>;
 
-/// The tokenizer's files, with a chat template that asks the model as it was trained.
+/// The tokenizer's files, with the prompt format as a chat template.
 #[cfg(feature = "text")]
 fn with_format<'a>(mut files: Files<'a>, model: &Model, checkpoint: &Checkpoint) -> Result<Files<'a>> {
     use crate::checkpoint::{TEMPLATE_FILE, TOOL_TEMPLATE};

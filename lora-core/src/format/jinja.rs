@@ -48,7 +48,7 @@ fn default_system(content: String) -> String {
     )
 }
 
-/// Does what `Usage::ask_chat` does, and writes a last answer as it was trained.
+/// Does what `Usage::ask_chat` does, and writes a last answer as training does.
 fn plain(usage: &Usage, tokenizer: &Tokenizer, reader: Reader) -> Result<String> {
     let start = tokenizer.decode(tokenizer.start_tokens(), false)?;
     let end = tokenizer.end_token().ok().map(|end| tokenizer.decode(&[end], false)).transpose()?.unwrap_or_default();

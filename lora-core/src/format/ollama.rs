@@ -1,4 +1,4 @@
-//! The Modelfile by which Ollama asks a model the way that it was trained.
+//! The Modelfile that gives Ollama a model's prompt format.
 
 use std::path::{Path, PathBuf};
 

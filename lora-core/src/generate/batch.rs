@@ -12,7 +12,7 @@ use super::writer::{Piece, Writer};
 use crate::error::{Error, Result};
 use crate::images::{Occasion, PlacedImage, embeddings, image_tokens};
 use crate::model::LoraOps;
-use crate::network::{CausalLm, History, ImageTokens, Model, Pass};
+use crate::network::{CausalLm, ImageTokens, Model, Pass, SequenceCache};
 use crate::ops::{self, Method, Packing};
 use crate::setting::DATA;
 use crate::tasks::{self, AdapterChoice};
@@ -42,8 +42,8 @@ pub(crate) struct Batch<'a, T> {
 struct Row<'a, T> {
     tag: T,
     writer: Writer<'a>,
-    history: History,
-    /// How many tokens of the prompt are in the history, and how many of those came from the cache.
+    history: SequenceCache,
+    /// How many tokens of the prompt are in the cache, and how many of those came from the cache.
     read: usize,
     cached: usize,
     /// The model's [stage](CausalLm::rotation_stage) for this row, and how many written tokens it reads again for that.
@@ -65,12 +65,12 @@ pub(crate) fn writes_no_text(model: &Model) -> String {
     format!("this model is {kind} and writes no text")
 }
 
-/// A history of one token, which tells how much memory any other takes.
-pub(crate) fn probe(model: &Model) -> Result<History> {
+/// A cache of one token, which tells how much memory any other takes.
+pub(crate) fn probe(model: &Model) -> Result<SequenceCache> {
     if model.task().has_encoder() {
         return Err(Error::invalid(format!("a model with an encoder cannot be served; use `lora generate {DATA}`")));
     }
-    let history = History::default();
+    let history = SequenceCache::default();
     let pass = Pass::continuing(Packing::new([1]), vec![history.clone()]);
     ops::no_grad(|| Ok(decoder(model)?.hidden_states(&Tensor::new(&[0u32], model.device())?, &pass)?)).map(|_| history)
 }
@@ -97,7 +97,7 @@ impl<'a, T: Clone> Batch<'a, T> {
     pub(crate) fn join(&mut self, tag: T, tokenizer: &'a Tokenizer, request: Request) {
         self.rows.push(Row {
             tag,
-            history: History::default(),
+            history: SequenceCache::default(),
             read: 0,
             cached: 0,
             stage: 0,
@@ -151,7 +151,7 @@ impl<'a, T: Clone> Batch<'a, T> {
             let stage = decoder.rotation_stage(row.len());
             if stage != row.stage {
                 (row.stage, row.history, row.read, row.reread) =
-                    (stage, History::default(), 0, row.writer.written().len());
+                    (stage, SequenceCache::default(), 0, row.writer.written().len());
             }
         }
     }

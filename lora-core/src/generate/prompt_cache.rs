@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::request::Request;
 use crate::error::Result;
-use crate::network::History;
+use crate::network::SequenceCache;
 use crate::tasks::AdapterChoice;
 
 pub(super) struct PromptCache {
@@ -19,7 +19,7 @@ struct Entry {
     ids: Vec<u32>,
     /// Where each image starts, and its digest. All images have the same ids.
     images: Vec<(usize, [u8; 32])>,
-    history: History,
+    history: SequenceCache,
     bytes: usize,
 }
 
@@ -43,14 +43,14 @@ impl PromptCache {
         Self { most_entries, entries: VecDeque::new() }
     }
 
-    /// The history of the longest known start of a prompt, and its length. The last token is left to be read.
-    pub(super) fn longest_start(&mut self, request: &Request) -> Result<(History, usize)> {
+    /// The cache of the longest known start of a prompt, and its length. The last token is left to be read.
+    pub(super) fn longest_start(&mut self, request: &Request) -> Result<(SequenceCache, usize)> {
         let entries = self.entries.iter().enumerate();
         let starts = entries.map(|(place, entry)| (entry.in_common(request).min(request.ids.len() - 1), place));
         let Some((length @ 1.., place)) =
             starts.filter(|&(length, place)| self.entries[place].history.can_branch(length)).max()
         else {
-            return Ok((History::default(), 0));
+            return Ok((SequenceCache::default(), 0));
         };
         let history = self.entries[place].history.branch(length)?;
         let used = self.entries.remove(place);
@@ -58,7 +58,7 @@ impl PromptCache {
         Ok((history, length))
     }
 
-    pub(super) fn add(&mut self, request: &Request, history: &History) -> Result<()> {
+    pub(super) fn add(&mut self, request: &Request, history: &SequenceCache) -> Result<()> {
         self.entries.retain(|entry| entry.in_common(request) < entry.ids.len());
         let Request { adapter, ids, .. } = request;
         let (history, bytes) = (history.branch(ids.len())?, history.bytes_for(ids.len()));

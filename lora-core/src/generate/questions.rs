@@ -116,8 +116,13 @@ impl Generator {
     }
 
     /// Where the questions will be asked in a way that their user may not expect.
-    pub(crate) fn doubts(&self, questions: &Inputs<Question>, usage: &Usage, options: &GenerateOptions) -> Vec<String> {
-        let doubt = |question: &Question| match &question.prompt().content {
+    pub(crate) fn warnings(
+        &self,
+        questions: &Inputs<Question>,
+        usage: &Usage,
+        options: &GenerateOptions,
+    ) -> Vec<String> {
+        let warning = |question: &Question| match &question.prompt().content {
             Content::Chat(chat) if options.system.is_some() && chat.system().is_some() => {
                 Some(format!("{SYSTEM} is not used, since the chat has a system message of its own"))
             }
@@ -128,7 +133,9 @@ impl Generator {
         };
         let mut warnings = crate::records::Warnings::default();
         for (index, question) in questions.inputs().iter().enumerate() {
-            doubt(question).into_iter().for_each(|doubt| warnings.count(|| questions.place(index).to_owned(), &doubt));
+            warning(question)
+                .into_iter()
+                .for_each(|warning| warnings.count(|| questions.place(index).to_owned(), &warning));
         }
         warnings.lines()
     }

@@ -101,7 +101,7 @@ fn asked(content: &Content, usage: &Usage, options: &GenerateOptions, tokenizer:
         false => Ok(Asked::Plain(text.to_owned())),
     };
     match content {
-        Content::Audio(..) => Err(Error::invalid("this model reads text, and hears no sound")),
+        Content::Audio(..) => Err(Error::invalid("this model reads text, and takes no audio")),
         Content::Plain(text) => raw(text, "this prompt is plain text"),
         Content::Text(text) if options.raw => raw(text, &format!("{RAW} continues plain text")),
         Content::Text(text) => usage.ask_text(text, system, has_template),

@@ -35,13 +35,13 @@ impl Loader {
         self.finish(Network::new(model, |model| Task::SpeechToText(model)), conventions, None)
     }
 
-    /// Finishes the load of a model that gives a text a class, several labels or a number.
+    /// Finishes the load of a model for classification, multi-label classification or regression.
     pub fn text_classifier(&self, model: impl TextClassifier + Clone + 'static) -> Result<Model> {
         let network = Network::new(model, |model| Task::TextClassifier(model));
         self.finish_for(TaskName::Classify, network, self.classifier_conventions()?)
     }
 
-    /// Finishes the load of a model that gives each token the logits of its tags.
+    /// Finishes the load of a model for token classification.
     pub fn tagger(&self, model: impl TokenEncoder + Clone + 'static) -> Result<Model> {
         self.finish_for(TaskName::Tag, Network::new(model, |model| Task::Tagger(model)), self.classifier_conventions()?)
     }

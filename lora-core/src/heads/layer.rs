@@ -124,9 +124,9 @@ impl Loader {
         let Some(&[rows, _]) = self.checkpoint().shape(weight) else { return Ok(None) };
         let of_tokens = task_of_checkpoint(self.checkpoint())?.filter(|own| own.like() == TaskName::Tag);
         let (own, fits) = match rows {
-            _ if of_tokens.is_some() => ("tagging tokens", of_tokens == Some(wanted)),
+            _ if of_tokens.is_some() => ("token classification", of_tokens == Some(wanted)),
             1 => ("a score of one logit, as in a reranker or a regression", wanted.like() == TaskName::Regress),
-            _ => ("the classes of a whole input", !matches!(wanted.like(), TaskName::Tag | TaskName::Regress)),
+            _ => ("classification", !matches!(wanted.like(), TaskName::Tag | TaskName::Regress)),
         };
         Ok((!fits).then_some(own))
     }

@@ -148,12 +148,12 @@ impl Recipe {
     }
 
     /// `takes_default` says whether the texts get the default prompt.
-    pub(crate) fn doubts(&self, takes_default: bool) -> Vec<String> {
+    pub(crate) fn warnings(&self, takes_default: bool) -> Vec<String> {
         let named = Vec::from_iter(self.prompts.iter().filter(|(_, text)| !text.is_empty()).map(|(name, _)| name));
         let is_bare = takes_default && self.default_prompt.is_none() && !named.is_empty();
         let usual =
             if self.poolings == [Pooling::Last] { "the state of its last token" } else { "the mean of its tokens" };
-        let doubts = [
+        let warnings = [
             (self.files.is_empty(), format!("this checkpoint has no modules.json, so a text's embedding is {usual}")),
             (
                 is_bare,
@@ -163,7 +163,7 @@ impl Recipe {
                 ),
             ),
         ];
-        doubts.into_iter().filter(|(applies, _)| *applies).map(|(_, doubt)| doubt).collect()
+        warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, warning)| warning).collect()
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use super::history::History;
+use super::cache::SequenceCache;
 use super::pass::Pass;
 use crate::ops::{self, Attention, Packing};
 
@@ -21,7 +21,7 @@ impl Pass {
         let packing = self.packing(tokens)?;
         let of_sequence = |sequence| {
             let (own, seen) =
-                (packing.own_positions(sequence), self.histories.get(sequence).map_or(0, History::tokens));
+                (packing.own_positions(sequence), self.histories.get(sequence).map_or(0, SequenceCache::tokens));
             seen + own.start..seen + own.end
         };
         Ok((0..packing.ranges().len()).map(of_sequence).collect())
@@ -71,7 +71,7 @@ impl Pass {
         let (tokens, packing) = (q.dim(0)?, self.packing(q.dim(0)?)?);
         let rows = Vec::from_iter(packing.ranges());
         let spans = self.own_spans(&packing, |sequence| match self.histories.get(sequence) {
-            Some(history) => history.layers()[layer].len() - rows[sequence].len(),
+            Some(cache) => cache.layers()[layer].len() - rows[sequence].len(),
             None => packing.own_positions(sequence).start,
         })?;
         if spans.is_empty() {

@@ -6,7 +6,7 @@ use std::sync::{Arc, MutexGuard, OnceLock};
 
 use candle_core::{Device, Result, Shape, Tensor, bail};
 
-use super::history::History;
+use super::cache::SequenceCache;
 use super::vision::{ImageSpan, ImageTokens};
 use crate::layers::mix;
 use crate::model::{LoraModel, checkpointed};
@@ -22,7 +22,7 @@ pub struct Pass {
     /// Without it the input is one sequence.
     packing: Option<Packing>,
     /// One for each sequence when decoding, and else none.
-    pub(super) histories: Vec<History>,
+    pub(super) histories: Vec<SequenceCache>,
     checkpointing: bool,
     /// The rows that the head will read, unless it reads them all.
     scored: Option<Tensor>,
@@ -50,11 +50,11 @@ impl Pass {
 
     /// A pass over one growing sequence: each forward call takes only the new tokens. Clones share what it remembers.
     pub fn decoding() -> Self {
-        Self { histories: vec![History::default()], ..Self::default() }
+        Self { histories: vec![SequenceCache::default()], ..Self::default() }
     }
 
-    /// A pass in which each sequence of `packing` goes on from its own history.
-    pub(crate) fn continuing(packing: Packing, histories: Vec<History>) -> Self {
+    /// A pass in which each sequence of `packing` goes on from its own cache.
+    pub(crate) fn continuing(packing: Packing, histories: Vec<SequenceCache>) -> Self {
         Self { histories, ..Self::new(packing) }
     }
 
@@ -97,7 +97,7 @@ impl Pass {
     /// The length of the longest sequence that the input's `tokens` are a part of. Ask before any layer attends.
     pub fn longest(&self, tokens: usize) -> Result<usize> {
         let (packing, seen) =
-            (self.packing(tokens)?, |sequence| self.histories.get(sequence).map_or(0, History::tokens));
+            (self.packing(tokens)?, |sequence| self.histories.get(sequence).map_or(0, SequenceCache::tokens));
         let lengths = (0..packing.ranges().len()).map(|sequence| seen(sequence) + packing.own_positions(sequence).end);
         Ok(lengths.chain(self.longest).max().unwrap_or(0))
     }
@@ -181,7 +181,7 @@ impl Pass {
 
     /// The position of each of the input's `tokens` in its own sequence, as `u32`. Ask before any layer attends.
     pub fn positions(&self, tokens: usize, device: &Device) -> Result<Tensor> {
-        let (packing, seen) = (self.packing(tokens)?, self.histories.iter().map(History::tokens));
+        let (packing, seen) = (self.packing(tokens)?, self.histories.iter().map(SequenceCache::tokens));
         let mut positions = packing.positions();
         for (rows, seen) in packing.ranges().zip(seen) {
             positions[rows].iter_mut().for_each(|position| *position += seen as u32);
@@ -215,7 +215,7 @@ impl Pass {
         if self.histories.is_empty() {
             return attention.forward(q, k, v, &packing);
         }
-        let mut histories: Vec<_> = self.histories.iter().map(History::layers).collect();
+        let mut histories: Vec<_> = self.histories.iter().map(SequenceCache::layers).collect();
         attention.append_each([q, k, v], &packing, &mut caches_of(&mut histories, layer))
     }
 
@@ -233,7 +233,7 @@ impl Pass {
         if self.histories.is_empty() {
             return rule.forward(qkv, steps, strengths, &packing);
         }
-        let mut histories: Vec<_> = self.histories.iter().map(History::recurrent_layers).collect();
+        let mut histories: Vec<_> = self.histories.iter().map(SequenceCache::recurrent_layers).collect();
         rule.append([qkv, steps, strengths], &packing, &mut caches_of(&mut histories, layer))
     }
 
@@ -248,7 +248,7 @@ impl Pass {
     ) -> Result<Tensor> {
         attention.check_unordered()?;
         let (packing, attention) = (self.packing(q.dim(0)?)?, self.prepared(attention, None));
-        let mut histories: Vec<_> = self.histories.iter().map(History::source_layers).collect();
+        let mut histories: Vec<_> = self.histories.iter().map(SequenceCache::source_layers).collect();
         let mut caches = caches_of(&mut histories, layer);
         if caches.iter().all(|cache| cache.is_empty()) {
             let Some((encoded, of_source)) = &self.source else {
@@ -357,7 +357,7 @@ fn checkpointed_together<B: LoraModel + Clone + Send + Sync + 'static>(
     split(&joined, of_outputs.wait())
 }
 
-/// One layer's cache in each history.
+/// One layer's cache in each cache.
 fn caches_of<'a, T: Default>(histories: &'a mut [MutexGuard<'_, Vec<T>>], layer: usize) -> Vec<&'a mut T> {
     for caches in histories.iter_mut().filter(|caches| caches.len() <= layer) {
         caches.resize_with(layer + 1, T::default);

@@ -40,7 +40,7 @@ pub trait CausalLm: LoraModel + Send + Sync {
     }
 }
 
-/// A model that gives each text a class, several labels or a number.
+/// A model for classification, multi-label classification or regression on texts.
 pub trait TextClassifier: LoraModel + Send + Sync {
     /// The logits, `[sequences, classes]`, for the packed `u32` token `ids`, `[tokens]`.
     fn logits(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor>;
@@ -57,9 +57,9 @@ pub trait TextClassifier: LoraModel + Send + Sync {
     }
 }
 
-/// A model that gives each token a vector: a tagger's logits, or the states that are pooled into an embedding.
+/// A model that gives each token a vector: a token classifier's logits, or the states that are pooled into an embedding.
 pub trait TokenEncoder: LoraModel + Send + Sync {
-    /// `[tokens, tags]` or `[tokens, hidden]`, for the packed `u32` token `ids`, `[tokens]`.
+    /// `[tokens, labels]` or `[tokens, hidden]`, for the packed `u32` token `ids`, `[tokens]`.
     fn encode(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor>;
 
     /// The most tokens that one sequence may have.
@@ -74,7 +74,7 @@ pub trait EncoderDecoder: CausalLm {
     /// The states of all sources end to end, `[positions, hidden]`.
     ///
     /// For text, `source` is the packed `u32` token ids, each of which has one position. For speech it is features,
-    /// `[clips, mel bins, frames]`, and each clip has as many positions as any other.
+    /// `[batch, mel bins, frames]`, and each audio file has as many positions as any other.
     fn encode(&self, source: &Tensor, pass: &Pass) -> Result<Tensor>;
 }
 
@@ -99,7 +99,7 @@ pub enum Task<'a> {
     TextClassifier(&'a dyn TextClassifier),
     /// Image classification.
     ImageClassifier(&'a dyn ImageClassifier),
-    /// Tagging words.
+    /// Token classification.
     Tagger(&'a dyn TokenEncoder),
     /// Embedding texts.
     Embedder(&'a dyn TokenEncoder),
@@ -148,7 +148,7 @@ impl std::fmt::Display for Task<'_> {
             Self::CausalLm(_) => "text generation",
             Self::TextClassifier(_) => "text classification",
             Self::ImageClassifier(_) => "image classification",
-            Self::Tagger(_) => "tagging",
+            Self::Tagger(_) => "token classification",
             Self::Embedder(_) => "embedding",
             Self::TextToText(_) => "text to text",
             Self::SpeechToText(_) => "speech to text",

@@ -23,7 +23,7 @@ pub fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
     let (again, shape) = (input.clone(), x.shape().clone());
     let op = Fused::new("activation", [x], output, x.shape()).remade_by(move || cpu::tensor(forward(&again)?, &shape));
     op.record(move |[x], grad| {
-        let [x_grad] = curve.map([&input, &Operand::of(grad)], |[_, grad], _, slope| [grad * slope])?;
+        let [x_grad] = curve.map([&input, &Operand::of(grad)], |[_, grad], _, derivative| [grad * derivative])?;
         Ok([x.gradient(|| x_grad)?])
     })
 }
@@ -48,8 +48,8 @@ pub fn gated(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tenso
     let (again, shape) = (inputs.clone(), gate.shape().clone());
     let op = Fused::new("gated-activation", [gate, up], output, gate.shape());
     op.remade_by(move || cpu::tensor(forward(&again)?, &shape)).record(move |[gate, up], grad| {
-        let slopes = |[_, up, grad]: [f32; 3], value, slope| [grad * up * slope, grad * value];
-        let [gate_grad, up_grad] = curve.map([&inputs[0], &inputs[1], &Operand::of(grad)], slopes)?;
+        let derivatives = |[_, up, grad]: [f32; 3], value, derivative| [grad * up * derivative, grad * value];
+        let [gate_grad, up_grad] = curve.map([&inputs[0], &inputs[1], &Operand::of(grad)], derivatives)?;
         Ok([gate.gradient(|| gate_grad)?, up.gradient(|| up_grad)?])
     })
 }
@@ -83,7 +83,7 @@ impl Curve {
         }
     }
 
-    /// Maps the elements of `inputs`, with the curve's value and slope at the first of them, to `M` outputs.
+    /// Maps the elements of `inputs`, with the curve's value and derivative at the first of them, to `M` outputs.
     fn map<const N: usize, const M: usize>(
         self,
         inputs: [&Operand; N],
@@ -107,17 +107,17 @@ fn apply<const N: usize, const M: usize>(
         inputs,
         #[inline(always)]
         |fma, elements| {
-            let (value, slope) = curve(fma, elements[0]);
-            combine(elements, value, slope)
+            let (value, derivative) = curve(fma, elements[0]);
+            combine(elements, value, derivative)
         },
     )
 }
 
-/// The value and slope of `x · sigmoid(inner)`.
+/// The value and derivative of `x · sigmoid(inner)`.
 #[inline(always)]
-fn self_gated(fma: Fma, x: f32, inner: f32, inner_slope: f32) -> (f32, f32) {
+fn self_gated(fma: Fma, x: f32, inner: f32, inner_derivative: f32) -> (f32, f32) {
     let sigmoid = 1.0 / (1.0 + exp(fma, -inner));
-    (x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid) * inner_slope)
+    (x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid) * inner_derivative)
 }
 
 #[inline(always)]

@@ -106,7 +106,7 @@ impl Head<'_> {
         let mixed_width = if mixes { width + rank } else { 0 };
         let (mut mixed, mut logits) = (vec![0.0; count * mixed_width], vec![0.0; count * TILE_STRIDE]);
         let (mut up_gradient, mut transposed) = (Vec::new(), vec![0.0; rank * TILE_STRIDE]);
-        let mut slopes = [0.0; TILE_CLASSES];
+        let mut derivatives = [0.0; TILE_CLASSES];
         for first in classes.clone().step_by(TILE_CLASSES) {
             let tile = first..classes.end.min(first + TILE_CLASSES);
             let (weight, start) = (self.weight.rows(&tile), self.bias.map(|bias| Start::Bias(&bias[tile.clone()])));
@@ -124,13 +124,13 @@ impl Head<'_> {
                         let (logits, target) = (&mut logits[..tile.len()], input.targets[index] as usize);
                         let target = tile.contains(&target).then(|| target - first);
                         if let Some(cap) = self.cap {
-                            squash(fma, logits, &mut slopes, cap);
+                            squash(fma, logits, &mut derivatives, cap);
                         }
                         row.chosen = target.map_or(row.chosen, |target| logits[target]);
                         let mixed = &mut mixed[index * mixed_width..][..mixed_width];
                         row.total = math::extend_softmax(fma, logits, &mut row.highest, row.total, mixed);
                         if self.cap.is_some() {
-                            logits.iter_mut().zip(&slopes).for_each(|(weight, slope)| *weight *= slope);
+                            logits.iter_mut().zip(&derivatives).for_each(|(weight, derivative)| *weight *= derivative);
                         }
                         // Its row is added with the one that nearly cancels it, where nothing is rounded.
                         target.into_iter().for_each(|target| logits[target] = 0.0);
@@ -159,9 +159,9 @@ impl Head<'_> {
             sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
         };
         // The target's probability, less one.
-        let slope =
+        let derivative =
             |row: usize| self.cap.map_or(1.0, |cap| 1.0 - ((normalisers[row] - losses[row]) as f32 / cap).powi(2));
-        let miss = |row: usize| (-losses[row]).exp_m1() as f32 * slope(row);
+        let miss = |row: usize| (-losses[row]).exp_m1() as f32 * derivative(row);
         let both = pool::build_rows(rows.targets.len() * (width + rank), width + rank, |range, gradient| {
             let row = range.start / (width + rank);
             for share in shares {
@@ -181,13 +181,13 @@ impl Head<'_> {
     }
 }
 
-/// Caps the logits, and gives the slope at each.
+/// Caps the logits, and gives the derivative at each.
 #[inline(always)]
-fn squash(fma: Fma, logits: &mut [f32], slopes: &mut [f32], cap: f32) {
-    for (logit, slope) in logits.iter_mut().zip(slopes) {
+fn squash(fma: Fma, logits: &mut [f32], derivatives: &mut [f32], cap: f32) {
+    for (logit, derivative) in logits.iter_mut().zip(derivatives) {
         let decay = math::exp(fma, -2.0 / cap * logit.abs());
         let tanh = ((1.0 - decay) / (1.0 + decay)).copysign(*logit);
-        (*logit, *slope) = (cap * tanh, 1.0 - tanh * tanh);
+        (*logit, *derivative) = (cap * tanh, 1.0 - tanh * tanh);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The arithmetic of products with frozen weights, and of attention.
+//! The arithmetic of matrix multiplications with frozen weights, and of attention.
 
 use std::cell::Cell;
 use std::fmt;

@@ -1,4 +1,4 @@
-//! One record as a task reads it, which remembers the fields that were used and the doubts that arose.
+//! One record as a task reads it, which remembers the fields that were used and the warnings that arose.
 
 use std::cell::{OnceCell, RefCell};
 use std::path::Path;
@@ -47,15 +47,15 @@ pub struct Record<'a> {
     /// The settings that have made a difference to it.
     heeded: RefCell<Vec<Setting>>,
     used: RefCell<Vec<&'a Value>>,
-    doubts: RefCell<Vec<String>>,
+    warnings: RefCell<Vec<String>>,
     /// The first field that it cannot do without, and that is empty.
     lacking: OnceCell<String>,
 }
 
 impl<'a> Record<'a> {
     pub(crate) fn new(fields: &'a Fields) -> Self {
-        let (origin, images, heeded, used, doubts, lacking) = Default::default();
-        Self { fields, origin, images, heeded, used, doubts, lacking }
+        let (origin, images, heeded, used, warnings, lacking) = Default::default();
+        Self { fields, origin, images, heeded, used, warnings, lacking }
     }
 
     pub(crate) fn with_images(self, images: ImagesFrom<'a>) -> Self {
@@ -166,8 +166,8 @@ impl<'a> Record<'a> {
         format!("no {} field (found {}); {fix}", quoted(name), listed(self.fields.keys()))
     }
 
-    pub(crate) fn doubt(&self, text: impl Into<String>) {
-        self.doubts.borrow_mut().push(text.into());
+    pub(crate) fn warn(&self, text: impl Into<String>) {
+        self.warnings.borrow_mut().push(text.into());
     }
 
     fn unused(&self) -> Vec<(&'a String, &'a Value)> {
@@ -214,11 +214,11 @@ impl<'a> Record<'a> {
         Err(format!("the field {} {why}. {}", quoted(name), how_to_ignore(&names)))
     }
 
-    /// The doubts, with one for each field of real content that was not used.
+    /// The warnings, with one for each field of real content that was not used.
     pub(crate) fn finish(self) -> Vec<String> {
         let unused = self.unused().into_iter().filter(|(name, value)| has_content(name, value));
         let unused = unused.map(|(name, _)| format!("the field {} is not used", quoted(name)));
-        self.doubts.take().into_iter().chain(unused).collect()
+        self.warnings.take().into_iter().chain(unused).collect()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Doubts about the data, each said once, with its count and its first place.
+//! Warnings about the data, each said once, with its count and its first place.
 
 use std::fmt::Display;
 
@@ -31,7 +31,7 @@ impl Warnings {
     pub(crate) fn count(&mut self, place: impl FnOnce() -> String, text: &str) {
         let is_known = self.0.iter().any(|known| known.text == text);
         let text =
-            if is_known || self.0.len() < MAX_KINDS { text } else { "there are further doubts like those above" };
+            if is_known || self.0.len() < MAX_KINDS { text } else { "there are further warnings like those above" };
         match self.0.iter_mut().find(|known| known.text == text) {
             Some(known) => known.records += 1,
             None => self.0.push(Warning { text: text.to_owned(), place: place(), records: 1 }),

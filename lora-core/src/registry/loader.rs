@@ -103,7 +103,7 @@ impl Loader {
         self.checkpoint.var_builder(&self.options, |_| false)
     }
 
-    /// Names the modules for images or sound that the checkpoint has, connectors included.
+    /// Names the modules for images or audio that the checkpoint has, connectors included.
     ///
     /// They take an adapter only if a target names them or a layer that only they have. For one that the model does not
     /// hold, a loaded adapter's tensors are left out with a warning.

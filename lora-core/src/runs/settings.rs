@@ -55,10 +55,10 @@ settings! {
         model() "MODEL": Option<PathBuf> = None, [MayChange];
         /// A PEFT adapter to load: a hub id, a folder or a weights file.
         adapter() "ADAPTER": Option<PathBuf> = None, [];
-        /// Records (JSON Lines, JSON, CSV, TSV, .xlsx, Parquet), CoNLL, text, a folder of CLASS/image, or one of clips with a
+        /// Records (JSON Lines, JSON, CSV, TSV, .xlsx, Parquet), CoNLL, text, a folder of CLASS/image, or one of audio files with a
         /// metadata.csv. A file, a folder, a pattern, - for standard input, or a hub id; FOLDER:test picks a split. Any number.
         data() "PATH": Vec<PathBuf> = Vec::new(), [MayChange];
-        /// The folder for the adapter, metrics.jsonl and the loss plot.
+        /// The folder for the adapter, metrics.jsonl and report.html.
         out() "DIR": Option<PathBuf> = None, [MayChange, InTraining];
         /// Weigh a classifier's loss by class: balanced, or as in spam=5,ham=1.
         class_weights() "WEIGHTS": Option<String> = None, [InTraining];
@@ -84,7 +84,7 @@ settings! {
     "Data" {
         /// Show a few examples as the model will see them, and stop.
         dry_run() "": bool = false, [Once];
-        /// What the model is for. Default: what the adapter, the data or the model says.
+        /// What the model is for; tag is token classification (NER). Default: what the adapter, the data or the model says.
         task() "TASK": Option<TaskName> = None, [MayChange, Follows(&["data"])];
         /// The classes in the order of the head's rows: what the data's numbers stand for, and names for a head with none.
         class_names() "NAMES": Vec<String> = Vec::new(), [MayChange, Commas, AnyText];

@@ -62,7 +62,7 @@ impl TeacherFiles {
         self.files.protect(outputs);
     }
 
-    /// How the student is asked: as it was trained, or else as its teacher was.
+    /// The student's prompt format, or else its teacher's.
     pub(crate) fn usage(teacher: Option<&Self>, student: &ModelFiles) -> Usage {
         let of_teacher =
             teacher.filter(|_| student.usage() == Usage::default()).map(|it| it.files.usage().without_objective());

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::generate::{Generator, probe};
 use crate::heads;
 use crate::model::{LoraOps, Snapshot};
-use crate::network::{History, Model, Task};
+use crate::network::{Model, SequenceCache, Task};
 use crate::open::ModelFiles;
 use crate::registry::ArchRegistry;
 use crate::setting::ADAPTER;
@@ -30,7 +30,7 @@ pub(super) struct Served {
     pub(super) offers: Vec<Offer>,
     pub(super) options: ServeOptions,
     /// Tells what a sequence's keys and values take.
-    pub(super) sample: History,
+    pub(super) sample: SequenceCache,
     pub(super) metrics: Metrics,
 }
 
@@ -71,7 +71,7 @@ impl Served {
     pub(super) fn new(mut model: Model, checkpoint: &Checkpoint, options: ServeOptions) -> Result<Self> {
         model.disable_adapters()?;
         let (writes, metrics) = (model.task().decoder().is_some(), Metrics::new().map_err(Error::invalid)?);
-        let sample = if writes { probe(&model)? } else { History::default() };
+        let sample = if writes { probe(&model)? } else { SequenceCache::default() };
         let mut served = Self { model: model.clone(), offers: Vec::new(), options, sample, metrics };
         if writes {
             let generator = Arc::new(Generator::new(checkpoint)?);

@@ -249,7 +249,7 @@ impl Dataset {
 
     /// Its prompt format in words, if its records have one.
     pub(crate) fn format_in_words(&self) -> Option<String> {
-        let origin = if self.facts.format.is_inherited { ", as the model was trained" } else { "" };
+        let origin = if self.facts.format.is_inherited { " (the model's own prompt format)" } else { "" };
         Some(self.facts.usage.format_in_words().filter(|_| self.facts.has_text)? + origin)
     }
 

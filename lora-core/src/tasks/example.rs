@@ -74,7 +74,7 @@ impl<T> Example<T> {
     }
 
     /// Names the texts that it is about, such as its passage. Examples that share one are held out together, and count as
-    /// one in a confidence interval. Without this, those are its images or its clip, or else its prompt or its first text.
+    /// one in a confidence interval. Without this, those are its images or its audio file, or else its prompt or its first text.
     #[must_use]
     pub fn about<'a>(self, subjects: impl IntoIterator<Item = &'a str>) -> Self {
         Self { subjects: subjects.into_iter().map(|text| Fnv::of(text.as_bytes())).collect(), ..self }
@@ -86,7 +86,7 @@ impl<T> Example<T> {
         Self { lost: self.lost, continues: self.continues, record: self.record, subjects, ..own }
     }
 
-    /// An image or a clip counts as one token.
+    /// An image or an audio file counts as one token.
     #[cfg(any(feature = "image", feature = "audio"))]
     pub(super) fn of_media(self, media: Media, digest: u64) -> Self {
         Self { media: [(media, digest)].into(), tokens: 1, supervised: self.supervised.max(1), ..self }

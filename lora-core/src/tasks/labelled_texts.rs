@@ -46,13 +46,13 @@ impl<T: Clone + Send + Sync> Reader for Labelled<'_, T> {
         &self,
         (content, target): &Self::Typed,
         encoder: &Encoder<'_>,
-        doubts: &mut Vec<String>,
+        warnings: &mut Vec<String>,
     ) -> Result<Vec<Example<T>>> {
         let sequence = match content {
             Content::Texts(input) => {
                 let (sequence, unknown) = (encode(input, encoder)?, encoder.tokenizer()?.special_id("unk_token"));
                 if 2 * sequence.ids.iter().filter(|&&id| Some(id) == unknown).count() > sequence.ids.len() {
-                    doubts
+                    warnings
                         .push("this model has no tokens for most of the text; choose one for its language".to_owned());
                 }
                 sequence

@@ -68,7 +68,7 @@ pub(crate) use self::opening::{Asking, Encode, Opening, Rules, likeliest};
 pub use self::options::DataOptions;
 #[cfg(feature = "serve")]
 pub(crate) use self::predict::Predictor;
-pub(crate) use self::predict::{doubts_of_predicting, opening, predict_inputs, way_to_ask};
+pub(crate) use self::predict::{opening, predict_inputs, warnings_of_predicting, way_to_ask};
 pub use self::predict::{predict, predict_pairs};
 pub use self::prediction::{Entity, Prediction};
 pub(crate) use self::probe::Probe;

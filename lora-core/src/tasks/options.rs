@@ -46,7 +46,7 @@ settings! {
         /// The prompt as a text with columns in it, such as '{Subject}: {Body}'; as a flag or a key, it may have `\n`.
         prompt_template(text: impl Into<String>) "TEXT": Option<String> = None,
             [MayChange, AnyText, Escapes, Replaces("prompt-field")];
-        /// Whether a prompt and its completion go through the chat template. Default: as the adapter was trained; or else plain
+        /// Whether a prompt and its completion go through the chat template. Default: the adapter's prompt format; or else plain
         /// where white space or a `separator` parts them, and otherwise chat.
         format(format: PromptFormat) "FORMAT": Option<PromptFormat> = None, [MayChange];
         /// The system prompt of records that have none; '' for none. Default: the adapter's.
@@ -57,7 +57,7 @@ settings! {
         text_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange];
         /// The field or column that holds the second text of a pair, or an anchor's positive.
         pair_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange];
-        /// The field or column that holds the class, the labels, the number or the tags; in CoNLL, the column's number.
+        /// The field or column that holds the label, the labels or the regression target; in CoNLL, the column's number.
         label_field(name: impl Into<String>) "NAME": Option<String> = None, [MayChange];
         /// Read the records without these fields, such as a score or an image that does not matter.
         ignore_field() "NAMES": Vec<String> = Vec::new(), [MayChange, Commas];
@@ -65,9 +65,9 @@ settings! {
         instruction(text: impl Into<String>) "TEXT": Option<String> = None, [MayChange, AnyText];
         /// The size of an image after resizing, as an edge in pixels. Default: the adapter's, or the checkpoint's.
         image_size(pixels: usize) "PIXELS": Option<usize> = None, [MayChange];
-        /// With several labels a text, the probability above which one is given. Default: 0.5.
+        /// In multi-label classification, the probability above which a label is given. Default: 0.5.
         threshold(probability: f64) "PROBABILITY": Option<f64> = None, [MayChange];
-        /// The language of clips whose records name none, such as en. Default: the adapter's, or detected.
+        /// The language of audio files whose records name none, such as en. Default: the adapter's, or detected.
         language(code: impl Into<String>) "CODE": Option<String> = None, [MayChange];
         /// Text to put after each prompt, before its completion; as a flag or a key, it may have `\n` and `\t`.
         separator(text: impl Into<String>) "TEXT": Option<String> = None, [MayChange, AnyText, Escapes];

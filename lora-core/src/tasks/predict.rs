@@ -23,7 +23,7 @@ impl DataFiles {
         language_model::questions::read(self, options)
     }
 
-    /// The same for any model that writes text. For one of speech each clip is a question, as is each image
+    /// The same for any model that writes text. For one of speech each audio file is a question, as is each image
     /// that no record names for one that sees.
     pub fn questions_for(&self, model: &Model, options: &DataOptions) -> Result<Inputs<Question>> {
         match model.task() {
@@ -112,7 +112,7 @@ impl<'a> Predictor<'a> {
 }
 
 /// What [`predict`] will guess or leave out, whatever the inputs.
-pub(crate) fn doubts_of_predicting(
+pub(crate) fn warnings_of_predicting(
     model: &Model,
     checkpoint: &Checkpoint,
     options: &DataOptions,
@@ -122,7 +122,7 @@ pub(crate) fn doubts_of_predicting(
     heeded.extend((model.task_name() == Some(TaskName::MultiLabel)).then_some(THRESHOLD));
     if model.task_name() == Some(TaskName::Embed) {
         heeded.extend([PROMPT_NAME, TRUNCATE_DIM]);
-        Recipe::read(checkpoint)?.doubts(options.prompt_name.is_none()).iter().for_each(|it| warnings.add("", it));
+        Recipe::read(checkpoint)?.warnings(options.prompt_name.is_none()).iter().for_each(|it| warnings.add("", it));
     }
     options.warn_of_idle(&heeded, &mut warnings);
     Ok(warnings.lines())
@@ -141,7 +141,7 @@ pub(crate) fn opening(asking: Asking<'_>) -> Result<Option<Opening>> {
 /// The command that uses a model, and the input that it takes.
 pub(crate) fn way_to_ask(model: &Model, has_pairs: bool) -> (&'static str, String) {
     match model.task() {
-        Task::SpeechToText(_) => ("generate", format!("{DATA} CLIP.wav")),
+        Task::SpeechToText(_) => ("generate", format!("{DATA} AUDIO.wav")),
         Task::CausalLm(_) | Task::TextToText(_) => ("generate", format!("{PROMPT} TEXT")),
         Task::ImageClassifier(_) => ("predict", "IMAGE".to_owned()),
         _ if model.task_name() == Some(TaskName::Embed) => ("embed", "TEXT".to_owned()),

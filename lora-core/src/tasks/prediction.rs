@@ -27,7 +27,7 @@ pub(super) enum Answer {
     Fields(Map<String, Value>),
 }
 
-/// Words that a tagger takes for one thing.
+/// A named entity, as a token classifier finds it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Entity {
@@ -100,7 +100,7 @@ impl Prediction {
         &self.logits
     }
 
-    /// The probability of each class: the softmax of the logits, or where there may be several labels each one's sigmoid.
+    /// The probability of each class: the softmax of the logits, or in multi-label classification each one's sigmoid.
     pub fn probabilities(&self) -> Vec<f64> {
         if !matches!(self.answer, Answer::Class(_)) {
             return self.logits.iter().copied().map(sigmoid).collect();
@@ -116,7 +116,7 @@ impl Prediction {
         if let Answer::Value(value) = self.answer { Some(value) } else { None }
     }
 
-    /// What a tagger found, in the order of the text.
+    /// What a token classifier found, in the order of the text.
     pub fn entities(&self) -> &[Entity] {
         if let Answer::Entities(entities) = &self.answer { entities } else { &[] }
     }

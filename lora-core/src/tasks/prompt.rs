@@ -10,7 +10,7 @@ use crate::images::ImageFile;
 use crate::records::Fields;
 use crate::tokenizer::Chat;
 
-/// A text or a chat to answer. A `&str` converts into one, and is asked the way that the adapter was trained.
+/// A text or a chat to answer. A `&str` converts into one, and is put in the adapter's prompt format.
 #[derive(Debug, Clone)]
 pub struct Prompt {
     pub(crate) content: Content,
@@ -26,7 +26,7 @@ pub(crate) enum Content {
     Chat(Chat),
     #[cfg_attr(not(feature = "serve"), expect(dead_code, reason = "only a request has them"))]
     Tokens(Vec<u32>),
-    /// A sound file to transcribe, and its language if that is known.
+    /// An audio file to transcribe, and its language if that is known.
     Audio(PathBuf, Option<String>),
 }
 
@@ -74,7 +74,7 @@ impl Prompt {
         Ok(Content::Chat(chat_in(fields).map_err(Error::invalid)?).into())
     }
 
-    /// Sets the chat template's `enable_thinking`, for a prompt of messages. Default: as the adapter was trained.
+    /// Sets the chat template's `enable_thinking`, for a prompt of messages. Default: as in the adapter's prompt format.
     #[must_use]
     pub fn thinking(self, is_on: bool) -> Self {
         match self.content {

@@ -67,7 +67,7 @@ impl TrainingTask for Regression {
     fn describe(&self, examples: &[&Example<f32>], stats: &Stats) -> String {
         let numbers = examples.iter().map(|example| example.target);
         let (least, most) = (numbers.clone().fold(f32::MAX, f32::min), numbers.fold(f32::MIN, f32::max));
-        stats.with_details(&format!(" with numbers from {least} to {most}"), "")
+        stats.with_details(&format!(" with targets from {least} to {most}"), "")
     }
 
     fn predict(batches: &[&[Input]], encoder: &Encoder<'_>) -> Result<Vec<Prediction>> {

@@ -33,7 +33,7 @@ impl Sampling {
     pub(super) fn describe(&self, stats: &Stats) -> String {
         let (prompts, tokens) = (counted(stats.records, "prompt"), counted(stats.tokens, "token"));
         let (limit, skipped) = (counted(self.max_tokens, "token"), with_commas(stats.skipped));
-        format!("{prompts}, {tokens}; {} answers of up to {limit} each; {skipped} skipped", self.generations)
+        format!("{prompts}, {tokens}; {} of up to {limit} each; {skipped} skipped", counted(self.generations, "answer"))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::records::{AnyOf, Columns, DataFiles, Fields, is_pipe, meaning, values
 
 #[derive(Debug)]
 pub(crate) struct Survey {
-    /// The one task that the data can be for with this checkpoint, if any, or the doubt between two.
+    /// The one task that the data can be for with this checkpoint, if any, or why it could be either of two.
     pub(crate) task: Result<Option<TaskName>, String>,
     pub(crate) classes: Option<Vec<String>>,
     /// Whether the records are texts with labels and nothing to write, so that a decoder too needs a head for them.

@@ -116,17 +116,17 @@ impl Reader for Schema<'_> {
         &self,
         [prompt, completion]: &Self::Typed,
         encoder: &Encoder<'_>,
-        doubts: &mut Vec<String>,
+        warnings: &mut Vec<String>,
     ) -> Result<Vec<Example<()>>> {
         let (tokenizer, source) = (encoder.tokenizer()?, encoder.texts(prompt, None)?);
         let (labels, lost) = tokenizer.encode_within(completion, encoder.max_len)?;
         for (text, ids, name) in [(prompt, source.ids(), "prompt"), (completion, &labels, "completion")] {
             if text.trim().contains('\n') && !tokenizer.decode(ids, false)?.contains('\n') {
-                doubts
+                warnings
                     .push(format!("the {name} has line breaks, which this model has no token for and reads as spaces"));
             }
             if tokenizer.special_id("unk_token").is_some_and(|unknown| ids.contains(&unknown)) {
-                doubts.push(format!(
+                warnings.push(format!(
                     "the {name} has a character that this model has no token for, which becomes its unknown token"
                 ));
             }
@@ -160,7 +160,7 @@ pub(super) fn opening(Asking { content, model, checkpoint, tokenizer, usage }: A
     let text = match content {
         Content::Text(text) => usage.ended(text),
         Content::Plain(text) => text.clone(),
-        _ => return Err(Error::invalid("this model takes a plain prompt, and no chat or sound")),
+        _ => return Err(Error::invalid("this model takes a plain prompt, and no chat or audio")),
     };
     let context = model.context_len().unwrap_or(usize::MAX);
     let (source, 0) = tokenizer.encode_within(&text, context)? else {

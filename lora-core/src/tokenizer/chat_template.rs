@@ -109,8 +109,8 @@ impl ChatTemplate {
     }
 
     /// The chat as it is trained, with the renderings that its first answers need already made.
-    pub(super) fn adapted(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Entries> {
-        let chat = self.conformed(chat, doubts)?;
+    pub(super) fn adapted(&self, chat: &Chat, warnings: &mut Vec<String>) -> Result<Entries> {
+        let chat = self.conformed(chat, warnings)?;
         let messages = Vec::from_iter(chat.messages.iter().take(MESSAGES_AHEAD).map(|it| &it.fields));
         let answers = (1..messages.len()).filter(|&index| chat.messages[index].is_supervised);
         let renderings = answers.flat_map(|index| [(&messages[..index], true), (&messages[..=index], false)]);
@@ -118,11 +118,11 @@ impl ChatTemplate {
     }
 
     /// The chat in the form that this template takes.
-    fn conformed(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Entries> {
+    fn conformed(&self, chat: &Chat, warnings: &mut Vec<String>) -> Result<Entries> {
         self.overrun.as_ref().map_or(Ok(()), |why| Err(Error::invalid(why)))?;
         let (mut entries, endings) = (chat.into(), self.closer.iter().chain(&self.stops).filter(|it| !it.is_empty()));
         self.conforming.apply(&mut entries, &Vec::from_iter(endings.map(String::as_str)));
-        if chat.uses_tools() { self.tool_form()?.apply(entries, doubts) } else { Ok(entries) }
+        if chat.uses_tools() { self.tool_form()?.apply(entries, warnings) } else { Ok(entries) }
     }
 
     /// `turn` reaches to the end of a rendering. This cuts it after the token at which generation would stop.

@@ -87,7 +87,7 @@ impl ToolForm {
         }
     }
 
-    pub(super) fn apply(self, mut chat: Entries, doubts: &mut Vec<String>) -> Result<Entries> {
+    pub(super) fn apply(self, mut chat: Entries, warnings: &mut Vec<String>) -> Result<Entries> {
         if let Some(Value::Array(tools)) = chat.variables.get_mut("tools").filter(|_| self.wraps_tools) {
             tools.iter_mut().for_each(|tool| *tool = wrapped(tool.take()));
         }
@@ -106,7 +106,7 @@ impl ToolForm {
                     self.convert_arguments(&mut call["function"]["arguments"], index)?;
                     let made_up =
                         (self.needs_ids && call["id"].is_null()).then(|| short_id(&format!("{index} {place} {call}")));
-                    if let Some(id) = made_up.or_else(|| self.shortened(&call["id"], doubts)) {
+                    if let Some(id) = made_up.or_else(|| self.shortened(&call["id"], warnings)) {
                         call["id"] = id.into();
                     }
                     unanswered.push_back(call["id"].clone());
@@ -121,13 +121,14 @@ impl ToolForm {
                     fields["content"] = python_json(&fields["content"]).into();
                 }
                 let of_call = unanswered.pop_front().filter(|_| self.needs_ids && fields["tool_call_id"].is_null());
-                if let Some(id) = of_call.or_else(|| self.shortened(&fields["tool_call_id"], doubts).map(Value::from)) {
+                if let Some(id) = of_call.or_else(|| self.shortened(&fields["tool_call_id"], warnings).map(Value::from))
+                {
                     fields["tool_call_id"] = id;
                 }
             }
         }
         if self.one_call_a_turn && chat.messages.iter().any(|message| message.calls().len() > 1) {
-            doubts.push(
+            warnings.push(
                 "the chat template takes one tool call a turn, so calls made at once became turns in a row".to_owned(),
             );
             chat.messages = one_call_a_turn(chat.messages);
@@ -157,12 +158,12 @@ impl ToolForm {
         Ok(())
     }
 
-    fn shortened(self, id: &Value, doubts: &mut Vec<String>) -> Option<String> {
+    fn shortened(self, id: &Value, warnings: &mut Vec<String>) -> Option<String> {
         let fits = |id: &str| id.len() == SHORT_ID.len() && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
         if !self.short_ids || id.is_null() || id.as_str().is_some_and(fits) {
             return None;
         }
-        doubts.push("the chat template wants tool call ids of nine characters, so others were replaced".to_owned());
+        warnings.push("the chat template wants tool call ids of nine characters, so others were replaced".to_owned());
         Some(short_id(&id.to_string()))
     }
 }

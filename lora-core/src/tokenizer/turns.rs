@@ -34,7 +34,7 @@ pub(crate) struct Turns<'a> {
     values: Vec<Value>,
     /// How many messages have been found in a prompt or an answer.
     done: usize,
-    pub(crate) doubts: Vec<String>,
+    pub(crate) warnings: Vec<String>,
 }
 
 /// A message as the end of a rendering.
@@ -68,18 +68,18 @@ impl<'a> Thought<'a> {
 
 impl ChatTemplate {
     pub(crate) fn turns(&self, chat: &Chat) -> Result<Turns<'_>> {
-        let mut doubts = Vec::new();
-        let chat = self.adapted(chat, &mut doubts)?;
+        let mut warnings = Vec::new();
+        let chat = self.adapted(chat, &mut warnings)?;
         for name in chat.variables.keys().filter(|name| !self.template.mentions(name)) {
             let unused = format!("the chat template makes no use of {}; {}", quoted(name), fix());
             // Without these, an answer would be taught as if it could be known from the messages alone.
             if name == "documents" {
                 return Err(Error::invalid(format!("{unused}. {}", how_to_ignore(&[name]))));
             }
-            doubts.push(unused);
+            warnings.push(unused);
         }
         let values = chat.messages.iter().map(|message| message.fields.clone()).collect();
-        Ok(Turns { template: self, chat, values, done: 0, doubts })
+        Ok(Turns { template: self, chat, values, done: 0, warnings })
     }
 }
 
@@ -148,15 +148,15 @@ impl Turns<'_> {
         }
         let rest = thought.as_ref().map(without).transpose()?.unwrap_or_default();
         let Some(Thought { block, is_inline, .. }) = thought else {
-            let doubt =
+            let warning =
                 "the chat template opens a thought, but the answer has no reasoning, so it learns to close it at once";
-            self.doubts.push(doubt.to_owned());
+            self.warnings.push(warning.to_owned());
             return Ok(format!("{}{}", syntax.thought[1], written.text));
         };
 
         // The template strips reasoning, so that is put back before its rendering of the rest.
         if !is_inline && !is_open && syntax.thought == AnswerSyntax::USUAL.thought {
-            self.doubts
+            self.warnings
                 .push("the chat template has no place for reasoning, so it is learnt in <think> tags".to_owned());
         }
         let block = block
@@ -206,7 +206,7 @@ impl Turns<'_> {
         let has_place = self.render(&marked, !message.is_supervised).is_ok_and(|it| it.contains(MARK));
         match (has_place, message.role()) {
             (true, _) if !message.is_supervised => {}
-            (true, _) => self.doubts.push("the chat template changes the text of an answer".to_owned()),
+            (true, _) => self.warnings.push("the chat template changes the text of an answer".to_owned()),
             (false, "system" | "developer") => {
                 return Err(self.error(index, format!("leaves out the system prompt; remove that, or {}", fix())));
             }

@@ -164,7 +164,8 @@ fn text_that_a_template_leaves_out_is_refused_or_warned_of() {
 #[test]
 fn a_split_keeps_the_examples_of_one_chat_together() {
     let loaded = Folder::of("llama").with_tokenizer("thinking").load();
-    let dataset = loaded.read("a.jsonl", format!("{}\n", two_rounds()).repeat(5));
+    let own = |word| chat(&[("user", word), ("assistant", "a"), ("user", "b"), ("assistant", "c")]).to_string();
+    let dataset = loaded.read("a.jsonl", ["a", "b", "c", "d", "e"].map(own).join("\n"));
     for seed in 0..5 {
         let (train, held_out) = dataset.split(0.4, seed).unwrap();
         assert_eq!([train.len(), train.stats().records(), held_out.len(), held_out.stats().records()], [6, 3, 4, 2]);

@@ -66,8 +66,8 @@ fn a_clip_that_cannot_be_used_is_named() {
     let whisper = Folder::of("whisper").load();
     for (name, bytes, why) in [
         ("long.wav", wav(8000, 8001), "longer than the 1 seconds"),
-        ("empty.wav", wav(8000, 0), "no sound"),
-        ("cut.wav", wav(8000, 4000)[..3000].to_vec(), "ends before its sound does"),
+        ("empty.wav", wav(8000, 0), "no audio"),
+        ("cut.wav", wav(8000, 4000)[..3000].to_vec(), "ends before its audio does"),
         ("slow.wav", wav(1, 1), "rate of 1 Hz"),
         (
             "voice.ogg",
@@ -102,12 +102,12 @@ fn the_table_and_the_folder_must_agree() {
     assert_warns(&dataset, &[&["b.wav", "no record names it"]]);
     assert_mentions(open("file_name,text\na.wav,one\nd.wav,two\n").unwrap_err(), &["metadata.csv:3:", "\"d.wav\""]);
     assert_mentions(open("file_name,said\na.wav,one\n").unwrap_err(), &["`text_field` said"]);
-    assert_mentions(open("path,locale,up_votes\na.wav,en,2\n").unwrap_err(), &["add each clip's transcript"]);
-    assert_mentions(open("file_name,text,start\na.wav,one,0\na.wav,two,0.5\n").unwrap_err(), &["csv:3", "heard whole"]);
+    assert_mentions(open("path,locale,up_votes\na.wav,en,2\n").unwrap_err(), &["add each audio file's transcript"]);
+    assert_mentions(open("file_name,text,start\na.wav,one,0\na.wav,two,0.5\n").unwrap_err(), &["csv:3", "read whole"]);
     let blank = open("file_name,text\na.wav,one\nb.wav, \nmore/c.wav,\n").unwrap();
     assert_eq!(blank.len(), 1);
-    assert_mentions(blank.stats(), &["1 clip", "2 skipped"]);
-    assert_warns(&blank, &[&["metadata.csv:3", "blank, so the clip is skipped", "2 records"]]);
+    assert_mentions(blank.stats(), &["1 audio file", "2 skipped"]);
+    assert_warns(&blank, &[&["metadata.csv:3", "blank, so the audio file is skipped", "2 records"]]);
     assert_mentions(
         open(&format!("file_name,text\na.wav,{}\n", "one ".repeat(50))).unwrap_err(),
         &["metadata.csv:2", "at most 40"],
@@ -205,5 +205,5 @@ fn clips_in_several_languages_are_not_all_given_one() {
 
     let mixed = whisper.read_with("mixed.csv", "file_name,text\na.wav,a\nb.wav,a\n", &options);
     assert_mentions(mixed.unwrap_err(), &["\"de\"", "\"en\"", "give each record a \"language\""]);
-    assert_warns(&whisper.read("one.csv", "file_name,text\nb.wav,a\n"), &[&["of the clips for \"de\""]]);
+    assert_warns(&whisper.read("one.csv", "file_name,text\nb.wav,a\n"), &[&["of the audio for \"de\""]]);
 }

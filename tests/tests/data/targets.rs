@@ -126,7 +126,7 @@ fn negatives_are_one_text_a_list_or_several_columns() {
 }
 
 #[test]
-fn each_positive_of_a_query_makes_a_pair_and_no_scored_pair_is_one() {
+fn each_positive_of_a_query_makes_a_pair_and_a_scored_pair_keeps_its_score() {
     let (task, dataset) =
         read("a.jsonl", &crate::labels::case("query-pos-neg.jsonl"), &DataOptions::default()).unwrap();
     assert_eq!((task, dataset.stats().records(), dataset.len()), (TaskName::Embed, 2, 3));
@@ -136,10 +136,11 @@ fn each_positive_of_a_query_makes_a_pair_and_no_scored_pair_is_one() {
 
     let loaded = Folder::of("bert").load_with(&LoadOptions::default().task(TaskName::Embed));
     let named = DataOptions::default().text_field("sentence1").pair_field("sentence2");
-    let scored = loaded.open(fixture("cases/records/embed-scored.jsonl"), &named).unwrap_err();
-    assert_mentions(scored, &["\"score\" says how well these texts match", "`task` regress"]);
-    let labelled = loaded.refusal("a.csv", "anchor,positive,label\na,b,1\na,c,0\n");
-    assert_mentions(labelled, &["a.csv:3:", "keep only the pairs that match"]);
+    let scored = loaded.open(fixture("cases/records/embed-scored.jsonl"), &named).unwrap();
+    assert_mentions(&examples(&scored)[1], &["⟦0.05⟧"]);
+    assert_mentions(&examples(&loaded.read("a.csv", "anchor,positive,label\na,b,1\na,c,0\n"))[1], &["⟦0⟧"]);
+    let rated = loaded.refusal("a.csv", "anchor,positive,rating\na,b,5\na,c,1\n");
+    assert_mentions(rated, &["keep only the pairs that match", "`label_field` rating"]);
 }
 
 #[test]

@@ -44,6 +44,6 @@ fn labels_that_may_not_be_classes_are_warned_of() {
         folder.load_with(&LoadOptions::default().labels(data::labels(&path, &options).unwrap())).open(&path, &options);
     assert_warns(
         &dataset.unwrap(),
-        &[&["a.csv:2:", "fraction", "2 records"], &["a.csv:4:", "several labels"], &["`prompt_field`"]],
+        &[&["a.csv:2:", "fraction", "2 records"], &["a.csv:4:", "a list of labels"], &["`prompt_field`"]],
     );
 }

@@ -77,12 +77,13 @@ fn a_cache_is_refused_once_its_rotation_no_longer_holds() {
 fn checkpointing_rounding_and_merging_keep_the_numbers() {
     for name in FAMILIES {
         let mut model = with_pefts_adapter(name, LoadOptions::default());
-        let (expected, slopes) = (logits(&model), gradients(&model, false));
-        assert!(relative_error(&gradients(&model, true), &slopes) < 1e-5, "{name}");
+        let (expected, expected_gradients) = (logits(&model), gradients(&model, false));
+        assert!(relative_error(&gradients(&model, true), &expected_gradients) < 1e-5, "{name}");
         let fast = with_pefts_adapter(name, LoadOptions::default().precision(Precision::Fast));
-        assert!((1e-6..5e-3).contains(&relative_error(&gradients(&fast, false), &slopes)), "{name}");
+        assert!((1e-6..5e-3).contains(&relative_error(&gradients(&fast, false), &expected_gradients)), "{name}");
         let small = with_pefts_adapter(name, LoadOptions::default().quantization(Quantization::Q8_0));
-        let errors = [relative_error(&logits(&small), &expected), relative_error(&gradients(&small, true), &slopes)];
+        let errors =
+            [relative_error(&logits(&small), &expected), relative_error(&gradients(&small, true), &expected_gradients)];
         // Gemma 4 does not scale its attention scores down, so rounding moves its gradient far. Finite differences check that.
         assert!((1e-4..0.1).contains(&errors[0]) && (errors[1] < 0.3 || name == "gemma4"), "{name}: {errors:?}");
         model.merge().unwrap();

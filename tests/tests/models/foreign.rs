@@ -112,7 +112,7 @@ fn a_head_for_another_task_is_refused_or_replaced() {
         .filter(|(name, _)| name.contains("out_proj"))
         .for_each(|(_, it)| *it = it.narrow(0, 0, 1).unwrap());
     candle_core::safetensors::save(&tensors, &weights).unwrap();
-    for (base, task) in [(&tagger, "tagging tokens"), (&scorer, "one logit")] {
+    for (base, task) in [(&tagger, "token classification"), (&scorer, "one logit")] {
         assert_refused(try_load(base, LoadOptions::default().task(TaskName::Classify)), &[task, "new head"]);
         let with_seed =
             |seed| logits(&try_load(base, with_labels(&["negative", "neutral", "positive"]).seed(seed)).unwrap());

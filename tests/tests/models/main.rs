@@ -14,6 +14,6 @@ mod plain;
 mod registry;
 mod running;
 mod settings;
-mod shared_starts;
+mod shared_prefixes;
 mod support;
 mod tokens;

@@ -22,7 +22,11 @@ fn updates(work: &Workspace, model: &str, folder: &str) -> Tensors {
     work.succeeds(&format!("merge --model @{model} --adapter {folder} --dtype f32 --overwrite --out {folder}-merged"));
     let base = tensors(fixture("models").join(model).join("model.safetensors"));
     let less_base = |(name, merged): (String, Tensor)| {
-        let base = base.get(&name).or(base.get("model.embed_tokens.weight"))?.to_dtype(DType::F32).unwrap();
+        let base = [&name, name.split_once('.')?.1, "model.embed_tokens.weight"]
+            .iter()
+            .find_map(|it| base.get(*it))?
+            .to_dtype(DType::F32)
+            .unwrap();
         Some((name, (merged - base).ok()?))
     };
     tensors(work.path(&format!("{folder}-merged/model.safetensors"))).into_iter().filter_map(less_base).collect()
@@ -81,7 +85,7 @@ fn a_lower_rank_keeps_what_it_says_and_a_higher_one_trains_on() {
 fn resizing_keeps_heads_magnitudes_and_convolutions() {
     let cases = [
         ("bert", "bert-pairs", "pairs.jsonl --class-names maybe,other,same"),
-        ("resnet", "resnet-images-convolution", "images"),
+        ("resnet", "resnet-images-convolution", "images --class-names a,b,c"),
         ("llama", "../../peft/llama-dora-embedding", "../peft/tokens.jsonl"),
     ];
     for (model, adapter, data) in cases {

@@ -121,6 +121,11 @@ impl Workspace {
         tensors.values().flat_map(values).collect()
     }
 
+    pub(crate) fn has_hidden_leftovers(&self) -> bool {
+        let is_leftover = |name: &[u8]| name.starts_with(b".") && name != b".gitignore";
+        files(self.0.path()).keys().any(|path| is_leftover(path.file_name().unwrap().as_encoded_bytes()))
+    }
+
     pub(crate) fn config(&self, folder: &str) -> Value {
         serde_json::from_slice(&fs::read(self.path(folder).join("adapter_config.json")).unwrap()).unwrap()
     }

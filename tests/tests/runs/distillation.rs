@@ -64,7 +64,13 @@ fn a_teacher_with_other_tokens_is_refused_and_its_answers_train() {
     let work = Workspace::new();
     work.write_records("prompts.jsonl", ["cat", "dog"].map(|it| json!({"prompt": format!("the {it}")})));
     let job = "train --model @llama --data prompts.jsonl --out out";
-    fails(&work, &format!("{job} --teacher @gpt2"), &["other tokens", "lora generate"]);
+    work.copy_model("gpt2", "other");
+    std::fs::write(
+        work.path("other/tokenizer.json"),
+        work.text("other/tokenizer.json").replace("<|im_start|>", "<|turn|>"),
+    )
+    .unwrap();
+    fails(&work, &format!("{job} --teacher other"), &["other tokens", "lora generate"]);
     fails(&work, &format!("{job} --teacher @llama --reward json"), &["--teacher"]);
     fails(&work, &format!("{job} --teacher-quantize q8_0"), &["needs --teacher"]);
 

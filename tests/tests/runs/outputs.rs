@@ -249,7 +249,7 @@ fn of_writers_that_race_one_leaves_its_whole_result() {
         work.succeeds(&line(winners[0], "alone"));
         assert!(bytes("both") == bytes("alone"), "{command}");
     }
-    assert!(!files(&work.path("")).keys().any(|path| path.file_name().unwrap().as_encoded_bytes().starts_with(b".")));
+    assert!(!work.has_hidden_leftovers());
 }
 
 #[test]

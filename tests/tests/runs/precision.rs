@@ -18,7 +18,7 @@ fn bytes(work: &Workspace, out: &str) -> Vec<u8> {
 fn training_takes_the_faster_precision_and_says_so() {
     let (work, fastest) = (Workspace::new(), Precision::fastest());
     let said = work.succeeds(&format!("{TRAIN} {FLAGS} --steps 2 --out default")).stderr;
-    assert_eq!(said.contains("fast, in 16-bit integers"), fastest == Precision::Fast, "{said}");
+    assert_eq!(said.contains("in 16-bit integers"), fastest == Precision::Fast, "{said}");
     assert_mentions(&work.text("default/run.toml"), &[&format!("\nprecision = \"{fastest}\"\n")]);
     for precision in ["fast", "exact"] {
         work.succeeds(&format!("{TRAIN} {FLAGS} --steps 2 --out {precision} --precision {precision}"));

@@ -34,7 +34,7 @@ fn a_run_from_an_adapter_takes_its_format_or_is_refused() {
     let work = with_plain_adapter();
     for data in ["qa.csv", "pairs.csv"] {
         let shown = work.succeeds(&format!("train --adapter sft --data {data} --dry-run")).stdout;
-        assert_mentions(&shown, &["\ncat=>⟦a dog", "Format: plain, each prompt ending in \"=>\", as"]);
+        assert_mentions(&shown, &["\ncat=>⟦a dog", "Format: plain, each prompt ending in \"=>\" (the model's own"]);
     }
     let turns = json!([{"role": "user", "content": "cat"}, {"role": "assistant", "content": "b"}]);
     work.write_records("chat.jsonl", [json!({ "messages": turns })]);

@@ -40,7 +40,7 @@ fn a_classifier_shows_its_predictions_and_a_page_of_the_users_stays() {
     work.succeeds(&format!("{job} --out out"));
     let predictions = work.json("predict --adapter out --data %pairs.jsonl");
     let likeliest =
-        predictions[0]["probabilities"].as_array().unwrap().iter().flat_map(Value::as_f64).fold(0.0, f64::max);
+        predictions[0]["probabilities"].as_object().unwrap().values().flat_map(Value::as_f64).fold(0.0, f64::max);
     let cell = format!("<td>{}  {:.1}%</td>", predictions[0]["label"].as_str().unwrap(), 100.0 * likeliest);
     assert_mentions(&work.text("out/report.html"), &["<th>Record</th><th>The adapter</th>", &cell, "were trained on"]);
 

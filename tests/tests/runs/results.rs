@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::bad_input::fails;
-use crate::command::{LORA, Workspace, files};
+use crate::command::{LORA, Workspace};
 use crate::toy::assert_mentions;
 
 fn journals(work: &Workspace) -> Vec<PathBuf> {
@@ -57,7 +57,7 @@ fn a_rerun_goes_on_from_what_a_killed_one_had_done() {
         assert_mentions(&resumed.stderr, &[&format!("Resuming  with {done} of")]);
         assert!(resumed.stdout == unbroken.stdout && work.text(&broken) == work.text(&whole), "{line}");
     }
-    assert!(!files(&work.path("")).keys().any(|path| path.file_name().unwrap().as_encoded_bytes().starts_with(b".")));
+    assert!(!work.has_hidden_leftovers());
 }
 
 #[test]

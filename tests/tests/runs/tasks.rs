@@ -104,7 +104,7 @@ fn a_task_that_is_open_or_impossible_is_an_error_that_says_so() {
         ("embed --model @mpnet hello --prompt-name title", &["no prompt \"title\"", "query"]),
         ("predict --model @mpnet hello", &["lora embed"]),
         ("generate --model @mpnet --prompt hello", &["lora embed"]),
-        ("generate --model @whisper --prompt hello", &["--data CLIP.wav"]),
+        ("generate --model @whisper --prompt hello", &["--data AUDIO.wav"]),
         ("generate --model @whisper --data %clips --language klingon", &["no language \"klingon\"", "de"]),
         ("generate --model @t5 --prompt hello --system you", &["--system"]),
         ("serve --model @t5", &["cannot be served"]),
@@ -182,7 +182,7 @@ fn random_choices_in_training_follow_the_seed_alone() {
 fn speech_keeps_its_language_and_is_scored_by_words() {
     let work = Workspace::new();
     let guessed = work.succeeds("train --model @whisper --data %clips --dry-run");
-    assert_mentions(&guessed.stderr, &["takes the language of the clips for", "--language"]);
+    assert_mentions(&guessed.stderr, &["takes the language of the audio for", "--language"]);
     work.succeeds("train --model @whisper --data %clips --language de --rank 2 --steps 1 --out out");
     assert_mentions(&work.succeeds("eval --adapter out --data %clips --dry-run").stdout, &["⟦<|de|><|transcribe|>"]);
 

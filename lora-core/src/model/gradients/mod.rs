@@ -66,8 +66,8 @@ impl GradientReport {
 
 impl fmt::Display for GradientReport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (count, error) = (self.checked.len(), 100.0 * self.largest_error);
-        write!(formatter, "the gradients of {count} layers agree with finite differences, within {error:.2}%")?;
+        let (count, error) = (crate::terminal::counted(self.checked.len(), "layer"), 100.0 * self.largest_error);
+        write!(formatter, "the gradients of {count} agree with finite differences, within {error:.2}%")?;
         if !self.unchecked.is_empty() {
             write!(
                 formatter,

@@ -1,4 +1,4 @@
-//! Attention over shared starts, against the same sequences written out.
+//! Attention over shared prefixes, against the same sequences written out.
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 use proptest::prelude::*;
@@ -67,7 +67,7 @@ proptest! {
 }
 
 #[test]
-fn attention_that_looks_ahead_refuses_shared_starts() -> Result<()> {
+fn attention_that_looks_ahead_refuses_shared_prefixes() -> Result<()> {
     let ((packing, _), x) = (Packing::sharing_starts([&[1, 2][..], &[1, 3]]), wavy(3, 2, 0.0)?);
     assert!(Attention::new(1, 1, 2).forward(&x, &x, &x, &packing).unwrap_err().to_string().contains("must be causal"));
     Ok(())
@@ -114,7 +114,7 @@ proptest! {
 }
 
 #[test]
-fn integers_follow_f32_over_shared_starts_other_keys_and_constant_inputs() -> Result<()> {
+fn integers_follow_f32_over_shared_prefixes_other_keys_and_constant_inputs() -> Result<()> {
     let start = Vec::from_iter(0..150);
     let sequences = [[&start[..], &[1; 45]].concat(), [&start[..141], &[2; 70]].concat(), start[..20].to_vec()];
     let (shared, _) = Packing::sharing_starts(sequences.iter().map(Vec::as_slice));

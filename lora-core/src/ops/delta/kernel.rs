@@ -28,8 +28,8 @@ pub(super) struct Lane<'a> {
 #[derive(Clone, Copy)]
 struct Gate {
     decay: f32,
-    /// The slope of the decay's logarithm.
-    decay_slope: f32,
+    /// The derivative of the decay's logarithm.
+    decay_derivative: f32,
     strength: f32,
 }
 
@@ -76,7 +76,7 @@ impl<'a> Lane<'a> {
             let softplus = step.max(0.0) + (-step.abs()).exp().ln_1p();
             Gate {
                 decay: (-rate * softplus).exp(),
-                decay_slope: -rate * sigmoid(step),
+                decay_derivative: -rate * sigmoid(step),
                 strength: sigmoid(strengths[at]),
             }
         };
@@ -195,7 +195,7 @@ impl<'a> Lane<'a> {
                     of_decay += dot(of_row, before);
                 }
                 of_token[2 * key_dim + own * value_dim..][..value_dim].copy_from_slice(&of_error);
-                of_steps[token * self.heads.len() + own] = of_decay * gate.decay_slope;
+                of_steps[token * self.heads.len() + own] = of_decay * gate.decay_derivative;
                 of_strengths[token * self.heads.len() + own] = dot(&of_error, error) * (1.0 - gate.strength);
             }
         }

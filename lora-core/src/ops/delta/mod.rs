@@ -110,7 +110,7 @@ impl GatedDelta {
 
     fn check(&self, inputs: [&Tensor; 3], packing: &Packing) -> Result<()> {
         if packing.shares_starts() {
-            bail!("a model with a gated delta rule cannot share starts; return false from `shares_starts`");
+            bail!("a model with a gated delta rule cannot share prefixes; return false from `shares_starts`");
         }
         let widths = [self.taps.dim(1)?, self.value_heads, self.value_heads];
         if inputs.iter().zip(widths).any(|(input, width)| input.dims() != [packing.tokens(), width]) {

@@ -53,10 +53,10 @@ pub(super) fn decode(
                 let sample = text.split('\n').nth(line - 1).unwrap_or_default();
                 let word = sample.split(' ').position(|word| !word.is_ascii()).unwrap_or(0);
                 let sample = quoted(sample.splitn(word + 1, ' ').last().unwrap_or_default());
-                let doubt = format!(
+                let warning = format!(
                     "is not UTF-8, so the file is read as {name}, which gives {sample}; if that is wrong, pass {ENCODING}"
                 );
-                warnings.add(format_args!("{}:{line}", path.display()), doubt);
+                warnings.add(format_args!("{}:{line}", path.display()), warning);
             }
             (text.into_owned(), Some(name))
         }

@@ -98,8 +98,8 @@ impl Layout {
             let fix = format!("pass {LABEL_FIELD} {rival} or {LABEL_FIELD} {usual}");
             return Err(Error::file(path, format!("has tags in the columns {rival} and {usual}; {fix}")));
         }
-        let doubt = format!("has {} columns, of which the tags are read from column {}", self.columns, usual + 1);
-        warnings.add(path.display(), doubt);
+        let warning = format!("has {} columns, of which the tags are read from column {}", self.columns, usual + 1);
+        warnings.add(path.display(), warning);
         Ok(usual)
     }
 

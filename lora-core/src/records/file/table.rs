@@ -18,9 +18,9 @@ impl Header<'_> {
         let line = above.next_back().unwrap_or_default();
         let titles = above.filter(|line| line.contains(char::is_alphanumeric) && !line.starts_with("sep=")).count();
         if titles > 0 {
-            let doubt =
+            let warning =
                 format!("this line is taken for the header, which leaves out {} above it", counted(titles, "line"));
-            warnings.add(Place::Line(self.line).name(path), doubt);
+            warnings.add(Place::Line(self.line).name(path), warning);
         }
         let mut names = line.split(char::from(self.delimiter));
         // A header typed as `a, b` shows that a space belongs to the delimiter. Elsewhere it belongs to the text.
@@ -48,8 +48,8 @@ impl Header<'_> {
         }
         let has_row_names = self.has_row_names(self.rows_of(text));
         if has_row_names {
-            let doubt = "every row has a number more than the header has columns; it is taken for the row's name, as R writes it";
-            warnings.add(Place::Line(self.line + 1).name(path), doubt);
+            let warning = "every row has a number more than the header has columns; it is taken for the row's name, as R writes it";
+            warnings.add(Place::Line(self.line + 1).name(path), warning);
         }
         for row in self.rows_of(text) {
             let place = Place::Line(lines.at(row.offset));
@@ -61,9 +61,9 @@ impl Header<'_> {
             if row.is_bare {
                 warnings.add(place.name(path), "a quote here wraps no whole cell, and such quotes are read as text");
             } else if row.has_breaks() && row.has_whole_lines(self.delimiter.into(), self.names.len()) {
-                let doubt =
+                let warning =
                     "a quote joins lines here that each look like a row; if it is text, quote the cell and double it";
-                warnings.add(place.name(path), doubt);
+                warnings.add(place.name(path), warning);
             }
             check_record_size(path, place, row.raw.len())?;
             let repeats_header = cells.iter().map(|cell| cell.trim()).eq(self.names.iter().map(String::as_str));

@@ -152,7 +152,7 @@ impl Census {
             && self.count(|label| is_list(label) && label.matches(',').count() > 1) == 0;
         if let Some(label) = self.first(is_list).filter(|_| !has_decimal_commas && own != Some(TaskName::Regress)) {
             return Err(format!(
-                "{label} may be a number or several labels; pass {TASK} regress or {TASK} multi-label"
+                "{label} may be a number or a list of labels; pass {TASK} regress or {TASK} multi-label"
             ));
         }
         let has_fraction = |label: &str| numbers::looks_like_one(label) && label.parse::<i64>().is_err();
@@ -177,7 +177,7 @@ impl Census {
 
     fn refuse_joined(&self, is_joined: impl Fn(&str) -> bool) -> Result<(), String> {
         self.first(is_joined).map_or(Ok(()), |label| {
-            Err(format!("{label} may be several labels or one class; pass {TASK} multi-label or {TASK} classify"))
+            Err(format!("{label} may be a list of labels or one class; pass {TASK} multi-label or {TASK} classify"))
         })
     }
 

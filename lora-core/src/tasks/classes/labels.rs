@@ -44,17 +44,17 @@ fn read(record: &Record<'_>, options: &DataOptions, input: &str, classes: &Class
         return Err(format!("{} is {label}, which stands for a missing value; {fix}", quoted(name)));
     }
     if may_be_missing(&label) && !label.eq_ignore_ascii_case("none") {
-        record.doubt(format!(
+        record.warn(format!(
             "the label {} is taken for a class, though it may stand for a missing value",
             quoted(&label)
         ));
     } else if label.parse::<f64>().is_ok_and(|number| number.is_finite() && number.fract() != 0.0) {
-        record.doubt(
+        record.warn(
             format!("the label is a number with a fraction, yet each value is taken for a class; {TASK} regress learns the number"),
         );
     } else if label.contains(JOINERS) {
-        record.doubt(format!(
-            "the label looks like several labels joined, yet it is taken for one class; {TASK} multi-label parts them"
+        record.warn(format!(
+            "the label looks like a list of labels, yet it is taken for one class; {TASK} multi-label parts them"
         ));
     }
     Ok(label)
@@ -82,7 +82,7 @@ pub(in crate::tasks) fn id(
     let id = named.and_then(|name| classes.get(name).ok()).map_or_else(|| classes.get(label), Ok)?;
     let own = classes.name(id);
     if named.is_none() && normalised(own) != label && own.to_lowercase() == label.to_lowercase() {
-        record.doubt(format!("the label {} is read as {}", quoted(label), quoted(own)));
+        record.warn(format!("the label {} is read as {}", quoted(label), quoted(own)));
     }
     Ok(id)
 }

@@ -20,7 +20,7 @@ struct Schema<'a> {
 
 pub(super) fn read(source: &mut Source<'_>) -> Result<Completed<Embeddings>> {
     let (options, recipe) = (source.encoder.options, Recipe::of(&source.encoder)?);
-    recipe.doubts(false).iter().for_each(|doubt| source.warnings.add("", doubt));
+    recipe.warnings(false).iter().for_each(|warning| source.warnings.add("", warning));
     source.facts.max_len = recipe.limit(&source.encoder);
     source.heeded.extend([MATRYOSHKA_DIMS, TRUNCATE_DIM]);
     let [of_anchor, of_passage] = recipe.prompts_by_role()?;

@@ -38,17 +38,17 @@ impl Encoder<'_> {
     pub(in crate::tasks) fn continuations(
         &self,
         record: &Transcript,
-        doubts: &mut Vec<String>,
+        warnings: &mut Vec<String>,
     ) -> Result<Vec<Sequence>> {
-        self.sequences(&self.formatted(record, false)?, doubts)
+        self.sequences(&self.formatted(record, false)?, warnings)
     }
 
-    fn sequences(&self, formatted: &Transcript, doubts: &mut Vec<String>) -> Result<Vec<Sequence>> {
+    fn sequences(&self, formatted: &Transcript, warnings: &mut Vec<String>) -> Result<Vec<Sequence>> {
         let drafts = match formatted {
             Transcript::Tokens { ids, labels } => vec![Draft { labels: labels.clone(), ..Draft::given(ids.clone()) }],
             Transcript::Completion { prompt, completion, .. } => vec![self.pair(prompt, completion)?],
             Transcript::Text { text, is_chunked } => self.text(text, *is_chunked)?,
-            Transcript::Chat(chat) | Transcript::Instruction(chat) => self.chat(chat, doubts)?,
+            Transcript::Chat(chat) | Transcript::Instruction(chat) => self.chat(chat, warnings)?,
         };
         drafts.into_iter().map(|draft| self.finished(draft)).collect()
     }
@@ -58,7 +58,7 @@ impl Encoder<'_> {
         self.whole_of(&self.formatted(record, true)?)
     }
 
-    /// The same for an input, in the format that the model was trained in. A pair of texts is a prompt and its answer.
+    /// The same for an input, in the model's prompt format. A pair of texts is a prompt and its answer.
     pub fn whole_as_trained(&self, input: &Input) -> Result<Sequence> {
         let (usage, has_template) = (&self.trained, self.tokenizer()?.has_chat_template());
         let asked = match (input.transcript(), input.pair()) {
@@ -100,12 +100,12 @@ impl Encoder<'_> {
     }
 
     /// One sequence in which all from the first answer on is judged, as in TRL. A blank answer is its end token.
-    pub(in crate::tasks) fn judged_answer(&self, record: &Transcript, doubts: &mut Vec<String>) -> Result<Sequence> {
+    pub(in crate::tasks) fn judged_answer(&self, record: &Transcript, warnings: &mut Vec<String>) -> Result<Sequence> {
         let mut all = match &self.formatted(record, true)? {
             Transcript::Completion { prompt, completion, .. } => {
                 vec![self.finished(self.completed(prompt, completion)?)?]
             }
-            formatted => self.sequences(formatted, doubts)?,
+            formatted => self.sequences(formatted, warnings)?,
         };
         let lost = all.iter().map(|sequence| sequence.lost).sum();
         all.retain(|sequence| sequence.supervised() > 0);
@@ -181,7 +181,7 @@ impl Encoder<'_> {
     }
 
     /// Turns share an example for as long as each prompt is the tokens so far and then more.
-    fn chat(&self, chat: &Chat, doubts: &mut Vec<String>) -> Result<Vec<Draft>> {
+    fn chat(&self, chat: &Chat, warnings: &mut Vec<String>) -> Result<Vec<Draft>> {
         let tokenizer = self.tokenizer()?;
         let template = tokenizer.template_for(chat)?.ok_or_else(|| {
             Error::invalid(format!(
@@ -220,7 +220,7 @@ impl Encoder<'_> {
             .map(|whole| added_by(tokenizer, &draft, text.as_deref(), &whole));
         draft.add(&rest.transpose()?.flatten().unwrap_or_default(), false);
         drafts.push(draft);
-        doubts.append(&mut turns.doubts);
+        warnings.append(&mut turns.warnings);
         Ok(drafts)
     }
 }

@@ -94,7 +94,7 @@ fn embedded(
             ImageFile::in_memory(place.name(&file.path), bytes),
             class.map_err(|why| place.error(&file.path, why))?,
         ));
-        record.finish().iter().for_each(|doubt| warnings.count(|| place.name(&file.path), doubt));
+        record.finish().iter().for_each(|warning| warnings.count(|| place.name(&file.path), warning));
         Ok(())
     })
 }

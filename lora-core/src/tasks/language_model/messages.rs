@@ -49,7 +49,7 @@ pub(super) fn chat(record: &Record<'_>, mut messages: Vec<Message>) -> Result<Ch
     match (own, record.take_text("system")?) {
         (None, Some(system)) => messages.insert(0, Message::new("system", &system)),
         (Some(own), Some(system)) if own.trim() != system.trim() => {
-            record.doubt("the field \"system\" is not used, since the chat has a system message of its own");
+            record.warn("the field \"system\" is not used, since the chat has a system message of its own");
         }
         _ => {}
     }
@@ -71,7 +71,7 @@ pub(super) fn chat(record: &Record<'_>, mut messages: Vec<Message>) -> Result<Ch
     let blank =
         messages.iter_mut().filter(|it| it.is_supervised && it.is_blank()).map(|it| it.is_supervised = false).count();
     if blank > 0 && messages.iter().any(|message| message.is_supervised) {
-        record.doubt("an answer is blank, and is not learnt");
+        record.warn("an answer is blank, and is not learnt");
     }
     Ok(Chat { messages, variables })
 }
@@ -139,7 +139,7 @@ fn message(record: &Record<'_>, given: &Fields) -> Result<Message, Refusal> {
         given.clone().into_iter().filter(|(name, value)| !value.is_null() && !is_read(name)).collect();
     let weight = WEIGHTS.iter().find_map(|name| number(present(given, name)?));
     match weight.filter(|&weight| weight != 0.0) {
-        Some(_) if role != "assistant" => record.doubt("only the assistant's turns are learnt, whatever their weight"),
+        Some(_) if role != "assistant" => record.warn("only the assistant's turns are learnt, whatever their weight"),
         None | Some(1.0) => {}
         Some(weight) => return Err(format!("has the weight {weight}, but an answer is learnt or not; write 1 or 0")),
     }

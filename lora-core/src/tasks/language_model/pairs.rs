@@ -63,7 +63,7 @@ impl Transcripts<'_> {
         record.take("input");
         let inner = Record::new(&flat).with_images(record.images);
         let pair = self.preference(&inner)?;
-        inner.finish().into_iter().for_each(|doubt| record.doubt(doubt));
+        inner.finish().into_iter().for_each(|warning| record.warn(warning));
         Ok(pair)
     }
 
@@ -132,7 +132,7 @@ impl Transcripts<'_> {
         }
     }
 
-    /// Two chats whose common start is the prompt.
+    /// Two chats whose shared prefix is the prompt.
     fn whole_chats(
         &self,
         record: &Record<'_>,

@@ -101,25 +101,25 @@ impl Reader for Answering<'_> {
         &self,
         answered: &Answered,
         encoder: &Encoder<'_>,
-        doubts: &mut Vec<String>,
+        warnings: &mut Vec<String>,
     ) -> Result<Vec<Example<Verdict>>> {
         let [chosen, rejected] = match answered {
             Answered::Right(own) => {
                 // Each chunk of a text counts as a record.
                 let continues = !matches!(own, Transcript::Text { .. });
                 let example = |sequence| Example { continues, ..Example::new([sequence], Verdict::Right) };
-                return Ok(encoder.continuations(own, doubts)?.into_iter().map(example).collect());
+                return Ok(encoder.continuations(own, warnings)?.into_iter().map(example).collect());
             }
             Answered::Marked(own, is_good) => {
-                return Ok(vec![Example::new([encoder.judged_answer(own, doubts)?], Verdict::IsGood(*is_good))]);
+                return Ok(vec![Example::new([encoder.judged_answer(own, warnings)?], Verdict::IsGood(*is_good))]);
             }
             Answered::Pair([chosen, rejected]) => {
-                [encoder.judged_answer(chosen, doubts)?, encoder.judged_answer(rejected, doubts)?]
+                [encoder.judged_answer(chosen, warnings)?, encoder.judged_answer(rejected, warnings)?]
             }
         };
         let is_whole = !(chosen.ids.is_empty() || rejected.ids.is_empty());
         if is_whole && chosen.ids() == rejected.ids() {
-            doubts.push("the chosen and the rejected answer have the same tokens, so they teach nothing".to_owned());
+            warnings.push("the chosen and the rejected answer have the same tokens, so they teach nothing".to_owned());
         }
         let example = Example::new([chosen, rejected], Verdict::FirstIsBetter);
         Ok(vec![if is_whole { example } else { Example { supervised: 0, ..example } }])

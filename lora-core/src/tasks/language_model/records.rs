@@ -23,7 +23,7 @@ impl Transcript {
         if let (Self::Chat(chat) | Self::Instruction(chat), true) = (&mut self, is_whole) {
             let last = chat.messages.iter().rposition(|message| message.role() == "assistant");
             if let Some(last) = last.filter(|last| last + 1 < chat.messages.len()) {
-                record.doubt("the messages after the last answer are left out");
+                record.warn("the messages after the last answer are left out");
                 chat.messages.truncate(last + 1);
             }
             let answers = chat.messages.iter_mut().rev().filter(|message| message.role() == "assistant");

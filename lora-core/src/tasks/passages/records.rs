@@ -105,7 +105,7 @@ impl<'a> Layout<'a> {
         }
         let known = HashSet::<_>::from_iter(&positives);
         if negatives.iter().any(|negative| known.contains(negative)) {
-            record.doubt("a negative is the positive itself, and so does not count");
+            record.warn("a negative is the positive itself, and so does not count");
         }
         let score =
             |name: &str| match record.peek(name).filter(|it| values::number(it).is_none()).and_then(values::truth) {

@@ -55,7 +55,10 @@ pub(super) fn detect_language(
     match sure.into_iter().find(|(_, own)| **own != code) {
         Some((clip, own)) => {
             let fix = format!("give each record a \"language\", or pass {LANGUAGE} if all have one");
-            Err(Error::file(clip, format!("sounds like the language {own:?}, and other clips like {code:?}; {fix}")))
+            Err(Error::file(
+                clip,
+                format!("seems to be in the language {own:?}, and other audio files in {code:?}; {fix}"),
+            ))
         }
         None => Ok(code),
     }
@@ -70,7 +73,7 @@ fn sure_language<'a>(preamble: &'a Preamble, logits: &[f32]) -> Option<&'a Strin
 pub(in crate::tasks) fn opening(Asking { content, checkpoint, tokenizer, usage, .. }: Asking<'_>) -> Result<Opening> {
     let Content::Audio(path, language) = content else {
         return Err(Error::invalid(format!(
-            "this model transcribes speech and takes no text; pass {DATA} CLIP.wav to `lora generate`"
+            "this model transcribes speech and takes no text; pass {DATA} AUDIO.wav to `lora generate`"
         )));
     };
     let (features, preamble) = (Features::from_checkpoint(checkpoint)?, Preamble::read(checkpoint, tokenizer)?);

@@ -66,7 +66,7 @@ impl TrainingTask for Speech {
             let code = listening::detect_language(model, &features, &preamble, &sample)?;
             source.warnings.add(
                 "",
-                format_args!("the model takes the language of the clips for {}; {LANGUAGE} states it", quoted(&code)),
+                format_args!("the model takes the language of the audio for {}; {LANGUAGE} states it", quoted(&code)),
             );
             usual = Some(code);
         }
@@ -84,7 +84,7 @@ impl TrainingTask for Speech {
             if labels.len() > context {
                 let count = labels.len();
                 return Err(refusal(format!(
-                    "the transcript has {count} tokens, but the model writes at most {context}; split the clip"
+                    "the transcript has {count} tokens, but the model writes at most {context}; split the audio file"
                 )));
             }
             let transcript = source.encoder.checked(after_start(preamble.start, &labels, 0));
@@ -116,7 +116,7 @@ impl TrainingTask for Speech {
         let minutes = examples.iter().map(|example| example.target).sum::<f64>() / 60.0;
         let skipped =
             if stats.skipped > 0 { format!("; {} skipped", with_commas(stats.skipped)) } else { String::new() };
-        let (clips, tokens) = (counted(stats.records, "clip"), with_commas(stats.supervised));
+        let (clips, tokens) = (counted(stats.records, "audio file"), with_commas(stats.supervised));
         format!("{clips} of {minutes:.1} minutes in all, {tokens} supervised tokens{skipped}")
     }
 

@@ -20,8 +20,7 @@ pub(super) const FILE_NAME: &str = "file_name";
 const CLIP_FIELDS: [&str; 3] = [FILE_NAME, "path", "audio_filepath"];
 const TEXT_FIELDS: [&str; 4] = ["text", "sentence", "transcription", "transcript"];
 const START_FIELDS: [&str; 4] = ["offset", "start", "start_time", "begin_time"];
-pub(super) const LAYOUT: &str =
-    "this model needs a folder of clips, with a metadata.jsonl or metadata.csv of their \"file_name\" and \"text\"";
+pub(super) const LAYOUT: &str = "this model needs a folder of audio files, with a metadata.jsonl or metadata.csv of their \"file_name\" and \"text\"";
 
 pub(super) struct Listed {
     pub(super) path: PathBuf,
@@ -64,18 +63,18 @@ pub(super) fn read(
         } else if common_voice::is_left_out(&entry.path, &paths) && !files.files().any(|named| named == entry.path) {
             continue;
         }
-        let (file, mut doubts) = (DataFile::open(&entry, options.encoding.as_deref(), warnings)?, Vec::new());
+        let (file, mut of_records) = (DataFile::open(&entry, options.encoding.as_deref(), warnings)?, Vec::new());
         let folder = file.path.parent().unwrap_or(Path::new(""));
         file.for_each(&EveryColumn(&AnyOf(&columns)), warnings, |place, fields| {
             let record = Record::new(&fields);
             let parsed =
                 parse(&record, (folder, place), texts, needs_text).map_err(|why| place.error(&file.path, why))?;
             let ((path, [text, language]), place) = (parsed, place.name(&file.path));
-            doubts.extend(record.finish().into_iter().map(|doubt| (place.clone(), doubt)));
+            of_records.extend(record.finish().into_iter().map(|warning| (place.clone(), warning)));
             clips.push(Listed { path, text, language, fields, place });
             Ok(true)
         })?;
-        doubts.into_iter().filter(|_| needs_text).for_each(|(place, doubt)| warnings.count(|| place, &doubt));
+        of_records.into_iter().filter(|_| needs_text).for_each(|(place, warning)| warnings.count(|| place, &warning));
         // Common Voice's folder has the clips of every split.
         if files.folders().iter().any(|named| folder.starts_with(named)) && !common_voice::is_split(&file.path) {
             beside_tables.extend(clips_below(folder)?);
@@ -86,14 +85,16 @@ pub(super) fn read(
         beside_tables.remove(&clip.path);
     }
     if let Some(first) = beside_tables.first() {
-        let count = counted(beside_tables.len(), "clip");
+        let count = counted(beside_tables.len(), "audio file");
         warnings.add(first.display(), format_args!("no record names it, so it is left out ({count})"));
     }
     let is_blank = |clip: &mut Listed| needs_text && clip.text.as_ref().is_none_or(|text| text.trim().is_empty());
     let blank = Vec::from_iter(clips.extract_if(.., is_blank).map(|clip| clip.place));
-    blank.iter().for_each(|place| warnings.count(|| place.clone(), "the transcript is blank, so the clip is skipped"));
+    blank
+        .iter()
+        .for_each(|place| warnings.count(|| place.clone(), "the transcript is blank, so the audio file is skipped"));
     if clips.is_empty() {
-        let what = if blank.is_empty() { "clips" } else { "transcripts" };
+        let what = if blank.is_empty() { "audio files" } else { "transcripts" };
         return Err(Error::file(&files.name, format!("holds no {what}; {LAYOUT}")));
     }
     Ok((clips, blank.len()))
@@ -110,7 +111,7 @@ fn refuse_segments(clips: &[Listed]) -> Result<()> {
         let start = START_FIELDS.iter().find_map(|name| Some((name, values::filled(fields, name)?)));
         if let Some((name, _)) = start.filter(|&(_, start)| *starts.entry(path).or_insert(start) != start) {
             let why =
-                format!("its {name:?} names a part of a file, but files are heard whole; cut each into its clips");
+                format!("its {name:?} names a part of a file, but files are read whole; save each part as a file");
             return Err(Error::file(place, why));
         }
     }
@@ -126,7 +127,7 @@ fn parse(
 ) -> Result<(PathBuf, [Option<String>; 2]), Refusal> {
     let field = CLIP_FIELDS.into_iter().find(|name| record.peek(name).is_some()).unwrap_or(FILE_NAME);
     let name = record.take_text(field)?.filter(|_| !matches!(place, Place::Document));
-    let name = name.ok_or_else(|| format!("names no clip; {LAYOUT}"))?;
+    let name = name.ok_or_else(|| format!("names no audio file; {LAYOUT}"))?;
     // Windows writes its own separator.
     let relative = name.trim().replace('\\', "/");
     let paths = [folder.join(&relative), folder.join(common_voice::CLIPS).join(&relative)];
@@ -150,7 +151,7 @@ fn no_transcript(fields: &Fields, wanted: &str, clip_field: &str) -> Refusal {
     };
     let is_text = |value: &Value| value.is_string() && values::number(value).is_none();
     let fix = match Vec::from_iter(fields.iter().filter(|(name, value)| !is_known(name) && is_text(value)))[..] {
-        [] => "add each clip's transcript".to_owned(),
+        [] => "add each audio file's transcript".to_owned(),
         [(only, _)] => format!("add it, or pass {TEXT_FIELD} {}", shell_word(&*printable(only))),
         _ => format!("name the transcript's with {TEXT_FIELD}"),
     };

@@ -131,7 +131,7 @@ impl Reader for Schema<'_> {
     fn parse(&self, record: &Record<'_>) -> Result<Self::Typed, Refusal> {
         if record.is_prose() {
             return Err(
-                "is plain text, but a tagger needs a word and its tag on each line, and a blank line after each \
+                "is plain text, but token classification needs a word and its tag on each line, and a blank line after each \
                         sentence; if it has those, name it .conll to see where it differs"
                     .to_owned(),
             );
@@ -150,7 +150,7 @@ impl Reader for Schema<'_> {
         &self,
         words: &Self::Typed,
         encoder: &Encoder<'_>,
-        doubts: &mut Vec<String>,
+        warnings: &mut Vec<String>,
     ) -> Result<Vec<Example<Self::Target>>> {
         let tokenizer = encoder.tokenizer()?;
         let (room, mut parts) = (tokenizer.room_within(encoder.max_len)?, Vec::new());
@@ -159,7 +159,7 @@ impl Reader for Schema<'_> {
             let mut ids = tokenizer.encode_word(word)?;
             let lost = ids.drain(room.min(ids.len())..).count();
             if ids.is_empty() {
-                doubts
+                warnings
                     .push("a word has no token, so its tag is not learnt; an entity there counts as missed".to_owned());
                 part.unread.push(Unread { after: part.tagged, tag });
                 continue;

@@ -28,7 +28,7 @@ const BYTES_PER_TOKEN: f64 = 8.0;
 const BYTES_PER_EXAMPLE: f64 = 100.0;
 /// A shuffled run's largest batch is looked for in this many epochs.
 const EPOCHS_SEARCHED: usize = 3;
-/// Shared starts are counted in this many batches, those with the most tokens.
+/// Shared prefixes are counted in this many batches, those with the most tokens.
 const BATCHES_COUNTED: usize = 64;
 
 /// Expected bytes, by what holds them.

@@ -37,7 +37,7 @@ impl Trainer {
     /// # Errors
     /// Before anything is changed, if a trainable tensor gets no gradient in the first step, or if the gradient
     /// [disagrees with finite differences](Self::no_gradient_check). Later, if the loss or the gradient is not finite:
-    /// the last sound weights are then on disk, as they are after any other error.
+    /// the last good weights are then on disk, as they are after any other error.
     pub fn train<M: LoraModel + ?Sized>(
         &self,
         model: &mut M,

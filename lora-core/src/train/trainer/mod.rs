@@ -154,7 +154,7 @@ impl Trainer {
     /// The settings that will change nothing, or leave nothing to learn.
     pub(crate) fn warnings(&self, total: usize) -> Vec<String> {
         let settings = &self.settings;
-        let doubts = [
+        let warnings = [
             (settings.epochs.is_some() && settings.steps.is_some(), format!("{EPOCHS} has no effect beside {STEPS}")),
             (settings.lr == 0.0, format!("{LR} is 0, so nothing will be learnt")),
             (
@@ -162,7 +162,7 @@ impl Trainer {
                 format!("{WARMUP} lasts all {total} steps, so the rate never reaches {LR}"),
             ),
         ];
-        doubts.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
+        warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
     }
 
     /// Finds what is wrong with the settings and the folder. It needs no model, so it can come before a long load.

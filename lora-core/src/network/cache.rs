@@ -6,16 +6,16 @@ use candle_core::Result;
 
 use crate::ops::{DeltaState, KvCache};
 
-/// One cache for each attention layer. A clone is the same history.
+/// One cache for each attention layer. A clone is the same cache.
 #[derive(Clone, Default)]
-pub(crate) struct History {
+pub(crate) struct SequenceCache {
     own: Arc<Mutex<Vec<KvCache>>>,
     /// The keys and values that the layers made of an encoder's output.
     of_source: Arc<Mutex<Vec<KvCache>>>,
     recurrent: Arc<Mutex<Vec<Option<DeltaState>>>>,
 }
 
-impl History {
+impl SequenceCache {
     pub(super) fn layers(&self) -> MutexGuard<'_, Vec<KvCache>> {
         self.own.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -38,7 +38,7 @@ impl History {
         self.recurrent_layers().iter().flatten().all(|state| state.tokens == tokens)
     }
 
-    /// Another history, which starts with this one's first `tokens` and shares their memory.
+    /// Another cache, which starts with this one's first `tokens` and shares their memory.
     pub(crate) fn branch(&self, tokens: usize) -> Result<Self> {
         let mut layers = self.layers().clone();
         layers.iter_mut().try_for_each(|cache| cache.truncate(tokens))?;
@@ -46,7 +46,7 @@ impl History {
         Ok(Self { own: Arc::new(Mutex::new(layers)), of_source: Arc::clone(&self.of_source), recurrent })
     }
 
-    /// The memory that a history of this model takes for so many tokens. This one must have seen a token.
+    /// The memory that a cache of this model takes for so many tokens. This one must have seen a token.
     pub(crate) fn bytes_for(&self, tokens: usize) -> usize {
         let recurrent: usize = self.recurrent_layers().iter().flatten().map(DeltaState::bytes).sum();
         recurrent + self.layers().iter().map(|cache| cache.bytes_for(tokens)).sum::<usize>()
