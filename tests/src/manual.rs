@@ -1,4 +1,4 @@
-//! Makes each Rust snippet of the README and the manual a doctest.
+//! Makes each Rust snippet of the README and the manual a doctest. `tests/docs/guides.py` runs the guides' whole programs.
 
 macro_rules! pages {
     ($($module:ident: $path:literal,)*) => {
@@ -15,37 +15,22 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
-    adapters: "docs/adapters.md",
-    answers: "docs/answers.md",
     architectures: "docs/architectures.md",
     attributes: "docs/attributes.md",
-    candle_lora: "docs/candle-lora.md",
-    changelog: "docs/changelog.md",
-    code: "docs/code.md",
-    command: "docs/command.md",
-    converting: "docs/converting.md",
-    data: "docs/data.md",
-    declaring: "docs/declaring.md",
-    expand: "docs/expand.md",
-    images: "docs/images.md",
-    interop: "docs/interop.md",
-    judging: "docs/judging.md",
-    lora_files: "docs/lora-files.md",
-    machines: "docs/machines.md",
-    models: "docs/models.md",
-    performance: "docs/performance.md",
-    preferences: "docs/preferences.md",
-    prompt_format: "docs/prompt-format.md",
-    serving: "docs/serving.md",
-    tasks: "docs/tasks.md",
-    training: "docs/training.md",
+    declaring: "docs/guides/declaring.md",
+    library: "docs/library.md",
+    released: "tests/src/released.md",
 }
 
 #[test]
-fn every_page_is_tested_and_linked_from_the_readme() {
-    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs")).unwrap() {
-        let page = format!("docs/{}", entry.unwrap().file_name().display());
-        assert!(PAGES.contains(&page.as_str()), "add {page} to the pages above");
-        assert!(include_str!("../../README.md").contains(&format!("]({page})")), "link {page} from the README");
+fn every_page_with_a_snippet_is_tested() {
+    let root = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    for folder in ["docs", "docs/guides"] {
+        for entry in root.join(folder).read_dir().unwrap() {
+            let page = format!("{folder}/{}", entry.unwrap().file_name().display());
+            let text = std::fs::read_to_string(root.join(&page)).unwrap_or_default();
+            let has_snippet = text.lines().any(|line| ["```rust", "```rust,no_run"].contains(&line));
+            assert_eq!(PAGES.contains(&page.as_str()), has_snippet, "{page}");
+        }
     }
 }

@@ -88,7 +88,45 @@ pub struct NewLayers<K> {
     pub embed: HashMap<K, LoraEmbedding>,
 }
 
-/// The entry point of the manual API.
+/// The entry point of the manual API, which is that of the candle-lora crate.
+///
+/// ```
+/// use std::collections::HashMap;
+///
+/// use candle_core::{DType, Device, Tensor};
+/// use candle_nn::{Linear, VarBuilder, VarMap};
+/// use lora_core::{LinearLayerLike, Lora, LoraConfig, LoraLinearConfig, SelectedLayersBuilder};
+///
+/// struct Model {
+///     layer: Box<dyn LinearLayerLike>,
+/// }
+///
+/// fn main() -> candle_core::Result<()> {
+///     let weight = Tensor::ones((3, 5), DType::F32, &Device::Cpu)?;
+///     let mut model = Model { layer: Box::new(Linear::new(weight, None)) };
+///
+///     let trainable = VarMap::new();
+///     let vb = VarBuilder::from_varmap(&trainable, DType::F32, &Device::Cpu);
+///     let selected = SelectedLayersBuilder::new()
+///         .add_linear_layers(HashMap::from([("layer", &*model.layer)]), LoraLinearConfig::new(5, 3))
+///         .build();
+///     let converted = Lora::convert_model(selected, LoraConfig::new(2, 4.0, None), &vb)?;
+///     for (_, layer) in converted.linear {
+///         model.layer = Box::new(layer);
+///     }
+///
+///     let output = model.layer.forward(&Tensor::ones((1, 5), DType::F32, &Device::Cpu)?)?;
+///     assert_eq!(output.to_vec2::<f32>()?, [[5.0; 3]]);
+///     let mut tensors = HashMap::new();
+///     model.layer.get_tensors(&mut tensors);
+///     assert_eq!(tensors["a0.weight"].dims(), [2, 5]);
+///     Ok(())
+/// }
+/// ```
+///
+/// The maths and the layouts are PEFT's, so the scale multiplies the update alone. Sizes are read from each weight. Of a
+/// [`LoraConfig`], the settings that pick layers by path are refused. A converted layer keeps its base's weight and bias and not
+/// its forward pass, so merge it before you convert it again.
 #[derive(Debug)]
 pub struct Lora;
 
