@@ -7,6 +7,7 @@ import random
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import peft
 from peers import Embeddings, batches, read_records
@@ -22,7 +23,7 @@ def main(lora: Lora, data: Path, work: Path) -> int:
     records = random.Random(0).sample(records, BATCH_SIZE * STEPS)
     peer = Embeddings(MODEL, records, MAX_LEN)
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", **peer.adapter)
-    model = peft.get_peft_model(peer.base(), config).eval()
+    model: Any = peft.get_peft_model(peer.base(), config).eval()
     peer.whole.tokenizer.pad_token = peer.whole.tokenizer.eos_token
     model.save_pretrained(work / "start")
     train(model, batches(records, BATCH_SIZE), peer.loss, LR)

@@ -6,8 +6,26 @@ use super::metrics::StepRecord;
 use super::state::Progress;
 use super::trainer::Trainer;
 use crate::adapter::Section;
+use crate::config::{LoraConfig, Names};
 use crate::network::Metrics;
 use crate::setting::REWARD;
+
+/// The adapter's own settings, which a card has from its config.
+pub(super) fn adapter_section(config: &LoraConfig) -> Section {
+    let targets = config.targets.as_ref().map(|targets| match targets {
+        Names::List(names) => names.join(", "),
+        Names::Regex(regex) => regex.clone(),
+    });
+    let rows = [
+        ("rank", Some(config.rank.to_string())),
+        ("alpha", Some(config.alpha.to_string())),
+        ("dropout", config.dropout.map(|share| share.to_string())),
+        ("target", targets),
+        ("dora", config.dora.then(|| "on".to_owned())),
+        ("rslora", config.rslora.then(|| "on".to_owned())),
+    ];
+    Section::new("Adapter", rows.into_iter().filter_map(|(name, value)| Some((name, value?))))
+}
 
 pub(super) fn sections<M: ?Sized>(
     trainer: &Trainer,

@@ -26,6 +26,7 @@ fn it_has_the_scores_and_the_answers_of_the_base_and_the_adapter_as_text() {
             &format!("<td>{}</td></tr>\n</table>", answer["text"].as_str().unwrap()),
             "&lt;/td&gt;&lt;script&gt;alert(1)",
             "a&lt;b&gt;.jsonl",
+            "<td>rank</td><td>16</td>",
             "<td>lr</td><td>0.02</td>",
         ],
     );

@@ -136,4 +136,6 @@ fn a_decoder_embeds_and_is_ranked_against_a_corpus() {
     for source in ["--adapter out", "--model merged"] {
         assert_score(&work.json(&format!("eval {source} --data pairs.jsonl --corpus corpus.jsonl")), "mrr", mrr);
     }
+    work.write_records("corpus.jsonl", [json!({"id": 1, "text": ""})]);
+    fails(&work, "eval --adapter out --data pairs.jsonl --corpus corpus.jsonl", &["only blank passages"]);
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::records::Text;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::outputs::Outputs;
 use crate::parallel;
 use crate::records::values::{self, find};
@@ -39,5 +39,8 @@ pub(in crate::tasks) fn read_corpus(
     texts.warnings().iter().for_each(|warning| source.warnings.add("", warning));
     source.heeded.insert(CORPUS);
     let (texts, encoder) = (Vec::from_iter(texts.inputs.into_iter().flatten()), &source.encoder);
+    if texts.is_empty() {
+        return Err(Error::file(location, "has only blank passages; put them in its \"text\" field"));
+    }
     Ok(parallel::try_map(&texts, GRAIN, |text| encode(encoder, text))?.into())
 }
