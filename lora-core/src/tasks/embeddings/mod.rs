@@ -63,7 +63,7 @@ impl TrainingTask for Embeddings {
 
     const HEAD: Head = Head::STATES;
     const UNIT: &str = "anchor";
-    const LR: f64 = 2.5e-4;
+    const LR: f64 = 5e-4;
     const METRICS: &[Metric] =
         &[Metric::fraction("recall_at_1", 4), Metric::fraction("mrr", 4), Metric::correlation("spearman")];
     const SETTINGS: &[Number] = &[HARD_NEGATIVES];
