@@ -57,7 +57,9 @@ impl<M: LoraModel + ?Sized> Run<'_, '_, '_, M> {
         let page = Page {
             base: config.as_ref().and_then(|it| Some(adapter::public_name(it.base_and_revision()?.0))),
             start: if self.trainer.starts_from_base { "The base" } else { "Before training" },
-            sections: &Vec::from_iter([data].into_iter().chain(config.as_ref().map(card::adapter_section)).chain([training])),
+            sections: &Vec::from_iter(
+                [data].into_iter().chain(config.as_ref().map(card::adapter_section)).chain([training]),
+            ),
             records,
             progress,
             kept: kept_step(progress, &self.parameters),
