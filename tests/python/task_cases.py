@@ -40,6 +40,8 @@ class Case:
     def flags(self) -> list[object]:
         return [
             *(["--max-len", self.max_len] if self.max_len else []),
+            # A checkpoint of sentence-transformers would stay an embedder.
+            *(["--task", "regress"] if self.data == "numbers.jsonl" and self.model in ["mpnet", "modernbert"] else []),
             *(["--language", "en"] if self.data == "clips" else []),
         ]
 
