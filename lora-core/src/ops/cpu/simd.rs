@@ -150,6 +150,11 @@ impl Address {
         }
     }
 
+    /// Adds to `lines` those of so many `bytes` that start one.
+    pub(super) fn extend(lines: &mut Vec<Self>, first: *const u8, bytes: usize) {
+        lines.extend((0..bytes / size_of::<Line>()).map(|line| Self(first.addr() + line * size_of::<Line>())));
+    }
+
     #[inline(always)]
     pub(super) fn fetch(self) {
         prefetch_line::<u8, true>(std::ptr::without_provenance(self.0));

@@ -1,10 +1,14 @@
 //! Products in 16-bit integers. Their sums are exact, and the scales depend on the shapes alone, so threads never
 //! change a result.
 
+mod by_columns;
+mod by_rows;
+mod group;
 mod kernel;
 mod levels;
 mod pairs;
 mod panel;
+mod pass;
 mod patch;
 mod product;
 mod round;

@@ -4,7 +4,7 @@ use super::kernel::KERNEL;
 use super::levels::{ColumnQuad, MOST_LEVEL, Panel, Words};
 use super::round::{FINE_LEVEL, ROUNDER, Rounding, gain_of_weights};
 use crate::ops::cpu::Vector;
-use crate::ops::cpu::simd::{LANES, Line};
+use crate::ops::cpu::simd::{Address, LANES, Line};
 
 /// The levels of a panel's columns, and what goes with them. Its methods read `four_rows` by the index of their quad.
 #[derive(Default)]
@@ -17,6 +17,10 @@ pub(in crate::ops) struct RoundedPanel {
 }
 
 impl RoundedPanel {
+    pub(super) fn with_room(depth: usize) -> Self {
+        Self { quads: Vec::with_capacity(depth.div_ceil(4)), ..Self::default() }
+    }
+
     /// Rounds `depth` rows, of which the lanes from `width` on are padding.
     ///
     /// Returns whether it is fit. One unfit column makes the whole panel unfit.
@@ -102,6 +106,11 @@ impl RoundedPanel {
             quad.0 = [paired_levels(a, b, gains), paired_levels(c, d, gains)];
         }
         self.terms = KERNEL.column_terms(&self.quads);
+    }
+
+    /// Adds the cache lines of its levels to `lines`.
+    pub(super) fn list_lines(&self, lines: &mut Vec<Address>) {
+        Address::extend(lines, self.quads.as_ptr().cast(), size_of_val(&self.quads[..]));
     }
 
     #[inline(always)]

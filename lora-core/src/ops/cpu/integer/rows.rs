@@ -1,5 +1,7 @@
 //! The left operand of an integer product.
 
+use std::cell::Cell;
+
 use super::kernel::KERNEL;
 use super::levels::{MOST_LEVEL, RowLine, RowQuad, TILE_ROWS, Tile};
 use super::round::{FINE_LEVEL, ROUNDER, Rounding, gain_of_weights};
@@ -42,7 +44,16 @@ impl RoundedRows {
         self.quads_each.div_ceil(4)
     }
 
-    pub(super) fn round_on(&mut self, threads: usize, left: &Left<'_>) {
+    /// Lends `work` the levels of `left`, in this thread's room for them.
+    pub(super) fn with(threads: usize, left: &Left<'_>, work: impl FnOnce(&Self)) {
+        thread_local!(static ROUNDED: Cell<RoundedRows> = Cell::default());
+        let mut rounded = ROUNDED.take();
+        rounded.round_on(threads, left);
+        work(&rounded);
+        ROUNDED.set(rounded);
+    }
+
+    fn round_on(&mut self, threads: usize, left: &Left<'_>) {
         self.reshape(left.rows, left.depth);
         let rounding = if left.has_negligible_tail { Rounding::EVEN.with_negligible_tail() } else { Rounding::EVEN };
         let (rows_each, lines_each) = (TILES_IN_A_TASK * TILE_ROWS, TILES_IN_A_TASK * self.lines_each());
