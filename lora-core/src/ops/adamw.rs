@@ -1,11 +1,9 @@
 //! The tail of a training step: clipping and AdamW in one pass.
 
-use std::cell::RefCell;
-
-use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Var, bail};
+use candle_core::{Result, Var, bail};
 
 use super::buffer::Buffer;
-use super::cpu::{pool, vectorized};
+use super::cpu::{change_in_place, pool, vectorized};
 
 const BETA_1: f64 = 0.9;
 const BETA_2: f64 = 0.999;
@@ -47,7 +45,7 @@ pub(crate) fn adamw_update(
         if [gradient.len(), first.len(), second.len()] != [var.elem_count(); 3] {
             bail!("the optimiser's state does not fit a variable of {:?}", var.dims());
         }
-        return var.inplace_op1(&Update { gradient, moments: RefCell::new((first, second)), step });
+        return change_in_place(var, |weights| update(weights, gradient, [first, second], step));
     }
     let ([kept, step_size, unbias], gradient) = (step.factors(), (gradient.tensor()? * step.gradient_scale)?);
     let mean = ((first.tensor()? * BETA_1)? + (&gradient * (1.0 - BETA_1))?)?;
@@ -57,48 +55,23 @@ pub(crate) fn adamw_update(
     var.set(&((var.as_detached_tensor() * kept)? - change.reshape(var.shape())?)?)
 }
 
-struct Update<'a> {
-    gradient: &'a [f32],
-    moments: RefCell<(&'a mut [f32], &'a mut [f32])>,
-    step: &'a AdamWStep,
-}
-
-impl Update<'_> {
-    fn apply(&self, weights: &mut [f32]) {
-        let ([kept, step_size, unbias], gradient_scale) =
-            (self.step.factors().map(|it| it as f32), self.step.gradient_scale);
-        let (first, second) = &mut *self.moments.borrow_mut();
-        let moments = first.chunks_mut(pool::CHUNK).zip(second.chunks_mut(pool::CHUNK));
-        let tasks = weights.chunks_mut(pool::CHUNK).zip(self.gradient.chunks(pool::CHUNK)).zip(moments);
-        pool::for_each(tasks, |((weights, gradient), (first, second))| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (((weight, gradient), first), second) in weights.iter_mut().zip(gradient).zip(first).zip(second)
-                    {
-                        let gradient = gradient * gradient_scale as f32;
-                        *first += (gradient - *first) * (1.0 - BETA_1) as f32;
-                        *second = *second * BETA_2 as f32 + gradient * gradient * (1.0 - BETA_2) as f32;
-                        *weight = *weight * kept - step_size * *first / (second.sqrt() * unbias + EPSILON);
-                    }
-                },
-            );
-        });
-    }
-}
-
-impl InplaceOp1 for Update<'_> {
-    fn name(&self) -> &'static str {
-        "adamw"
-    }
-
-    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-        let (CpuStorage::F32(values), Some((start, end))) = (storage, layout.contiguous_offsets()) else {
-            bail!("AdamW needs a contiguous f32 variable");
-        };
-        self.apply(&mut values[start..end]);
-        Ok(())
-    }
+fn update(weights: &mut [f32], gradient: &[f32], [first, second]: [&mut [f32]; 2], step: &AdamWStep) {
+    let ([kept, step_size, unbias], gradient_scale) = (step.factors().map(|it| it as f32), step.gradient_scale as f32);
+    let moments = first.chunks_mut(pool::CHUNK).zip(second.chunks_mut(pool::CHUNK));
+    let tasks = weights.chunks_mut(pool::CHUNK).zip(gradient.chunks(pool::CHUNK)).zip(moments);
+    pool::for_each(tasks, |((weights, gradient), (first, second))| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for (((weight, gradient), first), second) in weights.iter_mut().zip(gradient).zip(first).zip(second) {
+                    let gradient = gradient * gradient_scale;
+                    *first += (gradient - *first) * (1.0 - BETA_1) as f32;
+                    *second = *second * BETA_2 as f32 + gradient * gradient * (1.0 - BETA_2) as f32;
+                    *weight = *weight * kept - step_size * *first / (second.sqrt() * unbias + EPSILON);
+                }
+            },
+        );
+    });
 }
 
 #[cfg(test)]

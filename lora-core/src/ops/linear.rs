@@ -5,7 +5,9 @@ use std::sync::Arc;
 use candle_core::{Result, Shape, Tensor, bail};
 
 use super::backend::Backend;
-use super::cpu::{Block, Floats, Left, Right, Start, WeightView, math, multiply, pool, product, sum_outer_products};
+use super::cpu::{
+    Block, Floats, Left, Right, Start, Term, WeightView, math, multiply, pool, product, sum_outer_products,
+};
 use super::dropout::{Dropout, plain_dropout};
 use super::graph::Gradients;
 use super::norm::wide_dtype;
@@ -65,7 +67,7 @@ pub(crate) fn linear_in(precision: Precision, x: &Tensor, weight: &Tensor, bias:
     let output = op.record(move |[x, weight], grad| {
         let (grad, stored) = (Floats::of(grad)?, WeightView::of(&stored));
         let (grad, matrix) = (grad.as_slice(), stored.matrix()?.in_integers(precision.is_integer()));
-        let x_grad = x.gradient(|| product(&[(Left::new(grad, outputs), matrix)], None))?;
+        let x_grad = input_gradient(x, inputs, &[(Left::new(grad, outputs), matrix)])?;
         let Some(input) = input.as_ref().map(|kept| kept()).transpose()? else { return Ok([x_grad, None]) };
         let input = Floats::of(&input)?;
         Ok([x_grad, weight.gradient(|| outer_products(grad, outputs, input.as_slice(), inputs))?])
@@ -185,16 +187,27 @@ impl Saved {
 
         let base = (Left::new(grad, outputs), weight.matrix()?.in_integers(self.precision.is_integer()));
         let update = (Left::new(&hidden_grad, rank), Right::new(down.as_slice(), inputs));
-        let x_grad = x.gradient(|| match self.dropout {
-            None => product(&[base, update], None),
-            Some(mask) => {
+        let x_grad = match self.dropout {
+            None => input_gradient(x, inputs, &[base, update])?,
+            Some(mask) => x.gradient(|| {
                 let mut x_grad = mask.apply(&product(&[update], None));
                 multiply(Block::new(&mut x_grad, input.len() / inputs, inputs, inputs), Start::Output, &[base]);
                 x_grad
-            }
-        })?;
+            })?,
+        };
         Ok([x_grad, a_grad, b_grad])
     }
+}
+
+/// The sum of `terms`, which is `width` wide. Layers that read one input, as `q`, `k` and `v` do, share one buffer.
+fn input_gradient(x: &Input, width: usize, terms: &[Term<'_>]) -> Result<Option<Tensor>> {
+    x.gradient_or_add(
+        || product(terms, None),
+        |sum| {
+            let rows = sum.len() / width;
+            multiply(Block::new(sum, rows, width, width), Start::Output, terms);
+        },
+    )
 }
 
 /// `leftᵀ · right`, for row-major matrices with as many rows.

@@ -38,6 +38,7 @@ mod flash;
 mod formats;
 mod graph;
 mod head;
+mod inbox;
 mod lean;
 mod linear;
 mod loss;

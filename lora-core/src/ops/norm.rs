@@ -3,7 +3,7 @@
 use candle_core::{D, DType, Result, Tensor, bail};
 
 use super::backend::Backend;
-use super::cpu::{Floats, math, pool, vectorized};
+use super::cpu::{Floats, math, pool, prefetch, vectorized};
 use super::tape::Fused;
 
 /// `x / √(mean(x²) + eps) · weight`. It stands in for `candle_nn::ops::rms_norm`, which drops the gradient.
@@ -100,13 +100,20 @@ impl Norm {
         op.remade_by(move || self.fused(&again.0, &again.1, again.2.as_ref())).record(move |[x], grad| {
             let (input, weight, grad) = (Floats::of(&input)?, Floats::of(&weight)?, Floats::of(grad)?);
             let (input, weight, grad) = (input.as_slice(), weight.as_slice(), grad.as_slice());
-            let backward = |row: std::ops::Range<usize>, output: &mut [f32]| {
-                vectorized(
-                    #[inline(always)]
-                    || self.backward(&input[row.clone()], weight, &grad[row], output),
-                );
+            let backward = |earlier: Option<&[f32]>| {
+                pool::build_rows(input.len(), width, |row, output| {
+                    let earlier = earlier.map_or(&[][..], |earlier| &earlier[row.clone()]);
+                    vectorized(
+                        #[inline(always)]
+                        || {
+                            prefetch(earlier.as_ptr(), earlier.len());
+                            self.backward(&input[row.clone()], weight, &grad[row], output);
+                            output.iter_mut().zip(earlier).for_each(|(output, earlier)| *output += earlier);
+                        },
+                    );
+                })
             };
-            Ok([x.gradient(|| pool::build_rows(input.len(), width, backward))?])
+            Ok([x.gradient_with_earlier(backward)?])
         })
     }
 

@@ -12,11 +12,12 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
-use candle_core::{DType, Result, Shape, Tensor, TensorId, bail};
+use candle_core::{DType, Result, Shape, Tensor, TensorId};
 
 use super::backend::Backend;
-use super::cpu::{Floats, pool, tensor};
+use super::cpu::{Floats, change_in_place, pool, tensor};
 use super::graph::{Apply, Gradients, Node, Output};
+use super::inbox::Inbox;
 
 /// The link of each live result.
 static LINKS: LazyLock<Mutex<HashMap<TensorId, Weak<Link>>>> = LazyLock::new(Mutex::default);
@@ -89,44 +90,6 @@ impl Drop for Link {
     }
 }
 
-/// The sum of the gradients delivered so far, and their number.
-#[derive(Default)]
-struct Inbox(Mutex<Option<(Tensor, f32)>>);
-
-impl Inbox {
-    /// Returns the count of one that stands for the gradient in candle's graph.
-    fn deliver(&self, gradient: Tensor) -> Result<Tensor> {
-        let (mut contents, one) = (lock(&self.0), Tensor::ones((), DType::F32, gradient.device()));
-        *contents = Some(match contents.take() {
-            Some((sum, count)) => (sum_of(&sum, &gradient)?, count + 1.0),
-            None => (gradient, 1.0),
-        });
-        one
-    }
-
-    fn collect(&self, deliveries: &Tensor) -> Result<Tensor> {
-        match lock(&self.0).take() {
-            // Reading the count back would make a GPU wait, so there a wrong one makes the gradient infinite.
-            Some((sum, count)) if !sum.device().is_cpu() => match count > 1.0 {
-                true => sum.broadcast_div(&deliveries.eq(count)?.to_dtype(sum.dtype())?),
-                false => Ok(sum),
-            },
-            Some((sum, count)) if count == deliveries.to_scalar::<f32>()? => Ok(sum),
-            _ => bail!("a backward pass through this graph failed or is still running; run the forward pass again"),
-        }
-    }
-}
-
-/// `left + right`, outside the graph and on this crate's threads.
-fn sum_of(left: &Tensor, right: &Tensor) -> Result<Tensor> {
-    if Backend::of(&[left, right]) != Backend::Cpu || left.shape() != right.shape() {
-        return left + right;
-    }
-    let (shape, left, right) = (left.shape(), Floats::of(left)?, Floats::of(right)?);
-    let [sum] = pool::map_elements([left.as_slice(), right.as_slice()], |_, [left, right]| [left + right]);
-    tensor(sum, shape)
-}
-
 /// What a backward function knows of an input. To have its value, it must [`keep`] it.
 pub(super) struct Input {
     shape: Shape,
@@ -143,6 +106,30 @@ impl Input {
     /// The gradient that `compute` gives, if anything needs it.
     pub(super) fn gradient(&self, compute: impl FnOnce() -> Vec<f32>) -> Result<Option<Tensor>> {
         self.is_tracked.then(|| tensor(compute(), &self.shape)).transpose()
+    }
+
+    /// The same for a `compute` that adds the gradients which came earlier, and so spares a pass over memory.
+    pub(super) fn gradient_with_earlier(
+        &self,
+        compute: impl FnOnce(Option<&[f32]>) -> Vec<f32>,
+    ) -> Result<Option<Tensor>> {
+        let earlier = self.inbox.as_deref().and_then(Inbox::take);
+        let earlier = earlier.as_ref().map(Floats::of).transpose()?;
+        self.gradient(|| compute(earlier.as_ref().map(Floats::as_slice)))
+    }
+
+    /// The same for a gradient that can also be added in place, to one that an earlier call has made.
+    pub(super) fn gradient_or_add(
+        &self,
+        compute: impl FnOnce() -> Vec<f32>,
+        add: impl FnOnce(&mut [f32]),
+    ) -> Result<Option<Tensor>> {
+        let sum = match self.inbox.as_deref().and_then(Inbox::take_unshared) {
+            Some(sum) => change_in_place(&sum, add).map(|()| Some(sum))?,
+            None => self.gradient(compute)?,
+        };
+        self.inbox.iter().zip(&sum).for_each(|(inbox, sum)| inbox.expect_unshared(sum));
+        Ok(sum)
     }
 
     /// The same for a gradient that is a tensor, of any type and with as many elements.

@@ -74,6 +74,26 @@ fn gradients_sum_over_more_rows_than_one_block() {
 }
 
 #[test]
+fn gradients_add_up_over_layers_that_read_one_input_beside_a_residual() {
+    let (weight, gain) = (stored(9, 9, 1), random(&[9], 6));
+    let inputs = [random(&[7, 9], 3), random(&[2, 9], 4), random(&[9, 2], 5)];
+    macro_rules! block {
+        ($ops:ident, $add:expr) => {
+            &|t| {
+                let (x, update) = ($ops::linear(&t[0], &weight, None)?, LowRank::new(&t[1], &t[2], 2.0));
+                let normed = $ops::rms_norm(&x, &gain, 1e-5)?;
+                let first = $ops::lora_linear(&normed, &weight, None, &update)?;
+                // The sum hands one gradient to both of its inputs, so the next layer must not write into that.
+                let second = $add(&$ops::linear(&normed, &weight, None)?, &normed)?;
+                let third = $ops::lora_linear(&normed, &weight, None, &update)?.sin()?;
+                $add(&x, &$add(&$add(&first, &second)?, &(third * $ops::linear(&normed, &weight, None)?)?)?)
+            }
+        };
+    }
+    assert_twins(&inputs, block!(ops, ops::add), block!(plain, Tensor::add));
+}
+
+#[test]
 fn the_scale_multiplies_the_update_alone() -> candle_core::Result<()> {
     let matrix = |rows: &[[f32; 2]; 1]| Tensor::new(rows, &Device::Cpu);
     let (x, weight, a) = (matrix(&[[1., 2.]])?, matrix(&[[3., 4.]])?, matrix(&[[5., 6.]])?);

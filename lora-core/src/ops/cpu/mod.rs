@@ -39,4 +39,4 @@ pub(super) use simd::{LANES, Line, isa_in_use, nibbles, prefetch, vectorized, ve
 pub(super) use square::transpose_lines;
 pub(super) use tile::{Start, sweep};
 pub(super) use vector::{Vector, Zeros, with_vectors};
-pub(super) use view::{Floats, WeightView, tensor};
+pub(super) use view::{Floats, WeightView, change_in_place, tensor};

@@ -1,8 +1,9 @@
 //! Borrowing a CPU tensor's elements without a copy.
 
+use std::cell::Cell;
 use std::ops::{Deref, Range};
 
-use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, bail};
+use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail};
 
 use super::matrix::{Elements, Right};
 use crate::ops::backend::Backend;
@@ -10,6 +11,25 @@ use crate::ops::weight::Weight;
 
 pub(in crate::ops) fn tensor(values: Vec<f32>, shape: impl Into<Shape>) -> Result<Tensor> {
     Tensor::from_vec(values, shape.into(), &Device::Cpu)
+}
+
+/// Lends `change` the elements of a contiguous f32 CPU tensor, which all its views share.
+pub(in crate::ops) fn change_in_place(tensor: &Tensor, change: impl FnOnce(&mut [f32])) -> Result<()> {
+    struct Change<F>(Cell<Option<F>>);
+    impl<F: FnOnce(&mut [f32])> InplaceOp1 for Change<F> {
+        fn name(&self) -> &'static str {
+            "change-in-place"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+            let (CpuStorage::F32(values), Some((start, end))) = (storage, layout.contiguous_offsets()) else {
+                bail!("only a contiguous f32 tensor can be changed in place");
+            };
+            self.0.take().into_iter().for_each(|change| change(&mut values[start..end]));
+            Ok(())
+        }
+    }
+    tensor.inplace_op1(&Change(Cell::new(Some(change))))
 }
 
 /// candle does not export the type of its read guard.
