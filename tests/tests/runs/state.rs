@@ -1,6 +1,7 @@
 //! The file that a run resumes from.
 
 use std::fs;
+use std::path::Path;
 
 use lora_core::train::Trainer;
 use lora_tests::fixture;
@@ -31,8 +32,33 @@ fn a_state_of_version_one_still_resumes() {
 }
 
 #[test]
-fn a_run_of_each_task_and_objective_that_the_second_release_stopped_ends_as_it_did_then() {
-    let (work, stored) = (Workspace::new(), fixture("formats/runs-e1165f4"));
+fn a_run_of_each_task_and_objective_that_a_release_stopped_ends_as_it_did_then() {
+    ["formats/runs-e1165f4", "formats/runs-a509694"].map(fixture).iter().for_each(|it| resume_each_run_in(it));
+}
+
+#[test]
+fn a_stored_sweep_ends_as_it_did_then_and_stored_hashes_still_name_their_records() {
+    let (work, stored) = (Workspace::new(), fixture("formats/runs-a509694"));
+    work.copy(stored.join("sweep"), "sweep");
+    let in_fixtures = |line: &str, folder: &str| {
+        let outcome = Outcome::of(work.program(LORA, line).arg(work.path(folder)).current_dir(fixture("")));
+        assert_eq!(outcome.status, Some(0), "{}", outcome.stderr);
+        outcome
+    };
+    let now: Value = serde_json::from_str(&in_fixtures("sweep --resume --json --out", "sweep").stdout).unwrap();
+    let then: Value = serde_json::from_str(&work.text("sweep/ended.json")).unwrap();
+    for trial in 0..2 {
+        let (now, then) = (&now["runs"][trial], &then["runs"][trial]);
+        assert_eq!((&now["steps"], &now["outcome"]), (&then["steps"], &then["outcome"]));
+        assert!((now["eval_loss"].as_f64().unwrap() - then["eval_loss"].as_f64().unwrap()).abs() < 1e-4);
+    }
+    work.copy(stored.join("sweep/.sweep/0/trained.hashes"), "sweep/trained.hashes");
+    let scored = in_fixtures("eval --data peft/train.jsonl --adapter", "sweep");
+    assert_mentions(&scored.stderr, &["also has 8 of the 12 held-out records"]);
+}
+
+fn resume_each_run_in(stored: &Path) {
+    let work = Workspace::new();
     for case in fs::read_to_string(stored.join("cases.txt")).unwrap().lines() {
         let name = case.split(' ').next().unwrap();
         work.copy(stored.join(name), name);
