@@ -20,7 +20,7 @@ fn two_ranks(work: &Workspace, flags: &str) -> Outcome {
 #[test]
 fn ranks_accumulation_and_one_large_batch_give_the_same_adapter() {
     // Of 13 records, each epoch's third step has one, so the second rank then has none.
-    let (work, flags) = (Workspace::new(), "--rank 2 --lr 0.002 --epochs 2 --eval-data copy.jsonl");
+    let (work, flags) = (Workspace::new(), "--rank 2 --alpha 4 --lr 0.002 --epochs 2 --eval-data copy.jsonl");
     let outcome = two_ranks(&work, &format!("{flags} --batch-size 3 --out ranks --json"));
     work.succeeds(&format!("{TRAIN} {flags} --batch-size 2 --grad-accum 3 --out accumulated"));
     work.succeeds(&format!("{TRAIN} {flags} --batch-size 6 --out large"));
