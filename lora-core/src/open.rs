@@ -46,6 +46,23 @@ impl ModelFiles {
         model: Option<&Path>,
         adapter: Option<&Path>,
     ) -> Result<Self> {
+        Self::open_or_advise(registry, [model, adapter], &format!("pass {MODEL}"))
+    }
+
+    /// A whole model, or an adapter that names its base, for a role in which no other base can be given.
+    #[cfg(feature = "text")]
+    pub(crate) fn open_either(registry: Option<&ArchRegistry>, location: &Path) -> Result<Self> {
+        let has_base = crate::adapter::is_adapter(&crate::checkpoint::Source::open(location)?)?;
+        let fix = format!("give the model that `lora merge {MODEL} BASE` makes of it");
+        Self::open_or_advise(registry, [!has_base, has_base].map(|is_it| is_it.then_some(location)), &fix)
+    }
+
+    /// `fix` is the way out when the adapter's base cannot be had.
+    fn open_or_advise(
+        registry: Option<&ArchRegistry>,
+        [model, adapter]: [Option<&Path>; 2],
+        fix: &str,
+    ) -> Result<Self> {
         let adapter = adapter.map(|path| SavedAdapter::open(path).map(|saved| (path.to_owned(), saved))).transpose()?;
         let open = |location: &Path| {
             let checkpoint = Checkpoint::without_tensors(location)?;
@@ -59,15 +76,14 @@ impl ModelFiles {
             (Some(model), _) => open(model)?,
             (None, Some((path, saved))) => {
                 let base = saved.config.base_model.as_deref().filter(|base| !base.is_empty());
-                let base =
-                    base.ok_or_else(|| Error::file(path, format!("does not name its base model; pass {MODEL}")))?;
+                let base = base.ok_or_else(|| Error::file(path, format!("does not name its base model; {fix}")))?;
                 if ["bnb-4bit", "bnb-8bit"].iter().any(|end| base.to_lowercase().ends_with(end))
                     && !Path::new(base).exists()
                 {
-                    let fix = format!("pass the original, unquantised model with {MODEL}");
+                    let fix = format!("{fix}, with the original, unquantised model");
                     return Err(Error::file(path, format!("its base {} is a bitsandbytes copy; {fix}", quoted(base))));
                 }
-                let failed = |cause| Error::file(path, format!("cannot open its base model ({cause}); pass {MODEL}"));
+                let failed = |cause| Error::file(path, format!("cannot open its base model ({cause}); {fix}"));
                 open(base.as_ref()).map_err(failed)?
             }
             (None, None) => return Err(Error::invalid(format!("pass {MODEL} or {ADAPTER}"))),

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::loading::{Warn, load_by, open};
+use super::loading::{Warn, load_by};
 use super::machine::Quantized;
-use crate::adapter::is_adapter;
-use crate::checkpoint::{LoadOptions, Source};
+use crate::checkpoint::LoadOptions;
 use crate::config::Usage;
 use crate::error::{Error, Result};
 use crate::hash::Fnv;
 use crate::open::ModelFiles;
 use crate::outputs::Outputs;
+use crate::registry::ArchRegistry;
 use crate::setting::{TEACHER, TEACHER_QUANTIZE, settings};
 use crate::tasks::DataOptions;
 
@@ -40,8 +40,7 @@ impl Teaching {
             let needless = |_| Err(Error::setting(TEACHER_QUANTIZE, format!("needs {TEACHER}")));
             return self.teacher_quantize.map_or(Ok(None), needless);
         };
-        let has_base = is_adapter(&Source::open(location)?)?;
-        let files = open((!has_base).then_some(location), has_base.then_some(location), None)?;
+        let files = ModelFiles::open_either(Some(&ArchRegistry::linked()?), location)?;
         let quantization = self.teacher_quantize.map_or(loading.quantization, |it| it.0);
         let weights = |files: &ModelFiles| {
             BTreeSet::from_iter(

@@ -72,6 +72,8 @@ fn a_teacher_with_other_tokens_is_refused_and_its_answers_train() {
     .unwrap();
     fails(&work, &format!("{job} --teacher other"), &["other tokens", "lora generate"]);
     fails(&work, &format!("{job} --teacher @llama --reward json"), &["--teacher"]);
+    work.copy(lora_tests::fixture("peft/llama-start"), "orphan");
+    fails(&work, &format!("{job} --teacher orphan"), &["cannot open its base model", "lora merge --model BASE"]);
     fails(&work, &format!("{job} --teacher-quantize q8_0"), &["needs --teacher"]);
 
     work.succeeds("generate --model @gpt2 --data prompts.jsonl --max-tokens 4 --out answers.jsonl");

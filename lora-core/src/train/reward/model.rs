@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use super::Answer;
-use crate::adapter::is_adapter;
-use crate::checkpoint::{LoadOptions, Source};
+use crate::checkpoint::LoadOptions;
 use crate::config::TaskName;
 use crate::error::{Error, Result};
 use crate::network::Model;
@@ -23,9 +22,7 @@ pub(super) struct RewardModel {
 impl RewardModel {
     /// `location` is an adapter that names its base, or a whole model.
     pub(super) fn load(location: &Path, options: LoadOptions) -> Result<Self> {
-        let (model, adapter) =
-            if is_adapter(&Source::open(location)?)? { (None, Some(location)) } else { (Some(location), None) };
-        let files = ModelFiles::open(model, adapter)?;
+        let files = ModelFiles::open_either(None, location)?;
         // The files of other trainers do not tell a reward model from a regression.
         let task = "reward".parse::<TaskName>().ok().filter(|_| files.usage().task.is_none());
         let fix = format!("train one with {TASK} reward");
