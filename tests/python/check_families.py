@@ -15,7 +15,7 @@ import torch
 import transformers as hf
 from check_interop import Gaps, load_in_peft, load_merged, run_checks
 from families import FAMILIES, RECORDS, TRAINING, Family, loss, steps
-from reference import MODELS, Lora, decoder_loss, train_flags, write_lines
+from reference import IGNORED, MODELS, Lora, decoder_loss, train_flags, write_lines
 from safetensors.torch import load_file
 
 PROMPT = "the cat sat on the mat and the dog ran in the park, 12345"
@@ -40,16 +40,22 @@ def greedy_text(model: Any, tokenizer: Any) -> str:
     return str(tokenizer.decode(written, skip_special_tokens=True)).rstrip("\ufffd")
 
 
+def loss_one_by_one(model: Any) -> float:
+    """A rope that follows the length depends on the batch, and `eval` forms its own. The steps compare whole batches."""
+    counts = [sum(label != IGNORED for label in record["labels"][1:]) for record in RECORDS]
+    return sum(loss(model, [it]).item() * count for it, count in zip(RECORDS, counts, strict=True)) / sum(counts)
+
+
 def check(lora: Lora, family: Family, work: Path) -> Gaps:
     base, (start, ours, merged) = family.write(work / "base"), (work / it for it in ["start", "ours", "merged"])
     job, tokenizer = ["--model", base, "--data", write_lines(work / "data.jsonl", RECORDS)], with_tokenizer(base)
 
     def loss_here(adapter: Path) -> float:
-        return float(lora.json("eval", *job, "--adapter", adapter, "--batch-size", len(RECORDS))["loss"])
+        return float(lora.json("eval", *job, "--adapter", adapter, "--batch-size", 1)["loss"])
 
     model = family.start(base)
     model.save_pretrained(start)
-    yield "loss", abs(loss_here(start) - loss(model, RECORDS).item())
+    yield "loss", abs(loss_here(start) - loss_one_by_one(model))
     asking = ["--prompt", PROMPT, "--raw", "--temperature", 0, "--max-tokens", NEW_TOKENS]
     text = lora.json("generate", "--model", base, "--adapter", start, *asking)["text"]
     yield "text", float(text.rstrip("\ufffd") != greedy_text(model, tokenizer))
@@ -58,13 +64,13 @@ def check(lora: Lora, family: Family, work: Path) -> Gaps:
     losses = [json.loads(line)["loss"] for line in (ours / "metrics.jsonl").read_text().splitlines()]
     # Their tolerance is ten times that of one loss.
     yield "steps / 10", max(abs(own - theirs) for own, theirs in zip(losses, steps(model), strict=True)) / 10
-    yield "back", abs(loss_here(ours) - loss(load_in_peft(family.base(base), ours), RECORDS).item())
+    yield "back", abs(loss_here(ours) - loss_one_by_one(load_in_peft(family.base(base), ours)))
 
     lora.run("train", *job, "--out", ours, "--target", "all-linear", "--rank", 3, "--overwrite", *TRAINING)
     trained = loss_here(ours)
-    yield "to PEFT", abs(trained - loss(load_in_peft(family.base(base), ours), RECORDS).item())
+    yield "to PEFT", abs(trained - loss_one_by_one(load_in_peft(family.base(base), ours)))
     yield "agreement", 1 - lora.json("merge", "--adapter", ours, "--out", merged, "--dtype", "f32")["agreement"]
-    yield "merged", abs(trained - loss(load_merged(family.kind, merged), RECORDS).item())
+    yield "merged", abs(trained - loss_one_by_one(load_merged(family.kind, merged)))
     before, after = (load_file(folder / "model.safetensors") for folder in [base, merged])
     untouched = [
         name for name in before if "proj" not in name and "mlp" not in name and "moe" not in name and "gate" not in name
