@@ -43,12 +43,18 @@ pub(in crate::ops) trait Vector:
 
     #[inline(always)]
     fn sum(self) -> f32 {
-        self.fold(Self::add)
+        self.fold(
+            #[inline(always)]
+            |left, right| left + right,
+        )
     }
 
     #[inline(always)]
     fn highest(self) -> f32 {
-        self.fold(Self::max)
+        self.fold(
+            #[inline(always)]
+            |left, right| left.max(right),
+        )
     }
 }
 
