@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor, TensorId, bail};
 
 use super::backend::Backend;
 use super::cpu::{Floats, pool, tensor};
-use super::tape::lock;
+use super::mutex::lock;
 
 #[derive(Default)]
 pub(super) struct Inbox(Mutex<Contents>);

@@ -42,6 +42,7 @@ mod inbox;
 mod lean;
 mod linear;
 mod loss;
+mod mutex;
 mod norm;
 mod operand;
 pub mod plain;

@@ -6,7 +6,8 @@ use candle_core::{DType, Error, Result, Tensor, TensorId, Var, bail};
 
 use super::ending::{self, Ending};
 use super::graph::{Frozen, Node, Output, grad_enabled, with_frozen};
-use super::tape::{Fused, lock};
+use super::mutex::lock;
+use super::tape::Fused;
 
 /// Where a gradient waits.
 type Slot = Mutex<Option<Tensor>>;

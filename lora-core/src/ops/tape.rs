@@ -10,7 +10,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 
 use candle_core::{DType, Result, Shape, Tensor, TensorId};
 
@@ -18,13 +18,10 @@ use super::backend::Backend;
 use super::cpu::{Floats, change_in_place, pool, tensor};
 use super::graph::{Apply, Gradients, Node, Output};
 use super::inbox::Inbox;
+use super::mutex::lock;
 
 /// The link of each live result.
 static LINKS: LazyLock<Mutex<HashMap<TensorId, Weak<Link>>>> = LazyLock::new(Mutex::default);
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Gives an untracked value back, in the backward pass.
 pub(super) type Kept = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;

@@ -9,10 +9,9 @@ use std::sync::Mutex;
 use super::group::{GROUP_COLUMNS, Group, Source, with_packed};
 use super::levels::TILE_ROWS;
 use super::pairs::GROUP_PANELS;
-use super::panel::RoundedPanel;
+use super::panel::{BLOCK_DEPTH, RoundedPanel};
 use super::pass::Rows;
 use super::patch::PATCH_ROWS;
-use super::product::BLOCK_DEPTH;
 use super::rows::RoundedRows;
 use crate::ops::cpu::block::Block;
 use crate::ops::cpu::matrix::Left;
@@ -20,7 +19,7 @@ use crate::ops::cpu::parts::split;
 use crate::ops::cpu::simd::{Address, LANES};
 use crate::ops::cpu::tile::Start;
 use crate::ops::cpu::{Vector, pool, with_vectors};
-use crate::ops::tape::lock;
+use crate::ops::mutex::lock;
 
 /// At most so many groups are rounded at a time, which keeps them in the last-level cache.
 const MOST_GROUPS: usize = if cfg!(test) { 2 } else { 32 };

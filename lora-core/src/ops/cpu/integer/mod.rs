@@ -16,9 +16,10 @@ mod rows;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub(super) use self::panel::BLOCK_DEPTH;
 pub(in crate::ops) use self::panel::RoundedPanel;
 pub(in crate::ops) use self::patch::{PATCH_COLUMNS, PATCH_ROWS, multiply_patch};
-pub(super) use self::product::{BLOCK_DEPTH, multiply};
+pub(super) use self::product::multiply;
 pub(in crate::ops) use self::round::Rounding;
 pub(in crate::ops) use self::rows::RoundedRows;
 

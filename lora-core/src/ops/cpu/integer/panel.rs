@@ -6,6 +6,9 @@ use super::round::{FINE_LEVEL, ROUNDER, Rounding, gain_of_weights};
 use crate::ops::cpu::Vector;
 use crate::ops::cpu::simd::{Address, LANES, Line};
 
+/// A rounded panel is at most this deep, and stays near the core while all rows pass by it.
+pub(in crate::ops::cpu) const BLOCK_DEPTH: usize = 1024;
+
 /// The levels of a panel's columns, and what goes with them. Its methods read `four_rows` by the index of their quad.
 #[derive(Default)]
 #[repr(C, align(64))]

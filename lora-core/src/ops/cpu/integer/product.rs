@@ -11,8 +11,6 @@ use crate::ops::cpu::matrix::Term;
 use crate::ops::cpu::simd::ISA;
 use crate::ops::cpu::tile::Start;
 
-/// A rounded panel is at most this deep, and stays near the core while all rows pass by it.
-pub(in crate::ops::cpu) const BLOCK_DEPTH: usize = 1024;
 /// The widest kernel outruns the last-level cache, and the second-level one holds the levels of no more rows.
 const MOST_CACHED_ROWS: usize = 768;
 
