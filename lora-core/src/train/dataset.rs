@@ -22,18 +22,19 @@ impl<'a> Examples<'a, Model> {
     pub fn from_dataset(dataset: &'a Dataset, checkpointing: bool) -> Self {
         let reference = Rc::<Reference>::default();
         let start = (dataset.objective() != Objective::Sft && dataset.teacher().is_none()).then(|| reference.clone());
-        let loss = move |model: &Model, indices: &[usize], at_once| {
+        let loss = move |model: &Model, indices: &[usize], at_once, checkpointing| {
             dataset.loss_against(&reference, model, (indices, at_once), checkpointing)
         };
         let of_batch = loss.clone();
-        let mut examples =
-            Self::with_loss(dataset.len(), move |model, indices, occasion| of_batch(model, indices, occasion.at_once));
+        let mut examples = Self::with_loss(dataset.len(), move |model, indices, occasion| {
+            of_batch(model, indices, occasion.at_once, checkpointing)
+        });
         // A fault shows in any example, and the shortest cost least.
-        examples.checked_loss = Some(Box::new(move |model, indices| {
+        examples.checked_loss = Some(Box::new(move |model, indices, must_checkpoint| {
             let mut indices = indices.to_vec();
             indices.sort_by_key(|&index| (dataset.supervised(index) == 0, dataset.tokens(index)));
             indices.truncate(dataset.least_batch().max(1));
-            Ok(loss(model, &indices, usize::MAX)?.mean)
+            Ok(loss(model, &indices, usize::MAX, checkpointing || must_checkpoint)?.mean)
         }));
         examples.described_by(dataset, start)
     }
@@ -52,7 +53,7 @@ impl<'a> Examples<'a, Model> {
         self.class_weights = dataset.class_weights().map(|weights| format!("{weights:?}"));
         // These objectives hold a part constant on purpose, so only the model's own gradient is checked.
         if matches!(dataset.objective().records(), Records::Marked | Records::Sampled) {
-            self.checked_loss = Some(Box::new(|model, _| loss_of_any_text(model)));
+            self.checked_loss = Some(Box::new(|model, _, _| loss_of_any_text(model)));
         }
         if let Some(reference) = reference {
             self.begin = Box::new(move |model| reference.hold(model));

@@ -19,7 +19,7 @@ type Sampler<'a, M> = Box<dyn Fn(&M) -> Option<Samples> + 'a>;
 
 type LossFn<'a, M> = Box<dyn Fn(Access<'_, M>, &[usize], Occasion) -> Result<Loss> + 'a>;
 /// The loss whose gradient is checked, given the first batch.
-type CheckedLoss<'a, M> = Box<dyn Fn(&M, &[usize]) -> Result<Tensor> + 'a>;
+type CheckedLoss<'a, M> = Box<dyn Fn(&M, &[usize], bool) -> Result<Tensor> + 'a>;
 /// Sees the model as a run starts. It may give a checksum of that, which a resumed run must match.
 type Begin<'a, M> = Box<dyn Fn(&M) -> Result<Option<u64>> + 'a>;
 /// Adds what follows from the outputs of all examples, each after its index.
@@ -80,7 +80,7 @@ pub struct Examples<'a, M: ?Sized> {
     /// What must stay the same when a run is resumed.
     pub(super) settings: Vec<(Setting, String)>,
     pub(super) class_weights: Option<String>,
-    /// Stands in for the loss of the whole batch.
+    /// Stands in for the loss of the whole batch. It is told whether to checkpoint, whatever the run does.
     pub(super) checked_loss: Option<CheckedLoss<'a, M>>,
     /// What the trained model makes of a few records, for the report.
     pub(crate) samples: Option<Sampler<'a, M>>,
@@ -206,10 +206,16 @@ impl<'a, M: LoraModel + ?Sized> Examples<'a, M> {
 
     /// Looks for a fault in the gradient of one batch, and leaves the model as it was.
     pub(super) fn check_gradient(&self, model: &mut M, indices: &[usize], key: u64) -> Result<Finding> {
-        spot_check(model, |model| match &self.checked_loss {
-            Some(loss) => loss(model, indices),
-            None => Ok((self.loss)(Access::Mutable(model), indices, Occasion::keyed(key))?.mean),
-        })
+        let Some(loss) = &self.checked_loss else {
+            let occasion = || Occasion::keyed(key);
+            return spot_check(model, |model| Ok((self.loss)(Access::Mutable(model), indices, occasion())?.mean));
+        };
+        // The check's activations are f32, so without checkpointing they could set the run's peak. But a fault may look
+        // different under it, so only a clean result stands.
+        match spot_check(model, |model| loss(model, indices, true)) {
+            Ok(Finding::NoFault) => Ok(Finding::NoFault),
+            _ => spot_check(model, |model| loss(model, indices, false)),
+        }
     }
 }
 
