@@ -192,7 +192,7 @@ fn one_by_one<const TILES: usize, const PANELS: usize>(
     stored
 }
 
-/// It is assembly because it takes all sixteen registers.
+/// It is assembly because the compiler spills its sums. Reading one operand from memory is faster than loading it first.
 #[target_feature(enable = "avx2")]
 #[inline]
 unsafe fn winograd_tile(tile: Tile<'_>, panel: Panel<'_>) -> [Words; TILE_ROWS] {
@@ -203,7 +203,7 @@ unsafe fn winograd_tile(tile: Tile<'_>, panel: Panel<'_>) -> [Words; TILE_ROWS] 
                 concat!("vpbroadcastd ymm13, dword ptr [{rows} + ", $offset, " + 4]\n"),
                 "vpaddw ymm14, ymm12, ymm10\n vpaddw ymm15, ymm13, ymm8\n vpmaddwd ymm14, ymm14, ymm15\n",
                 concat!("vpaddd ", $low, ", ", $low, ", ymm14\n"),
-                "vpaddw ymm12, ymm12, ymm11\n vpaddw ymm13, ymm13, ymm9\n vpmaddwd ymm12, ymm12, ymm13\n",
+                "vpaddw ymm12, ymm12, [{panel} + 96]\n vpaddw ymm13, ymm13, ymm9\n vpmaddwd ymm12, ymm12, ymm13\n",
                 concat!("vpaddd ", $high, ", ", $high, ", ymm12\n"),
             )
         };
@@ -221,7 +221,6 @@ unsafe fn winograd_tile(tile: Tile<'_>, panel: Panel<'_>) -> [Words; TILE_ROWS] 
             "vmovdqa ymm8, [{panel}]",
             "vmovdqa ymm10, [{panel} + 64]",
             "vmovdqa ymm9, [{panel} + 32]",
-            "vmovdqa ymm11, [{panel} + 96]",
             row!(0, "ymm0", "ymm1"),
             row!(8, "ymm2", "ymm3"),
             row!(16, "ymm4", "ymm5"),
@@ -235,7 +234,7 @@ unsafe fn winograd_tile(tile: Tile<'_>, panel: Panel<'_>) -> [Words; TILE_ROWS] 
             end = in(reg) tile.quads.as_ptr_range().end,
             inout("ymm0") sums[0][0], inout("ymm1") sums[0][1], inout("ymm2") sums[1][0], inout("ymm3") sums[1][1],
             inout("ymm4") sums[2][0], inout("ymm5") sums[2][1], inout("ymm6") sums[3][0], inout("ymm7") sums[3][1],
-            out("ymm8") _, out("ymm9") _, out("ymm10") _, out("ymm11") _,
+            out("ymm8") _, out("ymm9") _, out("ymm10") _,
             out("ymm12") _, out("ymm13") _, out("ymm14") _, out("ymm15") _,
             options(readonly, nostack),
         );
