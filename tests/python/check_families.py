@@ -41,7 +41,7 @@ def greedy_text(model: Any, tokenizer: Any) -> str:
 
 
 def loss_one_by_one(model: Any) -> float:
-    """A rope that follows the length depends on the batch, and `eval` forms its own. The steps compare whole batches."""
+    """A rope that follows the length depends on the batch, and `eval` forms its own. The steps compare batches."""
     counts = [sum(label != IGNORED for label in record["labels"][1:]) for record in RECORDS]
     return sum(loss(model, [it]).item() * count for it, count in zip(RECORDS, counts, strict=True)) / sum(counts)
 
