@@ -192,7 +192,7 @@ fn one_by_one<const TILES: usize, const PANELS: usize>(
     stored
 }
 
-/// It is assembly because the compiler spills its sums. Reading one operand from memory is faster than loading it first.
+/// It is assembly because it takes nearly all registers. One operand is faster to read from memory than to load first.
 #[target_feature(enable = "avx2")]
 #[inline]
 unsafe fn winograd_tile(tile: Tile<'_>, panel: Panel<'_>) -> [Words; TILE_ROWS] {
