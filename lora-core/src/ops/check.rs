@@ -1,6 +1,6 @@
 //! Compares each operation on this machine with its reference implementation, which runs in f64 on the CPU.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use candle_core::{DType, Device, DeviceLocation, Result, Tensor, Var, bail};
 use candle_nn::{Activation, Conv2dConfig};
@@ -16,6 +16,7 @@ use super::experts::expert_linear;
 use super::formats::Quantization;
 use super::graph::{Frozen, with_frozen};
 use super::linear::{LowRank, linear, linear_in, lora_linear};
+use super::mutex::lock;
 use super::precision::Precision;
 use super::weight::{dense, quantize};
 use super::{activation, add, clamp, conv, loss, norm, plain, rope, softmax};
@@ -64,7 +65,7 @@ pub fn check_ops(device: &Device, dtype: DType) -> Vec<OpCheck> {
 /// Checks a path that this project's own tests may not have reached, once in a process.
 pub(crate) fn require_sound(device: &Device, dtype: DType) -> Result<()> {
     static SOUND: Mutex<Vec<(DeviceLocation, DType)>> = Mutex::new(Vec::new());
-    let (path, mut sound) = ((device.location(), dtype), SOUND.lock().unwrap_or_else(PoisonError::into_inner));
+    let (path, mut sound) = ((device.location(), dtype), lock(&SOUND));
     if !(sound.contains(&path) || (device.is_cpu() && cpu::isa_in_use().1)) {
         refuse_faults(&check_ops(device, dtype), device)?;
         sound.push(path);

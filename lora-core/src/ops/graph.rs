@@ -1,12 +1,14 @@
 //! Puts results that were computed outside candle into its graph.
 
 use std::cell::RefCell;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Error, Layout, MetalStorage, Result, Shape, Storage,
     Tensor, TensorId, bail,
 };
+
+use super::mutex::lock;
 
 /// The adapters' variables that count as constants.
 pub(super) enum Frozen {
@@ -73,7 +75,7 @@ impl<const N: usize> Node<N> {
     }
 
     fn take(&self) -> Result<(Storage, Shape)> {
-        let output = self.output.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let output = lock(&self.output).take();
         output.ok_or_else(|| Error::msg(format!("{} was applied twice", self.name)))
     }
 }

@@ -207,8 +207,9 @@ impl<'a, M: LoraModel + ?Sized> Examples<'a, M> {
     /// Looks for a fault in the gradient of one batch, and leaves the model as it was.
     pub(super) fn check_gradient(&self, model: &mut M, indices: &[usize], key: u64) -> Result<Finding> {
         let Some(loss) = &self.checked_loss else {
-            let occasion = || Occasion::keyed(key);
-            return spot_check(model, |model| Ok((self.loss)(Access::Mutable(model), indices, occasion())?.mean));
+            return spot_check(model, |model| {
+                Ok((self.loss)(Access::Mutable(model), indices, Occasion::keyed(key))?.mean)
+            });
         };
         // The check's activations are f32, so without checkpointing they could set the run's peak. But a fault may look
         // different under it, so only a clean result stands.

@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{Device, Result, Tensor};
 
+use crate::ops::mutex::lock;
 use crate::ops::rope::rotate_halves;
 
 /// A rotary embedding that pairs element `i` of a head with element `i + dim / 2`, as transformers does.
@@ -44,7 +45,7 @@ impl Rope {
 
     /// A table of at least `positions` rows.
     pub(super) fn angles(&self, positions: usize) -> Arc<Angles> {
-        let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut table = lock(&self.table);
         let pairs = self.frequencies.len();
         if table.cos.len() < positions * pairs {
             // The product is rounded to f32, as it was when the models were trained.
@@ -81,7 +82,7 @@ impl Angles {
     }
 
     pub(super) fn tensors(&self, positions: Range<usize>, device: &Device) -> Result<(Tensor, Tensor)> {
-        let mut kept = self.on_device.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = lock(&self.on_device);
         let sent = |table: &[f32]| Tensor::from_slice(table, (table.len() / self.pairs.max(1), self.pairs), device);
         let tables = match kept.take().filter(|[cos, _]| cos.device().same_device(device)) {
             Some(tables) => tables,

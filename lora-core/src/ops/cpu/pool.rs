@@ -3,14 +3,15 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ops::{Range, RangeInclusive};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
 
 use half::f16;
 
 use super::allocator::buffer;
 use super::{Fma, LANES, halves, math, prefetch, vectorized, vectorized_with, workers};
+use crate::ops::mutex::lock;
 
 /// Elements in one piece of elementwise work: enough to hide the hand-over, few enough to stay in cache.
 pub(in crate::ops) const CHUNK: usize = 8 * 1024;
@@ -24,7 +25,7 @@ pub(in crate::ops) fn for_each<T>(tasks: impl Iterator<Item = T> + Send, work: i
         return tasks.for_each(work);
     }
     let tasks = Mutex::new(tasks.fuse());
-    let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let next = || lock(&tasks).next();
     workers::share(&|| std::iter::from_fn(next).for_each(&work));
 }
 

@@ -7,8 +7,10 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Condvar, LazyLock, Mutex, PoisonError};
+use std::sync::{Condvar, LazyLock, Mutex};
 use std::time::{Duration, Instant};
+
+use crate::ops::mutex::lock;
 
 /// The state holds the number of workers inside a job in its low half, then this bit, then the count of jobs.
 const OPEN: u64 = 1 << 32;
@@ -48,7 +50,7 @@ pub(super) fn share(job: Job<'_>) {
     let own_panic = catch_unwind(AssertUnwindSafe(job)).err();
     WORKERS.state.fetch_sub(OPEN, SeqCst);
     WORKERS.emptied.wait_until(|| WORKERS.state.load(SeqCst).is_multiple_of(OPEN));
-    let panic = own_panic.or(WORKERS.panic.lock().unwrap_or_else(PoisonError::into_inner).take());
+    let panic = own_panic.or(lock(&WORKERS.panic).take());
     WORKERS.is_taken.store(false, SeqCst);
     if let Some(panic) = panic {
         resume_unwind(panic);
@@ -76,7 +78,7 @@ impl Workers {
                 // SAFETY: the job was open, so `share` has stored it, and does not return while a worker is inside.
                 let job = unsafe { *self.job.load(SeqCst).cast::<Job<'_>>() };
                 if let Err(panic) = catch_unwind(AssertUnwindSafe(job)) {
-                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+                    *lock(&self.panic) = Some(panic);
                 }
                 self.state.fetch_sub(1, SeqCst);
                 self.emptied.notify();
@@ -111,7 +113,7 @@ impl Signal {
             }
             std::thread::yield_now();
         }
-        let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let guard = lock(&self.lock);
         self.sleepers.fetch_add(1, SeqCst);
         let _guard = self.condition.wait_while(guard, |()| !is_ready());
         self.sleepers.fetch_sub(1, SeqCst);

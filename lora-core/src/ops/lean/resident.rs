@@ -1,8 +1,10 @@
 //! Constants that are sent to a device once.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use candle_core::{Device, Result, Tensor};
+
+use crate::ops::mutex::lock;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::ops) enum Resident {
@@ -18,7 +20,7 @@ pub(in crate::ops) fn resident(
     build: impl FnOnce() -> Result<Tensor>,
 ) -> Result<Tensor> {
     static ALL: Mutex<Vec<(Resident, Tensor)>> = Mutex::new(Vec::new());
-    let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut all = lock(&ALL);
     let is_it = |(other, tensor): &(Resident, Tensor)| *other == name && tensor.device().same_device(device);
     if let Some((_, tensor)) = all.iter().find(|entry| is_it(entry) && fits(&entry.1)) {
         return Ok(tensor.clone());
